@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.18)
+project(kprof_trace LANGUAGES CXX)
+
+option(KPROF_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS kprof_trace/_native/*.cpp)
+# NOMINSIZE keeps -O3: nanobind would otherwise optimise the scanning loops for size.
+nanobind_add_module(_kprof_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_compile_options(_kprof_native PRIVATE -Wall -Wextra $<$<BOOL:${KPROF_WERROR}>:-Werror>)
+
+install(TARGETS _kprof_native LIBRARY DESTINATION .)

@@ -1,0 +1,118 @@
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypedDict, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+_I64 = NDArray[np.int64]
+_I32 = NDArray[np.int32]
+_U32 = NDArray[np.uint32]
+_U8 = NDArray[np.uint8]
+_Columns = dict[str, NDArray[Any]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Packable = dict[str, bool | int | float | str | bytes]
+
+class Pool:
+    """Interned texts and packed argument lists. Text 0 is empty, and so is list 0."""
+
+    def __len__(self) -> int: ...
+    def intern(self, text: str, /) -> int: ...
+    def find(self, text: str, /) -> int:
+        """Return the text's id, or -1."""
+    def text(self, id: int, /) -> str: ...
+    def pack(self, args: _Packable, /) -> int:
+        """Store an argument list and return its handle. Bytes are JSON text."""
+    def unpack(self, handle: int, /) -> _Packable: ...
+    def column(self, handles: _U32, key: str, /) -> tuple[_U8, _I64]:
+        """Return each list's type and value for one key."""
+    def entries(self, handles: _U32, /) -> tuple[_I32, _U32, _U8, _I64]:
+        """Return every argument as row, key, type and value."""
+    def set_columns(self, handles: _U32, columns: Sequence[tuple[int, _U8, _I64]], /) -> _U32:
+        """Return new lists with each (key, types, values) set, except where the type is 0."""
+    def join(self, handles: _U32, others: _U32, /) -> _U32: ...
+    def adopt_texts(self, other: Pool, ids: _U32, /) -> _U32: ...
+    def adopt_args(self, other: Pool, handles: _U32, /) -> _U32: ...
+
+def time_order(start: _I64, end: _I64, /) -> _U32:
+    """Return the rows by start, longest first, then by row."""
+
+def parents(group: _I64, start: _I64, end: _I64, /) -> _I32:
+    """Return the innermost other interval of its group around each one, or -1."""
+
+def innermost(group: _I64, start: _I64, end: _I64, query_group: _I64, query_start: _I64, query_end: _I64, /) -> _I32:
+    """Return the last-begun interval of each query's group that contains it, or -1."""
+
+def assign_lanes(
+    start: _I64, end: _I64, track: _U32, order: _U32, earlier: Sequence[tuple[int, int]], /
+) -> tuple[_U32, list[tuple[int, int]]]:
+    """Return each row's lane, and every lane as (track, end of its last slice)."""
+
+class _Scan(TypedDict):
+    complete: tuple[_I64, _I64, _U32, _U32, _U32, _U32]
+    other: tuple[_U8, _I64, _I64, _I64, _U32, _U32, _U32, _U32, _U32, _U32]
+    threads: list[tuple[str, str]]
+    members: list[tuple[str, str, int, int]]
+    has_event_list: bool
+    lost_events: tuple[int, int]
+    damaged_spans: tuple[int, int]
+    stray_commas: tuple[int, int]
+    foreign_items: tuple[int, int]
+    cut: tuple[int, int]
+
+class JsonScanner:
+    """Raises ValueError when the input passes a limit."""
+
+    def __init__(self, pool: Pool, bare: bool, /) -> None: ...
+    def feed(self, chunk: bytes, /) -> None: ...
+    def finish(self) -> _Scan: ...
+
+class JsonFormatter:
+    def __init__(
+        self,
+        pool: Pool,
+        columns: _Columns,
+        order: _U32,
+        threads: Sequence[tuple[str, int]],
+        base: int,
+        first_number: int,
+        first_flow: int,
+        /,
+    ) -> None: ...
+    def next(self, size: int, /) -> bytes: ...
+
+class PacketEncoder:
+    def __init__(self, pool: Pool, columns: _Columns, order: _U32, sequence: int, default_track: int, /) -> None: ...
+    def next(self, size: int, /) -> bytes: ...
+    def events_done(self) -> int: ...
+
+class PacketDecoder:
+    """Raises ValueError on damaged packets."""
+
+    def __init__(self, pool: Pool, tracks: dict[int, int], /) -> None: ...
+    def feed(self, packets: bytes, /) -> None: ...
+    def finish(self) -> tuple[_Columns, _I32]:
+        """Return the columns, and the rows of slices that never ended."""
+
+def encode_wall_clock() -> bytes: ...
+def encode_track(
+    uuid: int, parent: int, name: str, description: str, order: int, has_children: bool, unit: str | None
+) -> bytes: ...
+
+class Range:
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def __call__(self, function: _Function, /) -> _Function: ...
+
+def make_range(name: object, args: dict[str, Any], /) -> Range: ...
+def raw_clock_ns() -> int: ...
+def set_decorator(decorate: Callable[..., Any], /) -> None: ...
+def start_annotations(simplify: Callable[[dict[str, Any]], _Packable], number_thread: Callable[[], int], /) -> None: ...
+def stop_annotations() -> None: ...
+def drain_annotations(include_open: bool, /) -> tuple[Pool, _Columns, int]:
+    """Return what is buffered, and how many of its events come before the open ranges."""
+
+def add_mark(name: object, args: dict[str, Any], /) -> None: ...
+def add_sample(name: str, value: float, /) -> None: ...
+def tap_signal(number: int, descriptor: int, /) -> None: ...
+def untap_signal(number: int, /) -> None: ...
+def die_of_signal(number: int, /) -> None: ...

@@ -1,0 +1,203 @@
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "python.h"
+
+namespace kprof {
+namespace {
+
+Argument from_python(Pool& pool, nb::handle key, nb::handle value) {
+  const uint32_t name = intern(pool, key);
+  PyObject* object = value.ptr();
+  if (PyBool_Check(object)) return {name, Type::kBool, object == Py_True};
+  if (PyFloat_Check(object)) return {name, Type::kFloat, bit_cast<int64_t>(PyFloat_AsDouble(object))};
+  if (PyBytes_Check(object)) {
+    return {name, Type::kJson,
+            pool.texts.intern({PyBytes_AsString(object), static_cast<size_t>(PyBytes_Size(object))})};
+  }
+  if (!PyLong_Check(object)) return {name, Type::kText, intern(pool, value)};
+  int overflow = 0;
+  const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow ? Argument{name, Type::kUint, static_cast<int64_t>(nb::cast<uint64_t>(value))}
+                  : Argument{name, Type::kInt, number};
+}
+
+nb::object to_python(const Pool& pool, const Argument& argument) {
+  switch (argument.type) {
+    case Type::kBool: return nb::bool_(argument.value != 0);
+    case Type::kUint: return nb::int_(static_cast<uint64_t>(argument.value));
+    case Type::kFloat: return nb::float_(bit_cast<double>(argument.value));
+    case Type::kText: return to_str(pool.texts.at(argument.value));
+    case Type::kJson: return nb::bytes(pool.texts.at(argument.value).data(), pool.texts.at(argument.value).size());
+    default: return nb::int_(argument.value);
+  }
+}
+
+// Makes a new list for each handle, from the old one as changed by `edit(row, arguments)`.
+template <class Edit>
+nb::object rewrite(Pool& pool, Span<uint32_t> handles, Edit edit) {
+  return to_numpy(alone(pool, [&] {
+    Column<uint32_t> rewritten(handles.size);
+    Arguments arguments;
+    for (size_t row = 0; row < handles.size; ++row) {
+      arguments.clear();
+      pool.unpack(handles[row], arguments);
+      rewritten[row] = edit(row, arguments) ? pool.pack(arguments) : handles[row];
+    }
+    return rewritten;
+  }));
+}
+
+using NewColumn = std::tuple<uint32_t, Input<uint8_t>, Input<int64_t>>;
+
+nb::object set_columns(Pool& pool, Input<uint32_t> handles, const std::vector<NewColumn>& columns) {
+  for (const auto& [key, types, values] : columns) {
+    require(key < pool.texts.size() && types.size() == handles.size() && values.size() == handles.size(),
+            "columns do not match");
+  }
+  return rewrite(pool, span(handles), [&](size_t row, Arguments& arguments) {
+    bool changed = false;
+    for (const auto& [key, types, values] : columns) {
+      if (!types(row)) continue;
+      set_argument(arguments, {key, static_cast<Type>(types(row)), values(row)});
+      changed = true;
+    }
+    return changed;
+  });
+}
+
+nb::object join(Pool& pool, Input<uint32_t> handles, Input<uint32_t> others) {
+  require(handles.size() == others.size(), "columns do not match");
+  Arguments added;
+  return rewrite(pool, span(handles), [&](size_t row, Arguments& arguments) {
+    added.clear();
+    pool.unpack(others(row), added);
+    for (const Argument& argument : added) set_argument(arguments, argument);
+    return !added.empty();
+  });
+}
+
+nb::tuple column(Pool& pool, Input<uint32_t> handles, std::string_view key) {
+  Column<uint8_t> types(handles.size());
+  Column<int64_t> values(handles.size());
+  alone(pool, [&] { pool.column(span(handles), pool.texts.find(key), types.data(), values.data()); });
+  return nb::make_tuple(to_numpy(std::move(types)), to_numpy(std::move(values)));
+}
+
+nb::tuple entries(Pool& pool, Input<uint32_t> handles) {
+  Column<int32_t> rows;
+  Column<uint32_t> keys;
+  Column<uint8_t> types;
+  Column<int64_t> values;
+  rewrite(pool, span(handles), [&](size_t row, const Arguments& arguments) {
+    for (const Argument& argument : arguments) {
+      rows.push_back(static_cast<int32_t>(row));
+      keys.push_back(argument.key);
+      types.push_back(static_cast<uint8_t>(argument.type));
+      values.push_back(argument.value);
+    }
+    return false;
+  });
+  return nb::make_tuple(to_numpy(std::move(rows)), to_numpy(std::move(keys)), to_numpy(std::move(types)),
+                        to_numpy(std::move(values)));
+}
+
+template <class Adopt>
+nb::object adopt(Pool& pool, Pool& other, Span<uint32_t> ids, Adopt one) {
+  require(&pool != &other, "a pool cannot adopt from itself");
+  Column<uint32_t> adopted(ids.size);
+  {
+    nb::gil_scoped_release release;
+    std::scoped_lock lock(pool.mutex, other.mutex);
+    std::transform(ids.begin(), ids.end(), adopted.begin(), one);
+  }
+  return to_numpy(std::move(adopted));
+}
+
+// These copy under the lock and build Python objects after it, since that can run other code.
+nb::str text(Pool& pool, uint64_t id) {
+  std::unique_lock lock(pool.mutex);
+  const std::string copy(pool.texts.at(id));
+  lock.unlock();
+  return to_str(copy);
+}
+
+nb::dict unpack(Pool& pool, uint32_t handle) {
+  nb::dict values;  // made first: filling it allocates nothing that the garbage collector tracks
+  std::lock_guard lock(pool.mutex);
+  Arguments arguments;
+  pool.unpack(handle, arguments);
+  for (const Argument& argument : arguments) values[to_str(pool.texts[argument.key])] = to_python(pool, argument);
+  return values;
+}
+
+}  // namespace
+
+uint32_t intern(Pool& pool, nb::handle text) {
+  Py_ssize_t size = 0;
+  if (const char* bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &size)) {
+    return pool.texts.intern({bytes, static_cast<size_t>(size)});
+  }
+  PyErr_Clear();
+  const auto escaped = nb::steal<nb::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
+  if (!escaped.is_valid()) throw nb::python_error();
+  return pool.texts.intern({escaped.c_str(), escaped.size()});
+}
+
+uint32_t pack(Pool& pool, nb::handle arguments) {
+  Arguments packed;
+  PyObject *key, *value;
+  for (Py_ssize_t at = 0; PyDict_Next(arguments.ptr(), &at, &key, &value);)
+    packed.push_back(from_python(pool, key, value));
+  return pool.pack(packed);
+}
+
+void bind_pool(nb::module_& module) {
+  nb::class_<Pool>(module, "Pool")
+      .def(nb::init<>())
+      .def("__len__",
+           [](Pool& pool) {
+             std::lock_guard lock(pool.mutex);
+             return pool.texts.size();
+           })
+      .def("intern",
+           [](Pool& pool, nb::str text) {
+             std::lock_guard lock(pool.mutex);
+             return intern(pool, text);
+           })
+      .def("find",
+           [](Pool& pool, std::string_view text) {
+             std::lock_guard lock(pool.mutex);
+             return static_cast<int32_t>(pool.texts.find(text));
+           })
+      .def("pack",
+           [](Pool& pool, nb::dict arguments) {
+             std::lock_guard lock(pool.mutex);
+             return pack(pool, arguments);
+           })
+      .def("text", &text)
+      .def("unpack", &unpack)
+      .def("column", &column)
+      .def("entries", &entries)
+      .def("set_columns", &set_columns)
+      .def("join", &join)
+      .def("adopt_texts",
+           [](Pool& pool, Pool& other, Input<uint32_t> ids) {
+             return adopt(pool, other, span(ids), [&](uint32_t id) { return pool.texts.intern(other.texts.at(id)); });
+           })
+      .def("adopt_args",
+           [](Pool& pool, Pool& other, Input<uint32_t> handles) {
+             return adopt(pool, other, span(handles), [&](uint32_t handle) { return pool.adopt(other, handle); });
+           })
+      .def("__getstate__",
+           [](Pool& pool) {
+             const std::string bytes = alone(pool, [&] { return pool.serialize(); });
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def("__setstate__", [](Pool& pool, nb::bytes state) {
+        (new (&pool) Pool())->deserialize({state.c_str(), state.size()});
+      });
+}
+
+}  // namespace kprof

@@ -1,0 +1,60 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include "python.h"
+
+namespace kprof {
+namespace {
+
+using Times = Input<int64_t>;
+
+Intervals intervals(const Times& start, const Times& end, size_t size) {
+  require(start.size() == size && end.size() == size, "columns do not match");
+  return {span(start), span(end)};
+}
+
+template <class Work>
+auto without_gil(Work work) {
+  nb::gil_scoped_release release;
+  return work();
+}
+
+void bind_intervals(nb::module_& module) {
+  module.def("time_order", [](Times start, Times end) {
+    return to_numpy(without_gil([&] { return time_order(intervals(start, end, start.size())); }));
+  });
+  module.def("parents", [](Times group, Times start, Times end) {
+    return to_numpy(without_gil([&] { return parents(span(group), intervals(start, end, group.size())); }));
+  });
+  module.def("innermost",
+             [](Times group, Times start, Times end, Times query_group, Times query_start, Times query_end) {
+               return to_numpy(without_gil([&] {
+                 return innermost(span(group), intervals(start, end, group.size()), span(query_group),
+                                  intervals(query_start, query_end, query_group.size()));
+               }));
+             });
+  using LaneList = std::vector<std::pair<uint32_t, int64_t>>;
+  module.def("assign_lanes", [](Times start, Times end, Input<uint32_t> track, Input<uint32_t> order,
+                                const LaneList& earlier) {
+    require(track.size() == order.size(), "columns do not match");
+    std::vector<Lanes::Lane> known;
+    for (const auto& [id, busy_until] : earlier) known.push_back({id, busy_until});
+    Lanes result =
+        without_gil([&] { return assign_lanes(intervals(start, end, track.size()), span(track), span(order), known); });
+    LaneList lanes;
+    for (const auto& lane : result.lanes) lanes.emplace_back(lane.track, lane.end);
+    return nb::make_tuple(to_numpy(std::move(result.lane_of_row)), lanes);
+  });
+}
+
+}  // namespace
+}  // namespace kprof
+
+NB_MODULE(_kprof_native, module) {
+  nb::set_leak_warnings(false);  // a trace that a daemon thread holds at exit is no leak
+  kprof::bind_pool(module);
+  kprof::bind_intervals(module);
+  kprof::bind_formats(module);
+  kprof::bind_annotations(module);
+  kprof::bind_signals(module);
+}
