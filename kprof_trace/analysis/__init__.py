@@ -1,0 +1,1 @@
+"""Folds over a timeline's parts. Analyses return data; `report/` prints it."""

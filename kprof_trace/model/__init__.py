@@ -1,0 +1,1 @@
+"""What every stage shares: parts made of columns, and the timeline that orders them."""

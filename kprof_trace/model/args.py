@@ -1,0 +1,128 @@
+"""Events' arguments: reading them as columns, adding to them, and converting users' values."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kprof_trace._native import Pool
+from kprof_trace.model.columns import Column
+
+# The type codes of `_native/pool.h`.
+ABSENT, BOOL, INT, UINT, FLOAT, TEXT, JSON = range(7)
+
+Packable = bool | int | float | str | bytes
+
+
+class Arg(NamedTuple):
+    """One argument of many events. A float's value is its bits; a text's is its id."""
+
+    types: Column
+    values: Column
+
+    @classmethod
+    def of(cls, values: Column, present: Column | bool = True, type_code: int | None = None) -> Arg:
+        if values.dtype.kind == "f":
+            type_code, values = FLOAT, values.astype(np.float64).view(np.int64)
+        code = type_code or (BOOL if values.dtype == bool else INT)
+        types = np.where(np.broadcast_to(present, values.shape), np.uint8(code), np.uint8(ABSENT))
+        return cls(types, values.astype(np.int64, copy=False))
+
+    @classmethod
+    def text(cls, pool: Pool, text: str, present: Column) -> Arg:
+        return cls.of(np.full(len(present), pool.intern(text)), present, TEXT)
+
+    @property
+    def present(self) -> Column:
+        return np.not_equal(self.types, ABSENT)
+
+    def take(self, rows: Column) -> Arg:
+        return Arg(self.types[rows], self.values[rows])
+
+    def integers(self, default: int = -1) -> Column:
+        return np.where(self.types == INT, self.values, default)
+
+    def text_ids(self) -> Column:
+        """Return the id of each text or JSON value, and that of the empty text elsewhere."""
+        return np.where(self.types >= TEXT, self.values, 0)
+
+    def numbers(self) -> Column:
+        """Return floats, with NaN where the value is no number."""
+        whole = np.where(self.types == UINT, self.values.view(np.uint64), self.values)
+        numbers = np.where(self.types == FLOAT, self.values.view(np.float64), whole)
+        return np.where(self.present & (self.types <= FLOAT), numbers, np.nan)
+
+
+def read(pool: Pool, handles: Column, key: str) -> Arg:
+    if pool.find(key) < 0:
+        return Arg(np.zeros(len(handles), np.uint8), np.zeros(len(handles), np.int64))
+    return Arg(*pool.column(handles, key))
+
+
+def with_args(pool: Pool, handles: Column, added: Mapping[str, Arg]) -> Column:
+    """Return handles of the same lists with more arguments. Equal keys are replaced."""
+    return pool.set_columns(handles, [(pool.intern(key), arg.types, arg.values) for key, arg in added.items()])
+
+
+def pack(pool: Pool, args: Mapping[Any, Any]) -> int:
+    return pool.pack(simplify(args))
+
+
+def unpack(pool: Pool, handle: int) -> dict[str, Any]:
+    return {key: parse_json(value) if isinstance(value, bytes) else value for key, value in pool.unpack(handle).items()}
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Parse JSON. What Python cannot hold, or is damaged, stays text."""
+    try:
+        return json.loads(text, parse_constant=str, parse_float=_finite_or_text)
+    except (ValueError, RecursionError):
+        return text.decode() if isinstance(text, bytes) else text
+
+
+def to_json(value: object) -> str:
+    """Write any value as compact, valid JSON."""
+    text = json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"))
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def simplify(args: Mapping[Any, Any]) -> dict[str, Packable]:
+    """Turn a user's arguments into values that a pool takes. No value makes this fail."""
+    plain = {str(key): _plain(value) for key, value in args.items()}
+    return {key: value if _is_scalar(value) else to_json(value).encode() for key, value in plain.items()}
+
+
+def _finite_or_text(text: str) -> float | str:
+    return float(text) if math.isfinite(float(text)) else text
+
+
+def _is_scalar(value: object) -> bool:
+    return -(2**63) <= value < 2**64 if isinstance(value, int) else isinstance(value, str | float)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    try:
+        if value is None or isinstance(value, bool | np.bool_):
+            return None if value is None else bool(value)
+        if isinstance(value, numbers.Integral):
+            return int(str(int(value)))  # refuses one too long for JSON
+        if isinstance(value, numbers.Real):
+            return float(value) if math.isfinite(value) else str(float(value))
+        if isinstance(value, Mapping | list | tuple | set | frozenset):
+            if depth >= 12:
+                return "…"
+            if isinstance(value, Mapping):
+                return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+            return [_plain(item, depth + 1) for item in value]
+        if hasattr(value, "shape") and hasattr(value, "dtype"):
+            # Reading a tensor's contents would make the job wait for its device.
+            return f"{type(value).__name__}({value.dtype}, {list(value.shape)})"
+        return str(value)
+    except Exception:
+        return f"<{type(value).__name__}>"

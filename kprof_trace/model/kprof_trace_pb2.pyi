@@ -1,0 +1,158 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class File(_message.Message):
+    __slots__ = ("packet",)
+    PACKET_FIELD_NUMBER: _ClassVar[int]
+    packet: _containers.RepeatedCompositeFieldContainer[Packet]
+    def __init__(self, packet: _Optional[_Iterable[_Union[Packet, _Mapping]]] = ...) -> None: ...
+
+class Packet(_message.Message):
+    __slots__ = ("compressed_packets", "header", "part", "part_end")
+    COMPRESSED_PACKETS_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    PART_END_FIELD_NUMBER: _ClassVar[int]
+    compressed_packets: bytes
+    header: Header
+    part: PartHeader
+    part_end: PartEnd
+    def __init__(self, compressed_packets: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., part: _Optional[_Union[PartHeader, _Mapping]] = ..., part_end: _Optional[_Union[PartEnd, _Mapping]] = ...) -> None: ...
+
+class Header(_message.Message):
+    __slots__ = ("format_version", "clock", "shift_ns", "layout", "ranks", "notes", "schema")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_NS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    clock: str
+    shift_ns: int
+    layout: str
+    ranks: _containers.RepeatedCompositeFieldContainer[Rank]
+    notes: _containers.RepeatedCompositeFieldContainer[Note]
+    schema: bytes
+    def __init__(self, format_version: _Optional[int] = ..., clock: _Optional[str] = ..., shift_ns: _Optional[int] = ..., layout: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ..., schema: _Optional[bytes] = ...) -> None: ...
+
+class Rank(_message.Message):
+    __slots__ = ("number", "world_size", "host", "label", "producer", "devices", "metadata", "measured", "alignment")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    PRODUCER_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_FIELD_NUMBER: _ClassVar[int]
+    ALIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    world_size: int
+    host: str
+    label: str
+    producer: str
+    devices: _containers.RepeatedCompositeFieldContainer[Device]
+    metadata: str
+    measured: ClockFit
+    alignment: Alignment
+    def __init__(self, number: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., label: _Optional[str] = ..., producer: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., metadata: _Optional[str] = ..., measured: _Optional[_Union[ClockFit, _Mapping]] = ..., alignment: _Optional[_Union[Alignment, _Mapping]] = ...) -> None: ...
+
+class Device(_message.Message):
+    __slots__ = ("name", "model", "properties", "peak_bytes_per_s", "peak_flops", "fit")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROPERTIES_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    PEAK_FLOPS_FIELD_NUMBER: _ClassVar[int]
+    FIT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: str
+    properties: str
+    peak_bytes_per_s: float
+    peak_flops: float
+    fit: ClockFit
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., properties: _Optional[str] = ..., peak_bytes_per_s: _Optional[float] = ..., peak_flops: _Optional[float] = ..., fit: _Optional[_Union[ClockFit, _Mapping]] = ...) -> None: ...
+
+class ClockFit(_message.Message):
+    __slots__ = ("offset_ns", "drift", "origin_ns", "error_ns", "samples", "reference")
+    OFFSET_NS_FIELD_NUMBER: _ClassVar[int]
+    DRIFT_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_NS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_NS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    offset_ns: int
+    drift: float
+    origin_ns: int
+    error_ns: int
+    samples: int
+    reference: str
+    def __init__(self, offset_ns: _Optional[int] = ..., drift: _Optional[float] = ..., origin_ns: _Optional[int] = ..., error_ns: _Optional[int] = ..., samples: _Optional[int] = ..., reference: _Optional[str] = ...) -> None: ...
+
+class Alignment(_message.Message):
+    __slots__ = ("method", "fit")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    FIT_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    fit: ClockFit
+    def __init__(self, method: _Optional[str] = ..., fit: _Optional[_Union[ClockFit, _Mapping]] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ("reason", "count", "position", "detail")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    count: int
+    position: int
+    detail: str
+    def __init__(self, reason: _Optional[str] = ..., count: _Optional[int] = ..., position: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class PartHeader(_message.Message):
+    __slots__ = ("rank_index", "tracks", "steps")
+    RANK_INDEX_FIELD_NUMBER: _ClassVar[int]
+    TRACKS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    rank_index: int
+    tracks: _containers.RepeatedCompositeFieldContainer[Track]
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    def __init__(self, rank_index: _Optional[int] = ..., tracks: _Optional[_Iterable[_Union[Track, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
+
+class PartEnd(_message.Message):
+    __slots__ = ("checksum",)
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    checksum: int
+    def __init__(self, checksum: _Optional[int] = ...) -> None: ...
+
+class Track(_message.Message):
+    __slots__ = ("group", "name", "role", "on_device", "unit", "lanes")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    ON_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    name: str
+    role: str
+    on_device: bool
+    unit: str
+    lanes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[str] = ..., name: _Optional[str] = ..., role: _Optional[str] = ..., on_device: bool = ..., unit: _Optional[str] = ..., lanes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("number", "start_ns", "end_ns")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    START_NS_FIELD_NUMBER: _ClassVar[int]
+    END_NS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    start_ns: int
+    end_ns: int
+    def __init__(self, number: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,116 @@
+"""Every reason for a note, declared once. A reason's identifier is its name in lower case, and is stable."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class Reason(Enum):
+    """Each has a severity, what its count counts, and advice.
+
+    A "loss" is missing from the timeline; a "repair" was changed to be kept; a "warning" is
+    doubtful; "info" needs no action.
+    """
+
+    def __init__(self, severity: str, meaning: str, advice: str) -> None:
+        self.severity, self.meaning, self.advice = severity, meaning, advice
+
+    # Damaged files.
+    CUT_SHORT = "loss", "the file ends early", "Every whole event before the cut is kept. Export or copy it again."
+    DAMAGED_GZIP = "loss", "the compressed data is damaged", "What came before it is kept. Copy the file again."
+    UNREADABLE_EVENT = "loss", "events too damaged to read", "The events around them are kept."
+    DAMAGED_BYTES = "loss", "runs of bytes that could not be read", "They were skipped. Copy the file again."
+    UNESCAPED_QUOTE = "repair", "events with an unescaped quote", "The quote is kept as part of the text."
+    CONTROL_CHARACTER = "repair", "events with a raw line break or control character", "It is kept in the text."
+    BAD_ESCAPE = "repair", "events with unescaped backslashes", "They are kept as written, as in a Windows path."
+    INVALID_UTF8 = "repair", "events with bytes that are not UTF-8", "Each bad sequence became U+FFFD."
+    LONE_SURROGATE = "repair", "events with half a surrogate pair", "Each became U+FFFD."
+    BAD_NUMBER = "repair", "events with a non-finite or malformed number", "It is kept as text, and never summed."
+    TIME_AS_TEXT = "repair", "events whose times are strings", "They were read as exact decimals."
+    STRAY_COMMA = "repair", "missing or extra commas", "They were ignored."
+    BAD_BASE_TIME = "warning", "baseTimeNanoseconds is unusable", "Durations are right, but the date is unknown."
+
+    # Events with no place on the timeline.
+    UNTIMED_EVENT = "loss", "events with no usable time", "They are left out of the timeline and all statistics."
+    UNKNOWN_DURATION = "repair", "slices with no usable duration", "Each is drawn as an instant, and never summed."
+    UNCLOSED_SLICE = "repair", "slices that never ended", "Each is drawn to the end of the trace, and marked."
+    END_WITHOUT_BEGIN = "loss", "ends of slices that never began", "They began before the capture did."
+    COUNTER_NOT_NUMERIC = "loss", "counter events with a value that is no finite number", "Other values are kept."
+    UNSUPPORTED_PHASE = "info", "events of a kind that has no place on a timeline", "The source file still has them."
+    NOT_AN_EVENT = "info", "items of the event list that are not events", "They have no phase, and were skipped."
+    PROFILER_BOOKKEEPING = "info", "markers of the profiler's own window", "They are not drawn."
+    LAUNCH_FLOWS = "info", "flow events of launches", "Launch arrows are drawn from correlation ids instead."
+    UNMATCHED_FLOW = "info", "flow events with no partner or no slice", "No arrow is drawn for them."
+    ARROW_BACKWARDS = "warning", "arrows whose target begins before their source", "Perfetto cannot draw them."
+    METADATA_DROPPED = "info", "top-level entries too large to carry over", "The source file still has them."
+
+    # Faults of the capture itself.
+    LAUNCH_WITHOUT_RECORD = (
+        "loss",
+        "launches with no device record",
+        "The profiler dropped the work, it ran after profiling stopped, or it was captured into a graph. "
+        "Synchronise before stopping.",
+    )
+    NO_DEVICE_RECORDS = (
+        "warning",
+        "there are no GPU records at all",
+        "If the job used a GPU, enable the CUDA activity, and check that CUPTI loads and no other tool holds it.",
+    )
+    DEVICE_RECORDS_STOP = (
+        "loss",
+        "launches after the device's records stop",
+        "Kineto's GPU buffers probably filled up (128 MB by default). Record fewer steps, or use kprof_trace.record().",
+    )
+    KERNEL_BEFORE_LAUNCH = (
+        "warning",
+        "device events stamped before their launch",
+        "The device and host clocks disagree. Times are kept as measured, with no arrow.",
+    )
+    IMPLAUSIBLE_DURATION = (
+        "warning",
+        "slices far longer than the rest of the trace",
+        "They are kept and marked. Distrust any total that includes them.",
+    )
+
+    # Cuts that the user asked for.
+    CUT_BY_SELECTION = "info", "events outside the selection", "Convert without the selection to see them."
+    ARGUMENTS_DROPPED = (
+        "info",
+        "events whose arguments were dropped",
+        "Reports need them for launches, bytes and FLOPs.",
+    )
+    NAMES_SHORTENED = "info", "kernels whose names were shortened", 'The argument "full name" has the original.'
+    STREAMS_PACKED = "info", "streams packed into shared lanes", 'The argument "stream" says where an event ran.'
+
+    # Clocks.
+    TIMES_SHIFTED = "info", "negative times", "Perfetto drops those, so the whole timeline was moved once."
+    CLOCK_STEPPED = (
+        "warning",
+        "the system clock was set during the recording",
+        "Our ranges ignore the jump, but torch's operators may be misplaced against them. Record again.",
+    )
+
+    # Recording.
+    SOURCE_FAILED = "loss", "sources that failed", "The other sources were saved."
+    PROFILER_TAKEN_OVER = (
+        "loss",
+        "the job started a torch profiler of its own",
+        "torch runs one at a time, so our operators end there. Use kprof_trace.trace_handler() with that profiler.",
+    )
+    WRONG_THREAD = (
+        "loss",
+        "torch's events could not be collected",
+        "torch stops its profiler only on the thread that started it. With threads=True any thread can.",
+    )
+    WINDOW_NOT_REACHED = (
+        "warning",
+        "the job ended before its window did",
+        "Call step() after each step, or ask for less.",
+    )
+    WRITE_FAILED = "loss", "events that could not be written", "Free some disk space, or record to another path."
+    RANGE_LEFT_OPEN = "repair", "ranges still open when the recording ended", "Each ends there, and is marked."
+    TORCH_FEATURE_MISSING = (
+        "warning",
+        "private torch features that this version lacks",
+        "Recording went on without them.",
+    )

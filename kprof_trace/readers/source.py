@@ -1,0 +1,142 @@
+"""Streams an input file's bytes, through gzip and UTF-16 where it uses them."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from isal import isal_zlib
+
+from kprof_trace import progress
+from kprof_trace.errors import TraceError, file_error
+from kprof_trace.model.reasons import Reason
+
+CHUNK_BYTES = 1 << 18  # small enough to stay in the processor's cache
+MAX_BYTES = 256 << 30
+# Real traces deflate 10 to 50 times, and nothing deflates more than 1,032 times.
+MAX_RATIO, RATIO_APPLIES_FROM = 500, 1 << 30
+
+InflateError: type[Exception] = isal_zlib.IsalError  # type: ignore[assignment]  # its stub calls it an instance
+
+_HEAD_BYTES = 1 << 16
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+class Source:
+    def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES) -> None:
+        self.path = path
+        self.size = 0  # decompressed bytes so far
+        self.damage: Reason | None = None  # why the bytes ended early
+        self._chunk_bytes = chunk_bytes
+        self._consumed = 0
+
+    def __enter__(self) -> Self:
+        try:
+            self._file = open(self.path, "rb")
+        except OSError as error:
+            raise file_error(self.path, "be read", error) from None
+        try:
+            self._stored_bytes = os.fstat(self._file.fileno()).st_size
+            magic, raw = _peek(self._raw_chunks(), 2)
+            self.head, self._chunks = _peek(self._limited(self._gunzip(raw) if magic == _GZIP_MAGIC else raw))
+        except BaseException:
+            self._file.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def error(self, cause: object) -> TraceError:
+        return TraceError(f"{self.path}: {cause}")
+
+    def chunks(self) -> Iterator[bytes]:
+        return self._chunks
+
+    def head_text(self) -> str:
+        return self.head.decode(json.detect_encoding(self.head), "replace")
+
+    def utf8_chunks(self) -> Iterator[bytes]:
+        """Yield the text as UTF-8 with no byte-order mark. Bad sequences are left for the scanner to count."""
+        encoding = json.detect_encoding(self.head)
+        if encoding.startswith("utf-8"):
+            yield next(self._chunks, b"").removeprefix(codecs.BOM_UTF8)
+            yield from self._chunks
+            return
+        decoder = codecs.getincrementaldecoder(encoding)("surrogatepass" if "16" in encoding else "replace")
+        for chunk in self._chunks:
+            yield decoder.decode(chunk).encode(errors="surrogatepass")
+
+    def _raw_chunks(self) -> Iterator[bytes]:
+        task = f"Reading {self.path.name}"
+        try:
+            while chunk := self._file.read(self._chunk_bytes):
+                self._consumed += len(chunk)
+                progress.report(task, self._consumed, self._stored_bytes)
+                yield chunk
+        except OSError as error:
+            raise file_error(self.path, "be read", error) from None
+
+    def _limited(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self.size += len(chunk)
+            if max(self.size, self._stored_bytes) > MAX_BYTES:
+                raise self.error("holds more than the limit of 256 GiB")
+            if self.size > max(RATIO_APPLIES_FROM, MAX_RATIO * self._consumed):
+                raise self.error(f"decompresses to more than the limit of {MAX_RATIO} times its size")
+            yield chunk
+
+    def _gunzip(self, raw: Iterator[bytes]) -> Iterator[bytes]:
+        data = b""
+        while data := data.lstrip(b"\0") or next(filter(None, (chunk.lstrip(b"\0") for chunk in raw)), b""):
+            member_start, produced = self._consumed - len(data), 0
+            inflater = isal_zlib.decompressobj(31)
+            try:
+                while not inflater.eof:
+                    chunk = inflater.decompress(data, self._chunk_bytes)
+                    produced += len(chunk)
+                    yield chunk
+                    data = inflater.unconsumed_tail
+                    if not (chunk or data or inflater.eof or (data := next(raw, b""))):
+                        self.damage = Reason.CUT_SHORT
+                        return
+            except InflateError:
+                self.damage = Reason.DAMAGED_GZIP
+                yield from self._salvage(member_start, produced)
+                return
+            data = inflater.unused_data
+
+    def _salvage(self, member_start: int, skip: int) -> Iterator[bytes]:
+        """Inflate a damaged member again, up to its last good byte: a failed call returns nothing."""
+        if not self._file.seekable():
+            return
+        self._file.seek(member_start)
+        inflater, step = zlib.decompressobj(31), 4096
+        while not inflater.eof and (data := self._file.read(step)):
+            before = inflater.copy() if step > 1 else inflater
+            try:
+                chunk = inflater.decompress(data)
+            except zlib.error:
+                if step == 1:
+                    return
+                self._file.seek(-len(data), os.SEEK_CUR)
+                inflater, step = before, 1
+                continue
+            yield chunk[skip:]
+            skip = max(skip - len(chunk), 0)
+
+
+def _peek(chunks: Iterator[bytes], size: int = _HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
+    """Return the first bytes, and an iterator over all of them."""
+    taken = bytearray()
+    for chunk in chunks:
+        taken += chunk
+        if len(taken) >= size:
+            break
+    return bytes(taken[:size]), itertools.chain([bytes(taken)], chunks)

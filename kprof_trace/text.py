@@ -1,0 +1,70 @@
+"""Figures and users' text, spelled for people."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a name cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def valid_unicode(text: str) -> str:
+    """Spell out lone surrogates, which UTF-8 cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def duration(nanoseconds: float) -> str:
+    for unit, scale in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
+        if abs(nanoseconds) >= scale:
+            return f"{_digits(nanoseconds / scale)} {unit}"
+    return f"{nanoseconds:.0f} ns"
+
+
+def size(byte_count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if byte_count >= scale:
+            return f"{_digits(byte_count / scale)} {unit}"
+    return f"{byte_count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    texts = [clipped(str(item), 80) for item in items]
+    more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more if texts else "none"
+
+
+def natural_order(text: str) -> list[tuple[int, str]]:
+    """Return a sort key that puts "GPU 2" before "GPU 10"."""
+    pieces = re.split(r"([0-9]{1,30})", text)
+    return [(int(piece), "") if index % 2 else (0, piece) for index, piece in enumerate(pieces)]
+
+
+def short_kernel_name(name: str) -> str:
+    """Drop the return type, namespaces, template arguments and parameters of a C++ name."""
+    if "<" not in name and not re.search(r"\w\(", name):
+        return name
+    head = re.split(r"[<(]", name.replace("(anonymous namespace)::", "").removeprefix("void "), maxsplit=1)[0]
+    if head.startswith("std::enable_if") and (inner := re.search(r"::type ([\w:]+)", name)):
+        head = inner[1]
+    short = head.rpartition("::")[2].strip()
+    # Generic launchers differ only in the functor that they are given.
+    functor = re.search(r"\b(\w*Functor_\w+|\w+(?:_kernel_cuda|_kernel_impl|Ops)|cutlass_\w+)\b", name[len(head) :])
+    functor = functor or re.search(r"\b((?![AB]?Unary|Binary)\w+Functor)\b", name[len(head) :])
+    return f"{short}<{functor[1]}>" if functor and short and functor[1] != short else short or name
+
+
+def _digits(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,0 +1,73 @@
+"""Puts bytes in files, so that a reader never sees half of a write."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from kprof_trace.errors import file_error
+
+
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> int:
+    """Write beside the target and then rename. Returns the size."""
+    target = Path(os.path.realpath(path))
+    temporary = _beside(target)
+    try:
+        if _is_special(target):
+            with open(target, "wb") as file:
+                return sum(map(file.write, chunks))
+        with open(temporary, "xb") as file:
+            size = sum(map(file.write, chunks))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise file_error(path, "be written", error) from None
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+    return size
+
+
+def append_whole(path: Path, chunks: Iterable[bytes]) -> int:
+    """Append, and take back whatever was added if not all of it fits. Returns the new size."""
+    try:
+        with open(path, "r+b", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            try:
+                for chunk in chunks:
+                    rest = memoryview(chunk)
+                    while rest:
+                        rest = rest[file.write(rest) :]
+            except BaseException:
+                file.truncate(size)
+                raise
+            return file.tell()
+    except OSError as error:
+        raise file_error(path, "be written", error) from None
+
+
+def check_writable(path: Path) -> None:
+    """Fail now if `write_atomically` would fail later for want of a folder or a permission."""
+    target = Path(os.path.realpath(path))
+    try:
+        if target.is_dir():
+            raise OSError(errno.EISDIR, "it is a folder")
+        if not _is_special(target):
+            temporary = _beside(target)
+            temporary.touch(exist_ok=False)
+            temporary.unlink()
+    except OSError as error:
+        raise file_error(path, "be written", error) from None
+
+
+def _beside(target: Path) -> Path:
+    return target.parent / f".{target.name[:50]}.{os.urandom(6).hex()}.tmp"
+
+
+def _is_special(target: Path) -> bool:
+    """Renaming over a device or a pipe would replace it."""
+    return target.exists() and not target.is_file()

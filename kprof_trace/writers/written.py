@@ -1,0 +1,30 @@
+"""How much a writer wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kprof_trace.model.notes import Note
+from kprof_trace.model.part import Part
+from kprof_trace.text import counted, printable, size
+
+
+@dataclass
+class Written:
+    slices: int = 0  # instants too
+    samples: int = 0
+    size: int = 0
+
+    def count(self, part: Part) -> None:
+        self.slices += len(part.events)
+        self.samples += len(part.samples)
+
+    def describe(self, path: Path | None, notes: Sequence[Note]) -> str:
+        serious = [note.reason for note in notes if note.severity in ("loss", "warning")]
+        noted = counted(len(notes), "note") + (f" ({', '.join(serious)})" if serious else "")
+        events = counted(self.slices + self.samples, "event")
+        return printable(
+            f"wrote {path}: {events}, {size(self.size)}, {noted}" if path else f"recorded {events}, {noted}"
+        )
