@@ -1,0 +1,1 @@
+"""Measures kprof_trace beside its peers. Run `python -m benchmarks --help`."""

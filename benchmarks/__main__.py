@@ -1,0 +1,38 @@
+"""The benchmark command. docs/performance.md holds its figures and its method."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import conversion, inputs
+from benchmarks.measure import Setup
+
+BENCHMARKS = {
+    "convert": conversion.million,
+    "scale": conversion.scale,
+    "size": conversion.size,
+    "builder": conversion.builder,
+}
+
+
+def main() -> None:
+    listed = "\n".join(f"  {name:<10}{function.__doc__}" for name, function in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", epilog=f"benchmarks:\n{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="which to run (default: all)")
+    parser.add_argument("--traces", nargs="+", type=Path, help="real Kineto traces (default: a profile of the demo)")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as folder:
+        traces = options.traces or [inputs.record_demo_profile(Path(folder) / "demo.json")]
+        for name in options.names or BENCHMARKS:
+            BENCHMARKS[name](Setup(Path(folder), traces, options.repeats))
+
+
+if __name__ == "__main__":
+    main()

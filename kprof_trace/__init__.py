@@ -1,0 +1,47 @@
+"""Exact Perfetto timelines and kernel reports for ML jobs.
+
+Only the annotations load with the package. The rest, and NumPy with it, loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from kprof_trace.capture.markers import annotate, counter, mark, step
+from kprof_trace.errors import RecordingError, TraceError
+
+if TYPE_CHECKING:
+    from kprof_trace.capture.handler import trace_handler
+    from kprof_trace.capture.recording import record
+    from kprof_trace.trace import Trace, load
+
+__all__ = [
+    "RecordingError",
+    "Trace",
+    "TraceError",
+    "annotate",
+    "counter",
+    "load",
+    "mark",
+    "record",
+    "step",
+    "trace_handler",
+]
+
+_HOMES = {
+    "capture.handler": ["trace_handler"],
+    "capture.recording": ["record"],
+    "trace": ["Trace", "load"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,14 @@
+"""What a recording says on stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+from kprof_trace.text import printable
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(Exception):  # a closed or full stderr must not break the job
+        sys.stderr.write(f"kprof_trace: {printable(message)}\n")
+        sys.stderr.flush()

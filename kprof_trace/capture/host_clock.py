@@ -1,0 +1,57 @@
+"""Maps the process's monotonic clocks to Unix time, which is Kineto's."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from kprof_trace._native import raw_clock_ns
+from kprof_trace.model.columns import Column
+
+_TRIES = 20
+_MAX_SLEW = 1e-3  # twice what NTP may do
+_SLACK_NS = 1_000_000
+
+
+class UnixMapping:
+    """A piecewise-linear map from one clock, with a corner at each `sample`.
+
+    Kineto draws the same straight line between its own start and stop, so sampling at those
+    moments keeps our ranges in step with its operators.
+    """
+
+    def __init__(self, read: Callable[[], int]) -> None:
+        self._read = read
+        self._times: list[int] = []
+        self._offsets: list[int] = []
+        self._jumps = 0
+
+    def sample(self) -> int:
+        """Add a corner, and return how far the system clock was set since the last one."""
+        brackets = [(self._read(), time.time_ns(), self._read()) for _ in range(_TRIES)]
+        before, unix, after = min(brackets, key=lambda bracket: bracket[2] - bracket[0])
+        now = (before + after) // 2
+        offset, jump = unix - now - self._jumps, 0
+        if self._times and abs(offset - self._offsets[-1]) > _MAX_SLEW * (now - self._times[-1]) + _SLACK_NS:
+            jump, offset = offset - self._offsets[-1], self._offsets[-1]
+            self._jumps += jump
+        self._times.append(now)
+        self._offsets.append(offset)
+        return jump
+
+    def __call__(self, times: Column) -> Column:
+        origin, base = self._times[-1], self._offsets[-1]
+        corners = np.array(self._times) - origin, np.array(self._offsets) - base
+        return np.asarray(times + base + np.rint(np.interp(times - origin, *corners)).astype(np.int64))
+
+
+class HostClock:
+    def __init__(self) -> None:
+        self.from_raw = UnixMapping(raw_clock_ns)  # of annotations
+        self.from_perf_counter = UnixMapping(time.perf_counter_ns)  # of the event API and tinygrad
+
+    def sample(self) -> int:
+        self.from_perf_counter.sample()
+        return self.from_raw.sample()

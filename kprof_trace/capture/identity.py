@@ -1,0 +1,59 @@
+"""Who this process is in a distributed job, found without communicating."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+
+from kprof_trace.model.timeline import Rank
+
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def this_rank() -> Rank:
+    number, size = _from_process_group() or _from_environment() or (None, None)
+    return Rank(number, size, socket.gethostname(), producer="record")
+
+
+def _from_process_group() -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not hasattr(distributed, "is_initialized") or not distributed.is_initialized():
+        return None
+    return distributed.get_rank(), distributed.get_world_size()
+
+
+def _from_environment() -> tuple[int, int] | None:
+    for names in _VARIABLES:
+        number, size = (os.environ.get(name, "") for name in names)
+        if number.isdecimal() and size.isdecimal() and int(number) < int(size):
+            return int(number), int(size)
+    return None
+
+
+def path_for(path: Path, rank: Rank, always: bool = False) -> Path:
+    """Give each rank of a job its own file, unless the path already names the rank."""
+    if "{rank}" in path.name:
+        return path.with_name(path.name.replace("{rank}", str(rank.number or 0)))
+    if (rank.world_size or 1) == 1 or (_named_rank(path) == rank.number and not always):
+        return path
+    return tagged(path, f"rank{rank.number}")
+
+
+def tagged(path: Path, tag: str) -> Path:
+    """Put a tag before the suffix: run.pftrace becomes run.rank3.pftrace."""
+    suffix = ".json.gz" if path.name.endswith(".json.gz") else path.suffix
+    return path.with_name(f"{path.name.removesuffix(suffix)}.{tag}{suffix}")
+
+
+def _named_rank(path: Path) -> int | None:
+    """Only one number can match, so ranks that share a path never share a file."""
+    in_name = re.search(r"(?:rank|worker|(?<![a-z0-9])r?)[-_]?(\d+)\D*$", path.name, re.IGNORECASE)
+    match = in_name or re.search(r"rank[-_]?(\d+)$", path.parent.name, re.IGNORECASE)
+    return int(match[1]) if match else None

@@ -1,0 +1,117 @@
+"""`annotate`, `mark`, `counter` and `step`: what a job calls, from any thread, recording or not.
+
+This module loads with the package, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kprof_trace._native import add_mark, make_range, set_decorator
+
+if TYPE_CHECKING:
+    from kprof_trace._native import Range
+    from kprof_trace.capture.recording import Recording
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+active: Recording | None = None
+
+
+def when_compiled(stand_in: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Make torch.compile trace a stand-in. Dynamo looks for this attribute, so torch need not be imported."""
+
+    def attach(function: _Function) -> _Function:
+        function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
+        return function
+
+    return attach
+
+
+def nothing(*args: object, **keywords: object) -> None:
+    pass
+
+
+def _no_range(*args: object, **keywords: object) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()  # the one context that Dynamo can resume after another graph break
+
+
+@when_compiled(_no_range)
+def annotate(name: str, **args: Any) -> Range:
+    """Name a range of time, as a context manager or a decorator. Keywords become its arguments."""
+    return make_range(name, args)
+
+
+@when_compiled(nothing)
+def mark(name: str, **args: Any) -> None:
+    """Mark an instant on the calling thread."""
+    if active is not None:
+        add_mark(name, args)
+
+
+@when_compiled(nothing)
+def counter(name: str, value: Any) -> None:
+    """Add a sample to a counter. Passing a GPU tensor waits for its value, but only while recording."""
+    if (recording := active) is not None:
+        recording.sample(name, value)
+
+
+@when_compiled(nothing)
+def step() -> None:
+    """End the current step and begin the next."""
+    if (recording := active) is not None:
+        recording.step()
+
+
+def _decorate(name: Any, args: dict[str, Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that its run is a range. A coroutine's or generator's run is not its creation."""
+    import inspect
+
+    if isinstance(function, classmethod | staticmethod):
+        return type(function)(_decorate(name, args, function.__func__))
+
+    def call(*positional: Any, **keywords: Any) -> Any:
+        with annotate(name, **args):
+            return function(*positional, **keywords)
+
+    def generate(*positional: Any, **keywords: Any) -> Any:
+        with annotate(name, **args):
+            return (yield from function(*positional, **keywords))
+
+    async def run(*positional: Any, **keywords: Any) -> Any:
+        with annotate(name, **args):
+            return await function(*positional, **keywords)
+
+    async def stream(*positional: Any, **keywords: Any) -> Any:
+        with annotate(name, **args):
+            async with contextlib.aclosing(function(*positional, **keywords)) as items:
+                advance = items.asend(None)
+                while True:
+                    try:
+                        item = await advance
+                    except StopAsyncIteration:
+                        return
+                    try:
+                        advance = items.asend((yield item))
+                    except Exception as error:
+                        advance = items.athrow(error)
+
+    tests = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
+    wrapper = next(
+        (wrapper for test, wrapper in zip(tests, (run, stream, generate), strict=True) if test(function)), call
+    )
+    functools.update_wrapper(wrapper, function)
+    vars(wrapper).pop("_torchdynamo_inline", None)
+    return wrapper
+
+
+def _call_decorator(name: Any, args: dict[str, Any], function: Any) -> Any:
+    if callable(name):  # a bare @annotate took the function for the name
+        raise TypeError(f'annotate needs a name: write @annotate("{getattr(name, "__name__", "name")}")')
+    return _decorate(name, args, function)
+
+
+set_decorator(_call_decorator)

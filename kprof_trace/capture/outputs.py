@@ -1,0 +1,82 @@
+"""Where a recording's parts go: into one file at the end, or onto a file that grows."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from kprof_trace import readers, writers
+from kprof_trace.errors import TraceError
+from kprof_trace.model.part import Part
+from kprof_trace.model.spool import Spool, freeze
+from kprof_trace.model.timeline import PartSource, Timeline, held
+from kprof_trace.writers import pftrace
+from kprof_trace.writers.files import append_whole, write_atomically
+from kprof_trace.writers.track_tree import Seat
+from kprof_trace.writers.written import Written
+
+
+class Output:
+    """Keeps parts until the end. `header` is the timeline so far, with no parts."""
+
+    def __init__(self) -> None:
+        self.written = Written()
+        self._sources: list[PartSource] = []
+        self._spool: Spool | None = None
+        self._header = Timeline(())
+
+    def add(self, header: Timeline, part: Part, path: Path | None, last: bool) -> None:
+        """Raises TraceError when a write fails."""
+        self._header = header
+        if not last:
+            self._spool = self._spool or Spool()
+        self._sources.append(held(part) if last or not self._spool else self._spool.keep(freeze(part)))
+        self.written.count(part)
+        if last and path is not None:
+            self.written = writers.save(self.timeline(), path)
+
+    def timeline(self) -> Timeline:
+        return replace(self._header, ranks=(replace(self._header.ranks[0], parts=tuple(self._sources)),))
+
+    def note(self, header: Timeline) -> None:
+        """Take the header that tells of a failure."""
+        self._header = header
+
+
+class RollingOutput(Output):
+    """Appends each part and forgets it. A failed write leaves the file as it was, and a later one may succeed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._encoder = pftrace.RankEncoder(Seat(0, 1, "ranks"))
+        self._path: Path | None = None
+        self._header_on_disk = Timeline(())
+
+    def add(self, header: Timeline, part: Part, path: Path | None, last: bool) -> None:
+        assert path is not None
+        self._header = header
+        encoder = copy.deepcopy(self._encoder)  # rows that a failed write described must be described again
+        chunks = encoder.encode(header.ranks[0], part)
+        if self._path is None:
+            self.written.size = write_atomically(path, itertools.chain([pftrace.encode_opening(header)], chunks))
+        else:
+            changed = [pftrace.encode_header(header)] if header != self._header_on_disk else []
+            self.written.size = append_whole(self._path, itertools.chain(changed, chunks))
+        self._encoder, self._path, self._header_on_disk = encoder, self._path or path, header
+        self.written.count(part)
+
+    def note(self, header: Timeline) -> None:
+        self._header = header
+        if self._path is not None:
+            with contextlib.suppress(TraceError):  # a header is small, and may still fit
+                append_whole(self._path, [pftrace.encode_header(header)])
+                self._header_on_disk = header
+
+    def timeline(self) -> Timeline:
+        try:
+            return replace(readers.read(self._path), notes=self._header.notes) if self._path else super().timeline()
+        except TraceError as error:
+            raise TraceError(f"the recording is only in its file, and {error}") from None

@@ -1,0 +1,178 @@
+"""`record()` and the life of a recording: start, steps, flushes and stop."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from kprof_trace import writers
+from kprof_trace._native import raw_clock_ns
+from kprof_trace.capture import markers
+from kprof_trace.capture.collector import Collector
+from kprof_trace.capture.options import Options, checked_flush, checked_sources, checked_window
+from kprof_trace.errors import RecordingError, TraceError
+from kprof_trace.model.part import Step
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.spans import Numbers
+from kprof_trace.trace import StrPath, Trace
+from kprof_trace.writers.files import check_writable
+
+_claim = threading.Lock()
+
+
+def record(
+    path: StrPath | None = None,
+    *,
+    shapes: bool = True,
+    stacks: bool = False,
+    memory: bool = False,
+    ops: bool = False,
+    threads: bool = False,
+    sources: Iterable[str] | str | None = None,
+    steps: Numbers | None = None,
+    flush_every: int | None = None,
+    all_ranks: bool = False,
+    enabled: bool = True,
+) -> Recording:
+    """Record a block of code into a trace. docs/recording.md explains the options."""
+    if not enabled:
+        return Recording(None, None)
+    checked = checked_sources(sources), checked_window(steps), checked_flush(flush_every)
+    options = Options(shapes, stacks, memory, ops, threads, *checked, all_ranks)
+    return Recording(None if path is None else Path(path), options)
+
+
+class Recording:
+    """Use it as a context manager, or call `start` and `stop`."""
+
+    def __init__(self, path: Path | None, options: Options | None) -> None:
+        self._path, self._options = path, options
+        self._collector: Collector | None = None
+        self._running = self._collecting = False
+        self._lock = threading.RLock()
+        self._step = self._step_start = 0
+        self._trace: Trace | None = None
+
+    @property
+    def path(self) -> Path | None:
+        """The file that this process writes. In a distributed job it has the rank in its name."""
+        return self._collector.path if self._collector else self._path
+
+    @property
+    def trace(self) -> Trace | None:
+        """What was recorded, once the recording is over. None before that, and with `enabled=False`."""
+        if self._trace is None and self._collector and self._collector.finished:
+            self._trace = Trace(self._collector.timeline())
+        return self._trace
+
+    def start(self) -> Self:
+        options = self._options
+        if options is None:
+            return self
+        if self._path is not None:
+            if writers.format_of(self._path) != "pftrace" and options.flush_every:
+                raise TraceError(f"{self._path}: flush_every needs a .pftrace file, since JSON cannot be appended to")
+            check_writable(self._path)
+        with _claim:
+            if markers.active is not None:
+                raise RecordingError("another recording is already running, and recordings cannot be nested")
+            if "torch" in options.sources and sys.modules.get("torch") is not None:
+                from kprof_trace.capture.torch_source import refuse_nesting
+
+                refuse_nesting()
+            self._collector, self._trace = Collector(self._path, options), None
+            markers.active, self._running, self._step = self, True, 0
+        atexit.register(self.stop)
+        with self._lock:
+            self._begin_step(self._collector, options)
+        return self
+
+    @markers.when_compiled(markers.nothing)
+    def step(self) -> None:
+        """End the current step and begin the next."""
+        now = raw_clock_ns()
+        collector, options = self._collector, self._options
+        if not (self._running and collector and options):
+            return
+        with self._lock:
+            if collector.finished:
+                return
+            if self._collecting:
+                now = max(now, self._step_start)
+                collector.host.add_step(Step(self._step, self._step_start, now))
+            self._step += 1
+            self._step_start = now
+            window = options.steps or range(sys.maxsize)
+            if self._step == window.stop:
+                self._finish(collector)
+            elif not self._collecting:
+                self._begin_step(collector, options)
+            elif options.flush_every and (self._step - window.start) % options.flush_every == 0:
+                collector.flush()
+                self._step_start = raw_clock_ns()
+                collector.host.add_pause(now, self._step_start)
+
+    def sample(self, name: object, value: Any) -> None:
+        if self._collector:
+            self._collector.host.add_sample(name, value)
+
+    def stop(self) -> None:
+        """Save the trace. A failure is reported on stderr, and never raised into the job."""
+        collector, options = self._collector, self._options
+        if not (self._running and collector and options):
+            return
+        with self._lock:
+            try:
+                if not collector.finished:
+                    if options.steps and (self._step <= options.steps.start or options.steps.stop < sys.maxsize):
+                        collector.context.ledger.add(Reason.WINDOW_NOT_REACHED, detail=f"it had {self._step} steps")
+                    self._finish(collector)
+            finally:
+                self._release()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _begin_step(self, collector: Collector, options: Options) -> None:
+        """Outside the window nothing runs, but for a warm-up during the step before it."""
+        first = options.steps.start if options.steps else 0
+        if self._step == first - 1:
+            collector.warm_up()
+        elif self._step == first:
+            collector.start()
+            self._collecting, self._step_start = True, raw_clock_ns()
+
+    def _finish(self, collector: Collector) -> None:
+        self._collecting = False
+        collector.finish()
+
+    def _release(self) -> None:
+        self._running = self._collecting = False
+        atexit.unregister(self.stop)
+        if markers.active is self:
+            markers.active = None
+
+    def _abandon(self) -> None:
+        """A forked child records nothing, and never touches its parent's file."""
+        self._lock = threading.RLock()
+        self._release()
+        if self._collector:
+            self._collector.abandon()
+
+
+def _after_fork() -> None:
+    global _claim
+    _claim = threading.Lock()
+    if markers.active is not None:
+        markers.active._abandon()
+
+
+os.register_at_fork(after_in_child=_after_fork)

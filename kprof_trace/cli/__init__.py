@@ -1,0 +1,23 @@
+"""The `kprof` command. Commands import what they need when they run, so that starting is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from kprof_trace.errors import TraceError
+
+
+def main() -> None:
+    """Turn the failures that we expect into a message and an exit status."""
+    if sys.argv[1:2] != ["run"]:
+        # We multiply no matrices, and OpenBLAS's idle threads would cost more than a small conversion.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from kprof_trace.cli.app import app
+    from kprof_trace.cli.console import complain
+
+    try:
+        app(prog_name="kprof")
+    except TraceError as error:
+        complain(error)
+        sys.exit(2)

@@ -1,0 +1,31 @@
+"""The package installs and runs away from its checkout."""
+
+import sys
+import zipfile
+
+from .support import ROOT, Seen, run
+
+
+def test_a_wheel_built_from_the_sdist_records_and_converts(tmp_path):
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--no-isolation",
+        "-C",
+        "cmake.build-type=Debug",
+        "-o",
+        tmp_path,
+        ROOT,
+        timeout=600,
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith((".cpp", ".h"))]
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
+    # -S leaves out the editable install, and the dependencies are found through the path.
+    environment = {"PYTHONPATH": ":".join([str(site), *(entry for entry in sys.path if entry.endswith("-packages"))])}
+    source = "import kprof_trace as kp\nwith kp.record('a.json'), kp.annotate('work'): print(kp.__file__)"
+    assert run(sys.executable, "-S", "-c", source, cwd=tmp_path, env=environment).stdout.startswith(str(site))
+    run(sys.executable, "-S", site / "bin" / "kprof", "convert", "a.json", cwd=tmp_path, env=environment)
+    assert Seen(tmp_path / "a.pftrace").one("work").dur > 0
