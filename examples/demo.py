@@ -1,13 +1,16 @@
-"""Train a small transformer for a few steps, and record it: `make demo` runs this."""
+"""Train a small transformer on two ranks, one of them slow, and record both: `make demo` runs this."""
 
 import sys
+import time
 
 import torch
+import torch.distributed as dist
+import torch.multiprocessing
 from torch import nn
 
 import kprof_trace as kp
 
-VOCABULARY, WIDTH = 1000, 128
+VOCABULARY, WIDTH, RANKS = 1000, 128, 2
 
 
 def build_model() -> nn.Module:
@@ -16,9 +19,10 @@ def build_model() -> nn.Module:
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), encoder, nn.Linear(WIDTH, VOCABULARY))
 
 
-def train_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, loading_seconds: float = 0) -> None:
     with kp.annotate("load batch"):
-        tokens = torch.randint(VOCABULARY, (8, 65), device=next(model.parameters()).device)
+        time.sleep(loading_seconds)
+        tokens = torch.randint(VOCABULARY, (8, 65))
     with kp.annotate("forward", batch=len(tokens)):
         loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
     with kp.annotate("backward"):
@@ -29,15 +33,24 @@ def train_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     kp.counter("loss", loss)
 
 
-def main(path: str) -> None:
-    model = build_model().to("cuda" if torch.cuda.is_available() else "cpu")
+def worker(rank: int, port: int, path: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=RANKS)
+    model = nn.parallel.DistributedDataParallel(build_model())
     optimizer = torch.optim.AdamW(model.parameters())
-    train_step(model, optimizer)  # the first step is slow, and not typical
-    with kp.record(path, memory=True) as recording:
+    for _ in range(2):  # the first steps are slow, and not typical
+        train_step(model, optimizer)
+    with kp.record(path, all_ranks=True) as recording:
         for _ in range(3):
-            train_step(model, optimizer)
+            train_step(model, optimizer, loading_seconds=0.06 if rank == 1 else 0.002)
             recording.step()
-    print(f"Open https://ui.perfetto.dev and drop {recording.path} onto it.")
+    dist.destroy_process_group()
+
+
+def main(path: str) -> None:
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    torch.multiprocessing.spawn(worker, (store.port, path), nprocs=RANKS)
+    print(f"Drop {path} onto https://ui.perfetto.dev, or run: python -m kprof_trace open {path}")
 
 
 if __name__ == "__main__":

@@ -12,9 +12,16 @@ from kprof_trace.errors import RecordingError, TraceError
 if TYPE_CHECKING:
     from kprof_trace.capture.handler import trace_handler
     from kprof_trace.capture.recording import record
-    from kprof_trace.trace import Trace, load
+    from kprof_trace.model.event_types import ClockSample, CopyEvent, DeviceEvent, GraphEvent, KernelEvent, RangeEvent
+    from kprof_trace.trace import Trace, load, merge
 
 __all__ = [
+    "ClockSample",
+    "CopyEvent",
+    "DeviceEvent",
+    "GraphEvent",
+    "KernelEvent",
+    "RangeEvent",
     "RecordingError",
     "Trace",
     "TraceError",
@@ -22,6 +29,7 @@ __all__ = [
     "counter",
     "load",
     "mark",
+    "merge",
     "record",
     "step",
     "trace_handler",
@@ -30,7 +38,8 @@ __all__ = [
 _HOMES = {
     "capture.handler": ["trace_handler"],
     "capture.recording": ["record"],
-    "trace": ["Trace", "load"],
+    "model.event_types": ["ClockSample", "CopyEvent", "DeviceEvent", "GraphEvent", "KernelEvent", "RangeEvent"],
+    "trace": ["Trace", "load", "merge"],
 }
 
 if not TYPE_CHECKING:

@@ -18,6 +18,14 @@ class Executor(Protocol):
     def submit(self, function: Any, /, *args: Any) -> Any: ...
 
 
+def is_open(executor: Executor | None) -> bool:
+    """A trace can outlive the executor that it was merged on."""
+    try:
+        return executor is not None and executor.submit(int).result() == 0
+    except Exception:
+        return False
+
+
 def map_in_order(
     function: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]], executor: Executor | None
 ) -> Iterator[_Result]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,9 @@ from kprof_trace.text import counted
 
 if TYPE_CHECKING:
     from kprof_trace.model.columns import Column
+    from kprof_trace.model.event_types import Event
     from kprof_trace.model.spans import Numbers
+    from kprof_trace.parallel import Executor
 
 StrPath = str | os.PathLike[str]
 
@@ -22,8 +24,15 @@ StrPath = str | os.PathLike[str]
 class Trace:
     """Events of one or more ranks on one clock. Make one with `load`, `merge`, `record` or `from_events`."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
+    def __init__(self, timeline: Timeline, executor: Executor | None = None) -> None:
+        self._timeline, self._executor = timeline, executor
+
+    @classmethod
+    def from_events(cls, events: Iterable[Event]) -> Trace:
+        """Build a trace from the event API's events, in any order. A wrong one raises TraceError."""
+        from kprof_trace.readers import events as reader
+
+        return cls(reader.read(events))
 
     @property
     def notes(self) -> list[Note]:
@@ -32,7 +41,9 @@ class Trace:
 
     def save(self, path: StrPath) -> Path:
         """Write a .pftrace, .json or .json.gz file, whole or not at all, and return its path."""
-        writers.save(self._timeline, Path(path))
+        from kprof_trace.parallel import is_open
+
+        writers.save(self._timeline, Path(path), self._executor if is_open(self._executor) else None)
         return Path(path)
 
     def select(
@@ -54,7 +65,7 @@ class Trace:
         selection = Selection.of(
             steps, window_ns, ranks, devices, categories, min_duration_ns, drop_args, short_names, pack_streams
         )
-        return Trace(select(self._timeline, selection))
+        return Trace(select(self._timeline, selection), self._executor)
 
     def table(self, name: str) -> dict[str, Column]:
         """Return columns for `pandas.DataFrame`. docs/reference.md lists the tables."""
@@ -72,3 +83,22 @@ class Trace:
 def load(path: StrPath) -> Trace:
     """Read a trace of any format that we know, judging by its content."""
     return Trace(readers.read(Path(path)))
+
+
+def merge(
+    paths: Iterable[StrPath | Trace] | StrPath,
+    align: str = "auto",
+    offsets_ns: Mapping[int, int] | Sequence[int] | None = None,
+    executor: Executor | None = None,
+    *,
+    layout: str = "ranks",
+) -> Trace:
+    """Put the traces of many ranks on the lowest rank's clock. `table("ranks")` says how, and how well."""
+    from kprof_trace import merging
+
+    return Trace(merging.merge(_inputs(paths), align, offsets_ns, executor, layout), executor)
+
+
+def _inputs(given: Iterable[StrPath | Trace] | StrPath | Trace) -> list[Path | Timeline]:
+    listed = [given] if isinstance(given, str | os.PathLike | Trace) else given
+    return [item._timeline if isinstance(item, Trace) else Path(item) for item in listed]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from kprof_trace import derive, writers
 from kprof_trace._native import raw_clock_ns
 from kprof_trace.capture import identity
 from kprof_trace.capture.announce import say
+from kprof_trace.capture.event_source import EventSource
 from kprof_trace.capture.host_source import HostSource
 from kprof_trace.capture.options import Options
 from kprof_trace.capture.outputs import Output, RollingOutput
@@ -28,29 +30,33 @@ class Collector:
     def __init__(self, path: Path | None, options: Options) -> None:
         self.context = Context(options)
         self.host = HostSource(self.context)
+        self.events = EventSource(self.context)
         self.finished = False
-        self._sources = Sources(self.context, {"host": self.host})
-        self._output = RollingOutput() if path and options.flush_every else Output()
-        self._given_path, self._folder = path, Path.cwd() if path and not path.is_absolute() else Path()
-        self._rank = identity.this_rank()
+        self.failing = False  # the job is ending with an exception
+        self.sources = Sources(self.context, {"host": self.host, "events": self.events})
+        self.output = RollingOutput() if path and options.flush_every else Output()
+        self.given_path, self.folder = path, Path.cwd() if path and not path.is_absolute() else Path()
+        self.rank = identity.this_rank()
         self._part_start = 0
         self._fixed_path: Path | None = None
 
     @property
     def path(self) -> Path | None:
-        return self._fixed_path or (self._given_path and identity.path_for(self._given_path, self._rank))
+        return self._fixed_path or (
+            self.given_path and identity.path_for(self.given_path, self.rank, self.context.options.all_ranks)
+        )
 
     def timeline(self) -> Timeline:
-        return self._output.timeline()
+        return self.output.timeline()
 
     def warm_up(self) -> None:
-        self._sources.warm_up()
+        self.sources.warm_up()
 
     def start(self) -> None:
-        self._sources.warm_up()
+        self.sources.warm_up()
         self._sample_clock()
         self._part_start = raw_clock_ns()
-        self._sources.start()
+        self.sources.start()
 
     def flush(self) -> None:
         self._save(last=False)
@@ -58,40 +64,52 @@ class Collector:
 
     def finish(self) -> None:
         try:
+            started = time.monotonic()
             if self._save(last=True):
-                say(self._output.written.describe(self.path, self.context.ledger.freeze()))
+                self.sources.close()
+                say(self._after_last_save(time.monotonic() - started))
+        except Exception as error:
+            say(f"could not finish: {error}")
         finally:
             self.finished = True
-            self._sources.close()
+            self.sources.close()
 
     def abandon(self) -> None:
-        self._sources.close(forked=True)
+        self.sources.close(forked=True)
 
-    def _target(self) -> Path | None:
-        return self.path and self._folder / self.path  # the job may have changed its folder
+    def on_step(self) -> None:
+        """The process group may be made, and destroyed, inside the recording."""
+        if self.rank.number is None and identity.in_process_group():
+            self.rank = identity.this_rank()
+
+    def _after_last_save(self, seconds: float) -> str:
+        """Return the line that tells the user of the result."""
+        return self.output.written.describe(self.path, self.context.ledger.freeze())
+
+    def target(self) -> Path | None:
+        return self.path and self.folder / self.path  # the job may have changed its folder
 
     def _sample_clock(self) -> None:
         if jump := self.context.clock.sample():
             self.context.ledger.add(Reason.CLOCK_STEPPED, detail=f"by {duration(jump)}")
 
-    def _header(self) -> Timeline:
-        rank = replace(self._rank, devices=tuple(self.context.devices.values()))
+    def header(self) -> Timeline:
+        rank = replace(self.rank, devices=tuple(self.context.devices.values()))
         return Timeline((rank,), "unix", notes=self.context.ledger.freeze())
 
     def _save(self, last: bool) -> bool:
         """Collect a part and write it. Returns whether that worked."""
         context, part = self.context, Part()
         self._sample_clock()
-        self._sources.stop(last)
-        if self._rank.number is None:
-            self._rank = identity.this_rank()
+        self.sources.stop(last)
+        Collector.on_step(self)
         self._fixed_path = self.path
         failures = context.ledger.count(Reason.SOURCE_FAILED)
         try:
-            parts = sorted(self._sources.read(), key=lambda part: -len(part.events))
+            parts = sorted(self.sources.read(), key=lambda part: -len(part.events))
             since = int(context.clock.from_raw(np.array([self._part_start]))[0])
-            part = derive.enrich(concat(parts or [part]), context.ledger, since)
-            self._output.add(self._header(), part, self._target(), last)
+            part = derive.enrich(concat(parts or [part]), context.ledger, since, context.replays)
+            self.output.add(self.header(), part, self.target(), last)
         except Exception as error:
             self._report_failure(error, part, last)
             return False
@@ -107,21 +125,21 @@ class Collector:
         raw_files, context.raw_files = context.raw_files, []
         lost = len(part.events) + len(part.samples)
         steps = f"steps {part.steps[0].number} to {part.steps[-1].number}" if part.steps else ""
-        if isinstance(self._output, RollingOutput):
+        if isinstance(self.output, RollingOutput):
             # Keeping the raw capture of every flush would fill the disk further.
             _remove(raw_files)
             if last or not context.ledger.count(Reason.WRITE_FAILED):
                 earlier = context.ledger.count(Reason.WRITE_FAILED)
                 say(f"{error}; {counted(earlier + lost, 'event')} lost so far. Earlier flushes are intact")
             context.ledger.add(Reason.WRITE_FAILED, lost, detail=steps)
-            self._output.note(self._header())
+            self.output.note(self.header())
             return
         kept = [f"the raw capture is kept at {path}" for path in raw_files]
         with contextlib.suppress(Exception):
-            self._output.note(self._header())
-            if self._output.written.slices:
+            self.output.note(self.header())
+            if self.output.written.slices:
                 spare = Path(tempfile.mkdtemp(prefix="kprof-")) / "recording.pftrace"
-                writers.save(self._output.timeline(), spare)
+                writers.save(self.output.timeline(), spare)
                 kept.append(f"the trace is at {spare}")
         say(f"could not save the trace: {error}; {'; '.join(kept) or counted(lost, 'event') + ' lost'}")
 

@@ -22,11 +22,14 @@ def this_rank() -> Rank:
     return Rank(number, size, socket.gethostname(), producer="record")
 
 
+def in_process_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and hasattr(distributed, "is_initialized") and bool(distributed.is_initialized())
+
+
 def _from_process_group() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not hasattr(distributed, "is_initialized") or not distributed.is_initialized():
-        return None
-    return distributed.get_rank(), distributed.get_world_size()
+    return (distributed.get_rank(), distributed.get_world_size()) if distributed and in_process_group() else None
 
 
 def _from_environment() -> tuple[int, int] | None:

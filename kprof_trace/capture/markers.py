@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from kprof_trace._native import add_mark, make_range, set_decorator
 
@@ -40,9 +40,35 @@ def _no_range(*args: object, **keywords: object) -> contextlib.nullcontext[None]
 
 
 @when_compiled(_no_range)
-def annotate(name: str, **args: Any) -> Range:
-    """Name a range of time, as a context manager or a decorator. Keywords become its arguments."""
-    return make_range(name, args)
+def annotate(name: str, *, stream: Any = None, **args: Any) -> Range | _StreamRange:
+    """Name a range of time, as a context manager or a decorator. Keywords become its arguments.
+
+    With a CUDA `stream`, the range is also timed on that stream.
+    """
+    if stream is None:
+        return make_range(name, args)
+    return _StreamRange(name, args, stream)
+
+
+class _StreamRange:
+    def __init__(self, name: str, args: dict[str, Any], stream: Any) -> None:
+        self._name, self._args, self._stream = name, args, stream
+        self._on_host = make_range(name, args)
+        self._endings: list[Callable[[], None] | None] = []
+
+    def __enter__(self) -> _StreamRange:
+        self._on_host.__enter__()
+        recording = active
+        self._endings.append(recording._begin_stream_range(self._name, self._args, self._stream) if recording else None)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if end := self._endings.pop():
+            end()
+        self._on_host.__exit__(*exception)
+
+    def __call__(self, function: _Function) -> _Function:
+        return cast(_Function, _decorate(self._name, {**self._args, "stream": self._stream}, function))
 
 
 @when_compiled(nothing)
@@ -56,7 +82,7 @@ def mark(name: str, **args: Any) -> None:
 def counter(name: str, value: Any) -> None:
     """Add a sample to a counter. Passing a GPU tensor waits for its value, but only while recording."""
     if (recording := active) is not None:
-        recording.sample(name, value)
+        recording._sample(name, value)
 
 
 @when_compiled(nothing)

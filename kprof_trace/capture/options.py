@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from kprof_trace.errors import TraceError
 from kprof_trace.model.spans import Numbers, NumberSet
 
-# Each source, and the module whose import starts it.
-RUNTIMES = {"torch": "torch"}
+# Each source, and the module whose import starts it. Any library can load CUDA, so that source
+# always starts, and looks for the driver when it has something to ask.
+RUNTIMES = {"torch": "torch", "tinygrad": "tinygrad", "cuda": "sys"}
 
 
 @dataclass(frozen=True)

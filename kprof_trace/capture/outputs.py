@@ -45,6 +45,16 @@ class Output:
         """Take the header that tells of a failure."""
         self._header = header
 
+    def amend(self, header: Timeline, path: Path | None) -> None:
+        """Bring a saved file's header up to date."""
+        unchanged, self._header = header == self._header, header
+        if path is None or unchanged:
+            return
+        if writers.format_of(path) == "pftrace":
+            self.written.size = append_whole(path, [pftrace.encode_header(header)])
+        else:
+            self.written = writers.save(self.timeline(), path)
+
 
 class RollingOutput(Output):
     """Appends each part and forgets it. A failed write leaves the file as it was, and a later one may succeed."""

@@ -6,9 +6,9 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from kprof_trace import writers
 from kprof_trace._native import raw_clock_ns
@@ -16,11 +16,15 @@ from kprof_trace.capture import markers
 from kprof_trace.capture.collector import Collector
 from kprof_trace.capture.options import Options, checked_flush, checked_sources, checked_window
 from kprof_trace.errors import RecordingError, TraceError
+from kprof_trace.model.event_types import Event
 from kprof_trace.model.part import Step
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.spans import Numbers
 from kprof_trace.trace import StrPath, Trace
 from kprof_trace.writers.files import check_writable
+
+if TYPE_CHECKING:
+    from kprof_trace.capture.cuda_source import CudaSource
 
 _claim = threading.Lock()
 
@@ -85,7 +89,7 @@ class Recording:
                 from kprof_trace.capture.torch_source import refuse_nesting
 
                 refuse_nesting()
-            self._collector, self._trace = Collector(self._path, options), None
+            self._collector, self._trace = _new_collector(self._path, options), None
             markers.active, self._running, self._step = self, True, 0
         atexit.register(self.stop)
         with self._lock:
@@ -105,6 +109,7 @@ class Recording:
             if self._collecting:
                 now = max(now, self._step_start)
                 collector.host.add_step(Step(self._step, self._step_start, now))
+            collector.on_step()
             self._step += 1
             self._step_start = now
             window = options.steps or range(sys.maxsize)
@@ -117,7 +122,16 @@ class Recording:
                 self._step_start = raw_clock_ns()
                 collector.host.add_pause(now, self._step_start)
 
-    def sample(self, name: object, value: Any) -> None:
+    def add(self, event: Event) -> None:
+        """Add an event of the event API. A wrong one raises TraceError at once."""
+        if self._running and self._collector:
+            self._collector.events.add(event)
+
+    def _begin_stream_range(self, name: object, args: dict[str, Any], stream: object) -> Callable[[], None] | None:
+        source = self._collector and self._collector.sources.get("cuda")
+        return cast("CudaSource", source).begin_range(name, args, stream) if source else None
+
+    def _sample(self, name: object, value: Any) -> None:
         if self._collector:
             self._collector.host.add_sample(name, value)
 
@@ -138,7 +152,9 @@ class Recording:
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._collector and kind is not None and kind is not SystemExit:
+            self._collector.failing = True
         self.stop()
 
     def _begin_step(self, collector: Collector, options: Options) -> None:
@@ -166,6 +182,14 @@ class Recording:
         self._release()
         if self._collector:
             self._collector.abandon()
+
+
+def _new_collector(path: Path | None, options: Options) -> Collector:
+    if not options.all_ranks:
+        return Collector(path, options)
+    from kprof_trace.capture.gathering import GatheringCollector
+
+    return GatheringCollector(path, options)
 
 
 def _after_fork() -> None:

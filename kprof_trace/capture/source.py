@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +25,8 @@ class Context:
     devices: dict[str, Device] = field(default_factory=dict)
     thread_names: dict[str, str] = field(default_factory=dict)  # by tid; the first name seen stays
     raw_files: list[Path] = field(default_factory=list)  # to keep unless their events are safely written
+    replays: Iterator[int] = field(default_factory=itertools.count)
+    dying: bool = False  # the job is being killed, so nothing may wait for a device
 
     def name_thread(self, thread: threading.Thread) -> str:
         """Remember a thread's name, and return its tid."""

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from kprof_trace.cli.convert import convert
+from kprof_trace.cli.merge import merge
 
 app = typer.Typer(
     add_completion=False,
@@ -16,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(convert)
+app.command()(merge)
 
 
 def _show_version(wanted: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from kprof_trace.cli.console import tell
 from kprof_trace.errors import TraceError
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kprof_trace.model.timeline import Timeline
     from kprof_trace.parallel import Executor
 
+Inputs = Annotated[list[Path], Argument(metavar="IN...", help="Traces, or folders of traces.", readable=False)]
 Steps = Annotated[list[str] | None, Option("--steps", metavar="A:B", help="Keep these steps; B is excluded.")]
 Window = Annotated[
     str | None, Option("--window", metavar="A:B", help="Keep this time, counted from the first event: 10ms:1.5s.")

@@ -5,17 +5,20 @@ This runs once, on live and imported events alike. Files that we wrote already h
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
-from kprof_trace.derive import capture_faults, device_ranges
+from kprof_trace.derive import capture_faults, device_ranges, replays
 from kprof_trace.model.arrows import with_arrows
 from kprof_trace.model.launches import find_launches
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Arrows, Part, concat
 
 
-def enrich(part: Part, ledger: Ledger, since: int | None = None) -> Part:
-    """`since` is when the part's capture began, if ranges may have begun before it."""
+def enrich(part: Part, ledger: Ledger, since: int | None = None, numbers: Iterator[int] | None = None) -> Part:
+    """`since` is when the part's capture began, if ranges may have begun before it. `numbers` are for replays."""
     launches = find_launches(part)
     part = capture_faults.check(part, launches, ledger)
     drawn_from = np.full(len(part.events), -1, np.int32)
@@ -24,5 +27,10 @@ def enrich(part: Part, ledger: Ledger, since: int | None = None) -> Part:
     timely = launches.take(
         (start[launches.work] >= start[launches.call]) & (drawn_from[launches.work] != launches.call)
     )
-    part = concat([part, device_ranges.build(part, launches, since)])
+    part, graphs = replays.build(part, launches, numbers or itertools.count())
+    part = concat([part, graphs, device_ranges.build(part, launches, since)])
     return with_arrows(part, Arrows.of(timely.call, timely.work), ledger)
+
+
+def add_rates(part: Part) -> Part:
+    return part

@@ -88,14 +88,14 @@ def parse_json(text: str | bytes) -> Any:
 
 def to_json(value: object) -> str:
     """Write any value as compact, valid JSON."""
-    text = json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(plain(value), ensure_ascii=False, separators=(",", ":"))
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def simplify(args: Mapping[Any, Any]) -> dict[str, Packable]:
     """Turn a user's arguments into values that a pool takes. No value makes this fail."""
-    plain = {str(key): _plain(value) for key, value in args.items()}
-    return {key: value if _is_scalar(value) else to_json(value).encode() for key, value in plain.items()}
+    values = {str(key): plain(value) for key, value in args.items()}
+    return {key: value if _is_scalar(value) else to_json(value).encode() for key, value in values.items()}
 
 
 def _finite_or_text(text: str) -> float | str:
@@ -106,7 +106,8 @@ def _is_scalar(value: object) -> bool:
     return -(2**63) <= value < 2**64 if isinstance(value, int) else isinstance(value, str | float)
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
+    """Copy a value as JSON's types, keeping no reference to it."""
     try:
         if value is None or isinstance(value, bool | np.bool_):
             return None if value is None else bool(value)
@@ -118,8 +119,8 @@ def _plain(value: Any, depth: int = 0) -> Any:
             if depth >= 12:
                 return "…"
             if isinstance(value, Mapping):
-                return {str(key): _plain(item, depth + 1) for key, item in value.items()}
-            return [_plain(item, depth + 1) for item in value]
+                return {str(key): plain(item, depth + 1) for key, item in value.items()}
+            return [plain(item, depth + 1) for item in value]
         if hasattr(value, "shape") and hasattr(value, "dtype"):
             # Reading a tensor's contents would make the job wait for its device.
             return f"{type(value).__name__}({value.dtype}, {list(value.shape)})"

@@ -37,6 +37,13 @@ def earliest(group: Column, time: Column, query_group: Column, query_time: Colum
     return np.where(found < 0, -1, len(time) - 1 - found)
 
 
+def nearest(group: Column, time: Column, query_group: Column, query_time: Column) -> Column:
+    """For each query, return the row of its group that is nearest in time, or -1."""
+    before, after = (search(group, time, query_group, query_time) for search in (latest, earliest))
+    closer = pick(time, after) - query_time < query_time - pick(time, before)
+    return np.where((before < 0) | ((after >= 0) & closer), after, before)
+
+
 def pick(values: Column, found: Column) -> Column:
     """Index `values` with the result of a search, keeping its -1s."""
     return np.append(values, -1)[found]

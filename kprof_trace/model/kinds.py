@@ -40,6 +40,7 @@ CATEGORY = {
 MTIA_CATEGORY = "mtia_ccp_events"
 KIND_OF_CATEGORY = {category: kind for kind, category in CATEGORY.items()} | {
     "cuda_driver": Kind.RUNTIME,
+    "tinygrad_runtime": Kind.RUNTIME,
     "mtia_runtime": Kind.RUNTIME,
     "xpu_runtime": Kind.RUNTIME,
     "xpu_driver": Kind.RUNTIME,
@@ -67,3 +68,5 @@ IMPLAUSIBLE = "kprof_implausible"
 MARKS = (REPAIRED, DERIVED, ESTIMATED, IMPLAUSIBLE)
 
 FULL_NAME = "full name"  # of a kernel whose name was shortened
+REPLAY = "graph replay"  # a number that a graph's slice shares with its entries, unique within a rank
+BANDWIDTH = "memory bandwidth (GB/s)"  # of a copy, under Kineto's name

@@ -84,6 +84,23 @@ class Reason(Enum):
 
     # Clocks.
     TIMES_SHIFTED = "info", "negative times", "Perfetto drops those, so the whole timeline was moved once."
+    UNRELATED_CLOCKS = (
+        "warning",
+        "traces whose clock has no known relation to the first one's",
+        "They were made to start together. Give offsets if you know better.",
+    )
+    RANK_NOT_ALIGNED = (
+        "warning",
+        "ranks left on their own clock",
+        "On one host that is exact. Across hosts, record with all_ranks=True, or give offsets.",
+    )
+    RANK_MISSING = "loss", "ranks of the job with no trace here", "Waiting times leave them out."
+    RANK_DOUBLED = "warning", "ranks with more than one trace", "Each is shown, under its file's name."
+    UNREGISTERED_DEVICE = (
+        "warning",
+        "devices that were never registered",
+        "Each is shown with offset 0, unless it has clock samples. Register it with a DeviceEvent.",
+    )
     CLOCK_STEPPED = (
         "warning",
         "the system clock was set during the recording",
@@ -92,6 +109,12 @@ class Reason(Enum):
 
     # Recording.
     SOURCE_FAILED = "loss", "sources that failed", "The other sources were saved."
+    TINYGRAD_UNTIMED = (
+        "loss",
+        "kernels that tinygrad gave no timing for",
+        "Use a backend with timers, capture JITs inside the recording, and synchronise after each replay.",
+    )
+    STREAM_RANGE_UNTIMED = "loss", "ranges that could not be timed on their stream", "Each is still drawn on the host."
     PROFILER_TAKEN_OVER = (
         "loss",
         "the job started a torch profiler of its own",

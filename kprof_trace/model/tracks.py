@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Role(StrEnum):
     """What a row holds. Within a device or a process, rows are shown in this order."""
 
+    HEADING = "heading"  # the device's own row
     STREAM = "stream"
     COPIES = "copies"
     RANGES = "ranges"

@@ -33,6 +33,10 @@ def _read(source: Source) -> Timeline:
             from kprof_trace.readers import chrome_json
 
             return chrome_json.read(source)
+        case "pickle":
+            from kprof_trace.readers import tinygrad
+
+            return tinygrad.read(source)
         case "foreign":
             raise source.error(
                 "is a Perfetto trace that kprof_trace did not write. Open it in ui.perfetto.dev as it is"
@@ -45,6 +49,8 @@ def _read(source: Source) -> Timeline:
 def _format_of(source: Source) -> str | None:
     if _OUR_HEADER.match(source.head):
         return "pftrace"
+    if re.match(rb"\x80[\x02-\x05]", source.head):
+        return "pickle"
     text = source.head_text()
     # A packet starts with a line break too, but only JSON goes on without control characters.
     if source.head.startswith(b"\n") and re.search("[\x00-\x08\x0e-\x1f]", text[:64]):
@@ -82,7 +88,7 @@ def _may_be_trace(path: Path) -> bool:
             # Metadata can push the first sign of a trace past the head, so a long JSON file is tried.
             if found == "json":
                 return bool(_JSON_SIGNS.search(source.head_text())) or (len(source.head) >= 1 << 16 and _named(path))
-            return found in ("pftrace", "pickle") or _named(path)
+            return found == "pftrace" or (found == "pickle" and b"tinygrad." in source.head) or _named(path)
     except TraceError:
         return True  # reading it gives the user the reason
 

@@ -50,6 +50,9 @@ class TrackTree:
     def open_lane(self, track: Track) -> int:
         """Describe a new lane of a track, and return its uuid."""
         parent = self._group(track)
+        if track.role == Role.HEADING and track not in self._orders:
+            self._orders[track] = 0
+            return parent
         order = self._orders.setdefault(track, (2 + list(Role).index(track.role)) * _BAND + len(self._orders))
         return self._add(parent, track.name, order, unit=track.unit if track.role == Role.COUNTER else None)
 
