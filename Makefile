@@ -10,7 +10,7 @@ demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py demo.pftrace
 
 test: $(VENV)/.tools
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kprof_trace.capture.handler import trace_handler
     from kprof_trace.capture.recording import record
     from kprof_trace.model.event_types import ClockSample, CopyEvent, DeviceEvent, GraphEvent, KernelEvent, RangeEvent
-    from kprof_trace.trace import Trace, load, merge
+    from kprof_trace.trace import Trace, compare, load, merge, summarize
 
 __all__ = [
     "ClockSample",
@@ -26,12 +26,14 @@ __all__ = [
     "Trace",
     "TraceError",
     "annotate",
+    "compare",
     "counter",
     "load",
     "mark",
     "merge",
     "record",
     "step",
+    "summarize",
     "trace_handler",
 ]
 
@@ -39,7 +41,7 @@ _HOMES = {
     "capture.handler": ["trace_handler"],
     "capture.recording": ["record"],
     "model.event_types": ["ClockSample", "CopyEvent", "DeviceEvent", "GraphEvent", "KernelEvent", "RangeEvent"],
-    "trace": ["Trace", "load", "merge"],
+    "trace": ["Trace", "compare", "load", "merge", "summarize"],
 }
 
 if not TYPE_CHECKING:

@@ -11,7 +11,7 @@ class RecordingError(TraceError, RuntimeError):
     """A recording cannot start: another recording or torch profiler is running."""
 
 
-class FileError(TraceError, OSError):
+class FileError(OSError, TraceError):
     """A file cannot be read or written."""
 
 

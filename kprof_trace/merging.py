@@ -55,7 +55,7 @@ def merge(
     if layout not in LAYOUTS:
         raise TraceError(f"layout: {layout!r} is neither 'ranks' nor 'devices'")
     ledger = Ledger()
-    members, part_sizes = _read_all(_expanded(inputs), executor, ledger)
+    members, part_sizes = _read_all(readers.expand_folders(inputs), executor, ledger)
     _number(members, ledger)
     _set_offsets(members, offsets)
     order = sorted(range(len(members)), key=lambda index: members[index].rank.number or 0)
@@ -94,15 +94,6 @@ def _overlaps_earlier(moved: list[Collectives], members: list[Member], index: in
     return any(
         len(t) and len(ours) and t.start.min() < ours.end.max() and ours.start.min() < t.end.max() for t in twins
     )
-
-
-def _expanded(inputs: Sequence[Path | Timeline]) -> list[Path | Timeline]:
-    found: list[Path | Timeline] = []
-    for given in inputs:
-        found += readers.expand_folders([given]) if isinstance(given, Path) else [given]
-    if not found:
-        raise TraceError("there is nothing to merge")
-    return found
 
 
 def _survey(given: Path | Timeline) -> tuple[Timeline, list[_Surveyed]]:

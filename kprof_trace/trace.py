@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kprof_trace import readers, writers
+from kprof_trace.errors import TraceError
 from kprof_trace.model.notes import Note
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.text import counted
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from kprof_trace.model.event_types import Event
     from kprof_trace.model.spans import Numbers
     from kprof_trace.parallel import Executor
+    from kprof_trace.report.base import Report
 
 StrPath = str | os.PathLike[str]
 
@@ -73,6 +77,17 @@ class Trace:
 
         return tables.build(self._timeline, name)
 
+    def open(self, *, ui: str | None = None, browser: bool = True) -> str:
+        """Show the trace in ui.perfetto.dev, or in a self-hosted `ui`, and return the link.
+
+        It is served over loopback until the UI has fetched it, or for ten minutes.
+        """
+        from kprof_trace import viewer
+
+        server = viewer.TraceServer(self._timeline, "trace.pftrace", ui or viewer.PUBLIC_UI)
+        server.serve_briefly(browser)
+        return server.link
+
     def __repr__(self) -> str:
         timeline = self._timeline
         devices = sum(len(rank.devices) for rank in timeline.ranks)
@@ -80,13 +95,16 @@ class Trace:
         return f"<Trace: {', '.join(counted(*count) for count in counts)}>"
 
 
+Traces = Trace | StrPath | Iterable[Trace | StrPath]
+
+
 def load(path: StrPath) -> Trace:
-    """Read a trace of any format that we know, judging by its content."""
-    return Trace(readers.read(Path(path)))
+    """Read a trace of any format that we know, judging by its content. A folder's traces are merged."""
+    return Trace(as_one(path))
 
 
 def merge(
-    paths: Iterable[StrPath | Trace] | StrPath,
+    paths: Traces,
     align: str = "auto",
     offsets_ns: Mapping[int, int] | Sequence[int] | None = None,
     executor: Executor | None = None,
@@ -99,6 +117,60 @@ def merge(
     return Trace(merging.merge(_inputs(paths), align, offsets_ns, executor, layout), executor)
 
 
-def _inputs(given: Iterable[StrPath | Trace] | StrPath | Trace) -> list[Path | Timeline]:
+def summarize(
+    trace: Traces,
+    *,
+    filter: str | None = None,
+    ops: bool = False,
+    comm: Iterable[str] | str = (),
+    peak_bytes_per_s: float | None = None,
+    peak_flops: float | None = None,
+) -> Report:
+    """Say where the time went. Several traces are merged first. docs/reports.md defines each figure."""
+    from kprof_trace.analysis import operator_log, summary, work
+    from kprof_trace.model.communication import name_pattern
+    from kprof_trace.report import base, summary_page
+
+    if any(peak is not None and not 0 < peak < math.inf for peak in (peak_bytes_per_s, peak_flops)):
+        raise TraceError("a peak must be a positive number")
+    options = summary.Options(work.compile_filter(filter), name_pattern(comm), peak_bytes_per_s, peak_flops)
+    timeline = as_one(trace)
+    data = summary.summarize(timeline, options)
+    if ops:
+        data["ops"] = [entry for entry in operator_log.entries(timeline) if _mentions(entry, options.filter)]
+    return base.Report(data, summary.TABLES | {"ops": operator_log.KEYS}, summary_page.page(data))
+
+
+def compare(
+    before: Traces,
+    after: Traces,
+    *,
+    filter: str | None = None,
+    metric: str | None = None,
+    fail_above: float | None = None,
+) -> Report:
+    """Say what changed. Each side is a trace, or a folder or list of repeated runs."""
+    from kprof_trace import comparing
+
+    return comparing.compare(
+        comparing.Side(_inputs(before)), comparing.Side(_inputs(after)), filter, metric, fail_above
+    )
+
+
+def _mentions(entry: dict[str, Any], pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(item["name"]) for item in [entry, *entry["kernels"]])
+
+
+def as_one(traces: Traces) -> Timeline:
+    """Load one trace, or merge several."""
+    inputs = _inputs(traces)
+    if len(inputs) == 1 and not (isinstance(inputs[0], Path) and inputs[0].is_dir()):
+        return readers.read(inputs[0]) if isinstance(inputs[0], Path) else inputs[0]
+    from kprof_trace import merging
+
+    return merging.merge(inputs)
+
+
+def _inputs(given: Traces) -> list[Path | Timeline]:
     listed = [given] if isinstance(given, str | os.PathLike | Trace) else given
     return [item._timeline if isinstance(item, Trace) else Path(item) for item in listed]

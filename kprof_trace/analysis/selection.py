@@ -157,7 +157,7 @@ def _in_steps(part: Part) -> tuple[Column, Column]:
     keep[covers[covering]] = keep[first[covering]]
     if len(work):
         under = intervals.pick(work, intervals.latest(work_device, work_start, device[samples.track], samples.time))
-        rates = part.map_tracks(lambda track: track.unit == "GB/s", bool)[samples.track]
+        rates = part.map_tracks(lambda track: track.on_device and track.unit == "GB/s", bool)[samples.track]
         keep_samples = np.where(rates & (under >= 0), keep[under], keep_samples)
     return keep, keep_samples
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kprof_trace.errors import TraceError
-from kprof_trace.model import args, intervals
+from kprof_trace.model import args, intervals, operators
 from kprof_trace.model.columns import Column
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.launches import find_launches, issue_times, step_indices
@@ -51,12 +51,16 @@ def _of_part(name: str, rank: Rank, part: Part, timeline: Timeline) -> Columns:
 
 def _events(kinds: Kind | None, part: Part) -> Columns:
     rows = np.arange(len(part.events)) if kinds is None else part.rows(kinds)
+    if kinds == Kind.KERNEL:
+        rows = np.append(rows, operators.cpu_kernels(part))
     rows = rows[np.lexsort((-part.events.end[rows], part.events.start[rows]))]
     events = part.events.take(rows)
     owner = step_indices(part.steps, issue_times(part, find_launches(part))[rows])
     numbers = intervals.pick(np.array([step.number for step in part.steps], np.int64), owner)
     return {
-        "device": part.map_tracks(lambda track: track.group if track.on_device else None)[events.track],
+        "device": part.map_tracks(lambda t: t.group if t.on_device else "CPU" if kinds == Kind.KERNEL else None)[
+            events.track
+        ],
         "track": part.map_tracks(lambda track: track.name)[events.track],
         "name": part.map_texts(events.name, str),
         "category": part.map_texts(events.category, str),

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+from kprof_trace.capture.inductor_kernels import InductorKernels
 from kprof_trace.capture.kineto_session import KinetoSession
+from kprof_trace.capture.operator_observer import OperatorObserver
 from kprof_trace.capture.patches import Patches
 from kprof_trace.capture.source import Context, Source
 from kprof_trace.errors import RecordingError
@@ -48,6 +50,8 @@ class TorchSource(Source):
         self._exports: list[Path] = []
         self._taken_over = False
         self._patches = Patches()
+        self._kernels: InductorKernels | None = None
+        self._observer = OperatorObserver(context) if context.options.ops else None
         for method in ("_prepare_trace", "_start_trace"):
             self._patches.wrap(torch.autograd.profiler.profile, method, self._before_any_profiler)
 
@@ -59,7 +63,9 @@ class TorchSource(Source):
 
     def start(self) -> None:
         if self._session is not None and not self._session.started:
+            self._kernels = self._kernels or InductorKernels(self.context)
             self._session.start()
+            self._start_observer()
 
     def stop(self, last: bool) -> None:
         session = self._session
@@ -73,6 +79,8 @@ class TorchSource(Source):
         for thread in threading.enumerate():
             self.context.name_thread(thread)
         session.stop()
+        if self._observer:
+            self._observer.stop()
         descriptor, name = tempfile.mkstemp(prefix="kprof-raw-", suffix=".json")
         os.close(descriptor)
         self.context.raw_files.append(Path(name))
@@ -81,10 +89,29 @@ class TorchSource(Source):
 
     def read(self) -> Part:
         exports, self._exports = self._exports, []
-        return concat([self._read_export(path) for path in exports] or [Part()])
+        part = concat([self._read_export(path) for path in exports] or [Part()])
+        return self._observer.describe(part) if self._observer and exports else part
 
     def close(self) -> None:
+        self._let_go()
+        if self._observer:
+            self._observer.close()
+
+    def _start_observer(self) -> None:
+        try:
+            if self._observer:
+                self._observer.start()
+        except AttributeError as error:
+            self._observer = None
+            self.context.ledger.add(Reason.TORCH_FEATURE_MISSING, detail=f"the operator log ({error})")
+
+    def _unpatch(self) -> None:
         self._patches.undo()
+        if self._kernels:
+            self._kernels.close()
+
+    def _let_go(self) -> None:
+        self._unpatch()
         session, self._session = self._session, None
         if session is not None and session.can_stop_here:
             session.stop(synchronize=False)
@@ -92,7 +119,9 @@ class TorchSource(Source):
             _strays.append(session)
 
     def abandon(self) -> None:
-        self._patches.undo()
+        self._unpatch()
+        if self._observer:
+            self._observer.abandon()
         if self._session is not None and self._session.started:
             # Otherwise a DataLoader worker would go on buffering events that nobody reads.
             torch._C._autograd._toggle_collection_dynamic(False, {torch.profiler.ProfilerActivity.CPU})
@@ -123,7 +152,7 @@ class TorchSource(Source):
                 self.context.ledger.add(Reason.PROFILER_TAKEN_OVER)
                 try:
                     self.stop(last=True)
-                    self.close()
+                    self._let_go()
                 except Exception as error:
                     self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
             if interrupted and original.__name__ == "_start_trace":

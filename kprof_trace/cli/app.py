@@ -6,8 +6,11 @@ from typing import Annotated
 
 import typer
 
+from kprof_trace.cli.compare import compare
 from kprof_trace.cli.convert import convert
 from kprof_trace.cli.merge import merge
+from kprof_trace.cli.open import open_trace
+from kprof_trace.cli.reports import graph, summary
 
 app = typer.Typer(
     add_completion=False,
@@ -16,8 +19,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(convert)
-app.command()(merge)
+for command in (convert, merge, summary, compare, graph):
+    app.command()(command)
+app.command("open")(open_trace)
 
 
 def _show_version(wanted: bool) -> None:

@@ -6,11 +6,13 @@ take the tail of the transfer.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Column
-from kprof_trace.model.communication import Collectives, combine
+from kprof_trace.model.columns import Column, combine
+from kprof_trace.model.communication import Collectives
 from kprof_trace.model.timeline import ClockFit
 from kprof_trace.text import counted, duration
 
@@ -22,6 +24,7 @@ _MAX_SCATTER_NS = 1_000_000
 _MAX_DRIFT = 500e-6
 _MIN_DRIFT_SPAN_NS = 10**9
 _SEED_COLLECTIVES = 48
+_MAX_CHANCE = 1e-4
 
 
 class NoFitError(Exception):
@@ -75,13 +78,22 @@ def _by_consensus(keys: Column, ends: Column, their_keys: Column, their_ends: Co
             rival = int(votes[rivals].max(initial=0))
             mine, other = _nearest(keys[seeds], ends[seeds] + best, their_keys, their_ends, 2 * tolerance)
             complete = len(mine) == len(keys) == len(their_keys) > rival
-            if len(mine) >= MIN_PAIRS and (complete or len(mine) >= max(2 * rival, rival + 2)):
+            if len(mine) < MIN_PAIRS or not (complete or len(mine) >= max(2 * rival, rival + 2)):
+                continue
+            spread = int(np.ptp(their_ends[other] - ends[seeds[mine]]))
+            if _chance(len(mine), len(seeds), len(offsets), spread, int(np.ptp(their_ends))) < _MAX_CHANCE:
                 return _widened(keys, ends, their_keys, their_ends, seeds[mine], other, tolerance)
         if len(keys) == len(their_keys) > _SEED_COLLECTIVES and np.array_equal(keys, their_keys):
             line, inliers = _robust_line(ends, their_ends)
             if inliers.all() and (line.error_ns or 0) <= 3 * _BIAS_NS:
                 return line
     raise NoFitError("no one offset makes its collectives end with the others'")
+
+
+def _chance(agreeing: int, seeds: int, offsets: int, spread: int, span: int) -> float:
+    """Return how often unrelated collectives would agree this closely, under any of the offsets tried."""
+    hit = min((2 * spread + 1000) * offsets / seeds / max(span, 1), 1.0)
+    return offsets * math.comb(seeds - 1, agreeing - 1) * hit ** (agreeing - 1)
 
 
 def _widened(

@@ -9,8 +9,8 @@ import numpy as np
 
 from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Column, Table, run_starts
-from kprof_trace.model.communication import COLLECTIVE, LAST_RANK, TRANSFER, WAITING, Collectives, combine
+from kprof_trace.model.columns import Column, Table, combine, run_starts
+from kprof_trace.model.communication import COLLECTIVE, LAST_RANK, TRANSFER, WAITING, Collectives
 from kprof_trace.model.part import Links, Part
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kprof_trace.derive import capture_faults, device_ranges, replays
+from kprof_trace.derive import bandwidth, capture_faults, costs, device_ranges, replays
 from kprof_trace.model.arrows import with_arrows
 from kprof_trace.model.launches import find_launches
 from kprof_trace.model.notes import Ledger
@@ -28,9 +28,11 @@ def enrich(part: Part, ledger: Ledger, since: int | None = None, numbers: Iterat
         (start[launches.work] >= start[launches.call]) & (drawn_from[launches.work] != launches.call)
     )
     part, graphs = replays.build(part, launches, numbers or itertools.count())
-    part = concat([part, graphs, device_ranges.build(part, launches, since)])
+    part = costs.attach(part, launches)
+    part = concat([part, graphs, device_ranges.build(part, launches, since), bandwidth.build(part)])
     return with_arrows(part, Arrows.of(timely.call, timely.work), ledger)
 
 
 def add_rates(part: Part) -> Part:
-    return part
+    """All that is needed by a part whose kernels came with their bytes."""
+    return concat([part, bandwidth.build(part)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -64,6 +65,11 @@ def group_ids(*columns: Column) -> tuple[Column, Column]:
     ids = np.empty(len(order), np.int64)
     ids[order] = np.cumsum(starts) - 1
     return ids, order[starts]
+
+
+def combine(*columns: Column | int) -> Column:
+    """Hash columns of integers into one."""
+    return np.asarray(functools.reduce(lambda left, right: np.asarray(left) * 0x2545F4914F6CDD1D + right, columns))
 
 
 def groups(keys: Column) -> Iterator[tuple[int, Column]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import zlib
@@ -13,7 +12,7 @@ import numpy as np
 
 from kprof_trace.errors import TraceError
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Column, Table, group_ids, run_starts
+from kprof_trace.model.columns import Column, Table, combine, group_ids, run_starts
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.launches import find_launches, issue_times, step_indices
 from kprof_trace.model.part import Part
@@ -90,11 +89,6 @@ def find_collectives(part: Part) -> Collectives:
     return Collectives(
         rows, part.events.start[rows], part.events.end[rows], key, np.asarray(group), sequence, step, evidence
     )
-
-
-def combine(*columns: Column | int) -> Column:
-    """Hash columns of integers into one."""
-    return np.asarray(functools.reduce(lambda left, right: np.asarray(left) * 0x2545F4914F6CDD1D + right, columns))
 
 
 def _ordinals(*columns: Column) -> Column:

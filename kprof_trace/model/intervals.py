@@ -8,12 +8,25 @@ from kprof_trace import _native
 from kprof_trace.model.columns import FOREVER, Column
 
 
-def union_length(start: Column, end: Column) -> int:
-    """Return the time that at least one interval covers."""
+def joined(start: Column, end: Column) -> tuple[Column, Column]:
+    """Return the intervals that are left once overlapping ones are made one."""
     order = _native.time_order(start, end)
     start, reach = start[order], np.maximum.accumulate(end[order])
-    start[1:] = np.maximum(start[1:], reach[:-1])
-    return int((reach - start).sum())
+    first = np.append(True, start[1:] >= reach[:-1])[: len(start)]
+    return start[first], reach[np.roll(first, -1)]
+
+
+def union_length(start: Column, end: Column) -> int:
+    """Return the time that at least one interval covers."""
+    start, end = joined(start, end)
+    return int((end - start).sum())
+
+
+def covered_until(start: Column, end: Column, times: Column) -> Column:
+    """For each time, return how much before it at least one interval covers."""
+    start, end = joined(start, end)
+    last = np.searchsorted(start, times, "right") - 1
+    return np.where(last < 0, 0, np.cumsum(end - start)[last] - np.maximum(end[last] - times, 0))
 
 
 def around(group: Column, start: Column, end: Column, query_group: Column, time: Column) -> Column:

@@ -70,3 +70,7 @@ MARKS = (REPAIRED, DERIVED, ESTIMATED, IMPLAUSIBLE)
 FULL_NAME = "full name"  # of a kernel whose name was shortened
 REPLAY = "graph replay"  # a number that a graph's slice shares with its entries, unique within a rank
 BANDWIDTH = "memory bandwidth (GB/s)"  # of a copy, under Kineto's name
+COUNTED_ELSEWHERE = "counted on its operator's longest kernel"  # a value of ESTIMATED
+
+# What `ops=True` adds to each dispatched operator.
+OP_NUMBER, OP_INPUTS, OP_OUTPUTS, OP_SCALARS = "op number", "op inputs", "op outputs", "op scalars"

@@ -107,6 +107,15 @@ class Reason(Enum):
         "Our ranges ignore the jump, but torch's operators may be misplaced against them. Record again.",
     )
 
+    # Comparing.
+    NOISE_UNKNOWN = (
+        "warning",
+        "there is too little data to know the noise",
+        "The gate judges by its threshold alone. Record more steps, or give a folder of repeated runs.",
+    )
+    STEPS_ON_ONE_SIDE = "warning", "only some of the traces have steps", "Totals are compared, so lengths must match."
+    RUNS_START_TOGETHER = "info", "both runs were moved to start at zero", "Their own files have the real times."
+
     # Recording.
     SOURCE_FAILED = "loss", "sources that failed", "The other sources were saved."
     TINYGRAD_UNTIMED = (

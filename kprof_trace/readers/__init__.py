@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from kprof_trace.errors import TraceError, file_error
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.readers.source import CHUNK_BYTES, Source
 from kprof_trace.text import natural_order
 
+_Input = TypeVar("_Input")
 _OUR_HEADER = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\xda\x6f")  # a packet that starts with field 1787
 _JSON_SIGNS = re.compile(r'"(traceEvents|ph|schemaVersion|deviceProperties|baseTimeNanoseconds)"\s*:')
 
@@ -58,9 +60,14 @@ def _format_of(source: Source) -> str | None:
     return "json" if text.lstrip().startswith(("{", "[")) or _JSON_SIGNS.search(text) else None
 
 
-def expand_folders(paths: Iterable[Path]) -> list[Path]:
+def expand_folders(inputs: Iterable[_Input]) -> list[_Input | Path]:
     """Replace each folder with the traces in it."""
-    return [found for path in paths for found in (traces_in(path) if path.is_dir() else [path])]
+    found: list[_Input | Path] = []
+    for given in inputs:
+        found += traces_in(given) if isinstance(given, Path) and given.is_dir() else [given]
+    if not found:
+        raise TraceError("no trace was given")
+    return found
 
 
 def traces_in(folder: Path) -> list[Path]:

@@ -119,8 +119,9 @@ def serve_ui(trace: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def open_page(origin: str, size: tuple[int, int]) -> Iterator[Page]:
-    """Yield a browser page that can reach `origin` and nothing else."""
+def open_page(origins: str | tuple[str, ...], size: tuple[int, int]) -> Iterator[Page]:
+    """Yield a browser page that can reach these origins and nothing else."""
+    allowed = tuple(f"{origin}/" for origin in ((origins,) if isinstance(origins, str) else origins))
     chromium = shutil.which("chromium")
     if chromium is None:
         raise ScreenshotError("chromium is not on PATH")
@@ -130,7 +131,9 @@ def open_page(origin: str, size: tuple[int, int]) -> Iterator[Page]:
     ):
         context = browser.new_context(viewport={"width": size[0], "height": size[1]}, service_workers="block")
         # This also stops the UI from attaching to a trace processor on another local port.
-        context.route(lambda url: not url.startswith(f"{origin}/"), lambda route: route.abort())
+        context.route(
+            lambda url: not url.startswith(allowed) or url.endswith(":9001/status"), lambda route: route.abort()
+        )
         context.add_init_script("localStorage.setItem('cookieAck', 'true')")
         yield context.new_page()
 

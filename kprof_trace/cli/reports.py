@@ -1,0 +1,99 @@
+"""`kprof summary` and `kprof graph`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from kprof_trace.cli import shared
+from kprof_trace.cli.console import progress_bar, tell, tell_notes
+from kprof_trace.errors import TraceError
+from kprof_trace.text import printable
+
+if TYPE_CHECKING:
+    from kprof_trace.report.base import Report
+
+Filter = Annotated[str | None, Option("--filter", metavar="REGEX", help="Count only the names that match.")]
+Html = Annotated[Path | None, Option("--html", metavar="OUT", help="Also write a page with charts, for use offline.")]
+
+
+def summary(
+    inputs: shared.Inputs,
+    pattern: Filter = None,
+    as_json: shared.Json = False,
+    html: Html = None,
+    ops: Annotated[bool, Option("--ops", help="List every operator, with the kernels that it launched.")] = False,
+    comm: Annotated[list[str] | None, Option(metavar="REGEX", help="Count these kernels as communication too.")] = None,
+    peak_gb_per_s: Annotated[float | None, Option(metavar="GB/S", help="For devices that state no peak.")] = None,
+    peak_tflops: Annotated[float | None, Option(metavar="TFLOP/S", help="Likewise, at the precision in use.")] = None,
+    steps: shared.Steps = None,
+    ranks: shared.Ranks = None,
+    devices: shared.Devices = None,
+) -> None:
+    """Say where the time went: by kernel, device, graph, step and rank."""
+    from kprof_trace import readers, trace
+
+    if html:
+        shared.check_output(html, readers.expand_folders(inputs))
+    with progress_bar():
+        whole = trace.as_one(inputs)
+        report = trace.summarize(
+            trace.Trace(shared.cut(whole, steps, None, ranks, devices)),
+            filter=pattern,
+            ops=ops,
+            comm=comm or (),
+            peak_bytes_per_s=peak_gb_per_s and peak_gb_per_s * 1e9,
+            peak_flops=peak_tflops and peak_tflops * 1e12,
+        )
+    show(report, as_json, html)
+
+
+def show(report: Report, as_json: bool, html: Path | None) -> None:
+    if html:
+        from kprof_trace.report.html import document
+        from kprof_trace.writers.files import write_atomically
+
+        try:
+            from kprof_trace.report.charts import for_report
+
+            charts = list(for_report(report._data))
+        except ImportError:
+            charts = []
+            tell(f"{html}: has no charts, which need Matplotlib: install kprof_trace with its report extra")
+        write_atomically(html, [document(report._page, charts).encode()])
+        tell(f"wrote {html}")
+    print(report._json() if as_json else report)
+
+
+def graph(
+    source: Annotated[Path, Argument(metavar="IN", help="A recording with ops=True, or graph events.", readable=False)],
+    output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="A .svg, .dot or .txt file.")] = None,
+    steps: shared.Steps = None,
+    range_name: Annotated[str | None, Option("--range", metavar="NAME", help="Keep what ran in this range.")] = None,
+    ranks: shared.Ranks = None,
+) -> None:
+    """Draw which operator or kernel fed which. With no -o, print a text tree."""
+    from kprof_trace import trace
+    from kprof_trace.analysis import dataflow
+    from kprof_trace.report import dataflow as drawing
+    from kprof_trace.writers.files import write_atomically
+
+    formats = {".svg": drawing.svg, ".dot": drawing.dot, ".gv": drawing.dot, ".txt": drawing.tree}
+    if output is not None:
+        if output.suffix not in formats:
+            raise TraceError(f"{output}: cannot tell the format from the suffix: use .svg, .dot or .txt")
+        shared.check_output(output, [source])
+    timeline = trace.as_one([source])
+    try:
+        nodes = dataflow.build(shared.cut(timeline, steps, None, ranks), range_name)
+        text = formats[output.suffix if output else ".txt"](nodes)
+    except TraceError as error:
+        raise TraceError(f"{source}: {error}") from None
+    tell_notes(note for note in timeline.notes if note.severity != "info")
+    if output is None:
+        print(text, end="")
+    else:
+        write_atomically(output, [text.encode()])
+        print(printable(f"wrote {output}: {len(nodes):,} nodes"))

@@ -1,0 +1,89 @@
+"""Reads the two sides of a comparison, and puts them on one timeline."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kprof_trace import readers
+from kprof_trace.analysis import comparison, work
+from kprof_trace.analysis.figures import Run
+from kprof_trace.errors import TraceError
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import LINK_ID_LIMIT, Part
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.timeline import ClockFit, Timeline
+from kprof_trace.report import compare_page
+from kprof_trace.report.base import Report
+
+SIDES = ("before", "after")
+
+
+class Side:
+    """Files of different ranks make up one run, and a rank that comes again begins another."""
+
+    def __init__(self, inputs: Sequence[Path | Timeline], cut: Callable[[Timeline], Timeline] | None = None) -> None:
+        self._inputs, self._cut = readers.expand_folders(inputs), cut
+        self.runs: list[Run] = []
+        self.first_run: list[Path | Timeline] = []
+        self.ledger = Ledger()
+        seen: Counter[int | None] = Counter()
+        for given in self._inputs:
+            timeline = self.load(given)
+            numbers = {rank.number for rank in timeline.ranks}
+            index = max(seen[number] for number in numbers)
+            seen.update(numbers)
+            self.runs += [Run()] * (index == len(self.runs))
+            self.first_run += [given] * (index == 0)
+            self.ledger.extend(note for note in timeline.notes if note.severity != "info")
+            for _, part in timeline.load():
+                self.runs[index].add(part)
+
+    def load(self, given: Path | Timeline) -> Timeline:
+        timeline = readers.read(given) if isinstance(given, Path) else given
+        try:
+            return self._cut(timeline) if self._cut else timeline
+        except TraceError as error:
+            raise TraceError(f"{given}: {error}") from None
+
+
+def compare(before: Side, after: Side, pattern: str | None, metric: str | None, fail_above: float | None) -> Report:
+    if metric not in (None, *comparison.METRICS):
+        raise TraceError(f"metric: {metric!r} is neither 'step' nor 'device'")
+    if fail_above is not None and not 0 <= fail_above < math.inf:
+        raise TraceError(f"the gate's threshold must be a percentage of zero or more, not {fail_above}")
+    options = comparison.Options(work.compile_filter(pattern), metric, fail_above)
+    data = comparison.compare(before.runs, after.runs, options, _notes(before, after))
+    return Report(data, comparison.TABLES, compare_page.page(data))
+
+
+def side_by_side(before: Side, after: Side) -> Timeline:
+    """Label each side's first run, and start both at zero."""
+    from kprof_trace import merging
+
+    ranks = []
+    for label, side in zip(SIDES, (before, after), strict=True):
+        loaded = [side.load(given) for given in side.first_run]
+        timeline = loaded[0] if len(loaded) == 1 else merging.merge(loaded)
+        to_zero = ClockFit(-timeline.start())
+        for rank in timeline.ranks:
+            rank = replace(rank, label=" · ".join(filter(None, [label, rank.label])), measured=None).retimed(to_zero)
+            ranks.append(rank.mapped(_with_other_link_ids) if side is after else rank)
+    ledger = _notes(before, after)
+    ledger.add(Reason.RUNS_START_TOGETHER)
+    return Timeline(tuple(ranks), "local", notes=ledger.freeze())
+
+
+def _with_other_link_ids(part: Part) -> Part:
+    return part.with_same_kinds(links=replace(part.links, id=LINK_ID_LIMIT - part.links.id))
+
+
+def _notes(before: Side, after: Side) -> Ledger:
+    return Ledger(
+        replace(note, detail=f"{note.detail} ({label})".strip(), position=None)
+        for label, side in zip(SIDES, (before, after), strict=True)
+        for note in side.ledger.freeze()
+    )

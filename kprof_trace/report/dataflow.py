@@ -1,0 +1,81 @@
+"""Draws a dataflow graph as DOT, SVG or a text tree."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+from collections import deque
+from collections.abc import Iterator
+
+from kprof_trace.analysis.dataflow import Node
+from kprof_trace.errors import TraceError
+from kprof_trace.text import clipped, duration, printable, short_kernel_name
+
+COLOURS = {
+    "load": "#ffd9d9",
+    "elementwise": "#fff6c2",
+    "reduce": "#ffc894",
+    "matmul": "#bcd7ff",
+    "view": "#d9f7e3",
+    "copy": "#e6d4ff",
+    "other": "#e8e8e8",
+}
+MAX_SVG_NODES = 3000  # Graphviz takes minutes beyond this
+_MAX_TREE_DEPTH = 10
+
+
+def _facts(node: Node) -> list[str]:
+    time = "" if node.duration_ns is None else duration(node.duration_ns)
+    facts = f"{node.label} {clipped(short_kernel_name(node.name), 80)}", node.result, time
+    return [printable(fact) for fact in facts if fact]
+
+
+def _quoted(lines: list[str]) -> str:
+    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def dot(nodes: list[Node]) -> str:
+    lines = ["digraph dataflow {", '  node [shape=box, style="filled,rounded", fontname="Helvetica", fontsize=11];']
+    for index, node in enumerate(nodes):
+        lines.append(
+            f'  n{index} [label={_quoted(_facts(node))}, fillcolor="{COLOURS[node.kind]}", tooltip="{node.kind}"];'
+        )
+    lines += [f"  n{source} -> n{index};" for index, node in enumerate(nodes) for source in node.inputs]
+    return "\n".join([*lines, "}\n"])
+
+
+def svg(nodes: list[Node]) -> str:
+    if len(nodes) > MAX_SVG_NODES:
+        raise TraceError(f"has {len(nodes):,} nodes, too many to draw: limit it with --steps or --range, or write .dot")
+    program = shutil.which("dot")
+    if program is None:
+        raise TraceError("drawing SVG needs Graphviz's dot program: install it, or write a .dot or .txt file")
+    done = subprocess.run([program, "-Tsvg"], input=dot(nodes), capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise TraceError(f"Graphviz failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def tree(nodes: list[Node]) -> str:
+    """Each result is a root, with what fed it beneath. A node is written out once."""
+    used = {source for node in nodes for source in node.inputs}
+    roots, shown = deque(index for index in range(len(nodes)) if index not in used), set[int]()
+
+    def lines(index: int, lead: str, indent: str, depth: int) -> Iterator[str]:
+        node = nodes[index]
+        if index in shown or (depth == _MAX_TREE_DEPTH and node.inputs):
+            roots.extend([] if index in shown else [index])
+            yield f"{lead}{_facts(node)[0]} (see {'above' if index in shown else 'below'})"
+            return
+        shown.add(index)
+        yield lead + "  ".join([*_facts(node), f"[{node.kind}]"])
+        for place, source in enumerate(node.inputs, 1):
+            last = place == len(node.inputs)
+            yield from lines(source, indent + ("└ " if last else "├ "), indent + ("  " if last else "│ "), depth + 1)
+
+    written: list[str] = []
+    while roots:
+        if (root := roots.popleft()) not in shown:
+            written += lines(root, "", "", 0)
+    return "\n".join(written) + "\n"
