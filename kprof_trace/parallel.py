@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 _Result = TypeVar("_Result")
@@ -30,7 +31,11 @@ def map_in_order(
     function: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]], executor: Executor | None
 ) -> Iterator[_Result]:
     """Yield `function(*job)` for each job. The native loops release the GIL, so threads do run at once."""
-    if executor is None:
+    if executor is None and not threading.main_thread().is_alive():  # at exit, Python starts no more workers
+        yield from itertools.starmap(function, jobs)
+    elif executor is None:
+        from concurrent.futures import ThreadPoolExecutor
+
         threads = min(os.cpu_count() or 1, _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             yield from _windowed(function, jobs, pool, threads + 1)

@@ -94,8 +94,8 @@ def test_open_shows_a_trace_in_the_real_ui(tmp_path, port_taken):
         page.goto(link)
         frame = page.frames[-1]
         frame.wait_for_function("() => window.app?.trace && !app.isLoadingTrace", timeout=120_000)
-        query = "async () => (await app.trace.engine.query('select name from slice order by dur desc limit 1 offset 1')).firstRow({name: 'str'}).name"
-        assert frame.evaluate(query) == MARKUP
+        query = "async sql => (await app.trace.engine.query(sql)).firstRow({name: 'str'}).name"
+        assert frame.evaluate(query, "select name from slice order by dur desc limit 1 offset 1") == MARKUP
 
 
 def test_only_that_trace_is_served_and_only_to_the_ui(tmp_path):

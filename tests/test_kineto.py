@@ -120,8 +120,9 @@ def test_counters_sit_beside_what_they_measure(tmp_path):
 
 def test_a_step_owns_the_work_that_it_launched(tmp_path):
     events = [step(551, 10, 10), step(552, 20, 10), launch(12, 1), kernel("late", 25, 1, 1), kernel("stray", 27, 1)]
-    trace = kp.load(write(tmp_path / "in.json", events))
-    assert [(row["name"], row["step"]) for row in rows(trace.table("kernels"))] == [("late", 551), ("stray", 552)]
+    trace = kp.load(write(tmp_path / "in.json", [*events, kernel("from before", 11, 1, 0)]))
+    found = [(row["name"], row["step"]) for row in rows(trace.table("kernels"))]
+    assert (found, reasons(trace)) == ([("from before", None), ("late", 551), ("stray", 552)], {"launched_earlier": 1})
 
 
 def test_the_profilers_own_rows_are_counted_not_drawn(tmp_path):

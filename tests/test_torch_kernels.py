@@ -90,15 +90,17 @@ def test_compiled_kernels_appear_by_name_with_no_recompile(tmp_path):
         early = torch.compile(lambda a, b, c: a * b + c)
         early(a, b, c)
         settings = {"freezing": True, "max_autotune": True, "max_autotune_gemm_backends": "CPP"}
-        with kp.record("run.pftrace", ops=True), torch._inductor.config.patch(settings), torch.no_grad():
+        with kp.record("run.pftrace", ops=True):
             for _ in range(3):
                 early(a, b, c).sum()
             assert counters["stats"]["unique_graphs"] == 1
             late = torch.compile(torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.ReLU()))
-            late(torch.ones(32, 64))
+            with torch._inductor.config.patch(settings), torch.no_grad():
+                late(torch.ones(32, 64))
         from torch._inductor.codecache import PyCodeCache
         assert not hasattr(PyCodeCache.load_by_key_path, "__wrapped__")
-        assert all(isinstance(v, type(len)) for m in PyCodeCache.modules for k, v in vars(m).items() if k.startswith("cpp_"))
+        kernels = [value for m in PyCodeCache.modules for name, value in vars(m).items() if name.startswith("cpp_")]
+        assert {type(kernel) for kernel in kernels} == {type(len)}
     """
     python(tmp_path, source, timeout=600)
     summary = kp.summarize(tmp_path / "run.pftrace", filter="^cpp_").to_dict()
@@ -121,7 +123,8 @@ def test_an_aotinductor_package_shows_its_kernels(tmp_path):
         class Model(torch.nn.Module):
             def forward(self, x): return x.sin() * x
         program, settings = torch.export.export(Model(), (torch.ones(99),)), {"cpp.enable_kernel_profile": True}
-        model = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program, inductor_configs=settings))
+        package = torch._inductor.aoti_compile_and_package(program, inductor_configs=settings)
+        model = torch._inductor.aoti_load_package(package)
         with kp.record("run.pftrace"):
             model(torch.ones(99))
     """

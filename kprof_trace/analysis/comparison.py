@@ -55,9 +55,10 @@ def compare(before: Sequence[Run], after: Sequence[Run], options: Options, ledge
     data: dict[str, Any] = {"per": "step" if per_step else "total", "runs": [len(before), len(after)]}
     for table in figures.TABLES:
         names = {name for run in (*before, *after) for name in run.tables[table] if options.filter.search(name)}
-        rows = (
-            _row(name, *(_Side(side, table, [name], per_step) for side in (before, after)), options) for name in names
-        )
+        rows = [
+            _row(name, _Side(before, table, [name], per_step), _Side(after, table, [name], per_step), options)
+            for name in names
+        ]
         data[table] = sorted(
             filter(None, rows), key=lambda row: (-abs(row["change_ns"]), -row["after_ns"], row["name"])
         )

@@ -12,7 +12,7 @@ from kprof_trace.model import operators
 from kprof_trace.model.columns import Column, Table
 from kprof_trace.model.communication import is_communication
 from kprof_trace.model.kinds import COUNTED_ELSEWHERE, ESTIMATED, IMPLAUSIBLE, Kind
-from kprof_trace.model.launches import find_launches, step_indices
+from kprof_trace.model.launches import find_launches, issue_times, step_indices
 from kprof_trace.model.part import Part
 
 CPU = "CPU"
@@ -54,7 +54,7 @@ def find_work(part: Part, communication: re.Pattern[str]) -> Work:
         part.events.start[rows],
         part.events.end[rows],
         kind,
-        step_indices(part.steps, part.events.start[calls[rows]]),
+        step_indices(part.steps, issue_times(part, launches)[rows]),
         part.arg("bytes", rows).integers(),
         part.arg("flops", rows).integers(),
         mark.text_ids() == part.pool.find(COUNTED_ELSEWHERE),

@@ -12,7 +12,7 @@ import numpy as np
 
 from kprof_trace import derive, writers
 from kprof_trace._native import raw_clock_ns
-from kprof_trace.capture import identity
+from kprof_trace.capture import identity, stacks
 from kprof_trace.capture.announce import say
 from kprof_trace.capture.event_source import EventSource
 from kprof_trace.capture.host_source import HostSource
@@ -22,8 +22,9 @@ from kprof_trace.capture.source import Context
 from kprof_trace.capture.sources import Sources
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.spans import spell_runs
 from kprof_trace.model.timeline import Timeline
-from kprof_trace.text import counted, duration
+from kprof_trace.text import counted, duration, listing
 
 
 class Collector:
@@ -38,6 +39,8 @@ class Collector:
         self.given_path, self.folder = path, Path.cwd() if path and not path.is_absolute() else Path()
         self.rank = identity.this_rank()
         self._part_start = 0
+        self._kept_raw = False
+        self._stacks = Part()
         self._fixed_path: Path | None = None
 
     @property
@@ -67,12 +70,32 @@ class Collector:
             started = time.monotonic()
             if self._save(last=True):
                 self.sources.close()
-                say(self._after_last_save(time.monotonic() - started))
+                if line := self._after_last_save(time.monotonic() - started):
+                    say(line)
         except Exception as error:
             say(f"could not finish: {error}")
         finally:
             self.finished = True
             self.sources.close()
+
+    def interrupt(self, cause: str, fatal: bool, stuck: bool) -> None:
+        """Save at a signal. Unless that is fatal, recording goes on, and a later save replaces the open ranges."""
+        context = self.context
+        context.ledger.add(Reason.INTERRUPTED, detail=cause)
+        context.ledger.add(Reason.MAIN_THREAD_STUCK, stuck)
+        context.dying, context.closing, context.fatal = True, True, fatal
+        try:
+            self._stacks = stacks.snapshot(context, cause, self._part_start or raw_clock_ns())
+            if fatal:
+                self.finish()
+            elif self._save(last=False) and stuck:
+                say(self.output.written.describe(self.path, context.ledger.freeze()))
+        except Exception as error:
+            say(f"could not save at {cause}: {error}")
+        finally:
+            context.dying = context.closing = False
+        if not fatal and not stuck:  # a stuck thread is inside an operator, and its own handler starts again later
+            self.start()
 
     def abandon(self) -> None:
         self.sources.close(forked=True)
@@ -104,17 +127,21 @@ class Collector:
         self.sources.stop(last)
         Collector.on_step(self)
         self._fixed_path = self.path
-        failures = context.ledger.count(Reason.SOURCE_FAILED)
         try:
-            parts = sorted(self.sources.read(), key=lambda part: -len(part.events))
+            drawn, self._stacks = self._stacks.retimed(context.clock.from_raw), Part()
+            parts = sorted([*self.sources.read(), drawn], key=lambda part: -len(part.events))
             since = int(context.clock.from_raw(np.array([self._part_start]))[0])
-            part = derive.enrich(concat(parts or [part]), context.ledger, since, context.replays)
+            part = derive.enrich(concat(parts), context.ledger, since, context.replays)
             self.output.add(self.header(), part, self.target(), last)
+            if context.closing and not last:
+                self.output.checkpoint(self.host.provisional, self.target())
         except Exception as error:
             self._report_failure(error, part, last)
             return False
         raw_files, context.raw_files = context.raw_files, []
-        if raw_files and context.ledger.count(Reason.SOURCE_FAILED) > failures:
+        # Only the first failure keeps its raw capture: a rolling recording could fill the disk with them.
+        if raw_files and context.unconverted and not self._kept_raw:
+            self._kept_raw = True
             say(f"could not convert everything; the raw capture is kept at {', '.join(map(str, raw_files))}")
         else:
             _remove(raw_files)
@@ -124,7 +151,7 @@ class Collector:
         context = self.context
         raw_files, context.raw_files = context.raw_files, []
         lost = len(part.events) + len(part.samples)
-        steps = f"steps {part.steps[0].number} to {part.steps[-1].number}" if part.steps else ""
+        steps = f"step {listing(spell_runs(step.number for step in part.steps))}" if part.steps else ""
         if isinstance(self.output, RollingOutput):
             # Keeping the raw capture of every flush would fill the disk further.
             _remove(raw_files)

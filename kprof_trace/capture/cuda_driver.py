@@ -83,7 +83,7 @@ class Driver:
             described = stream.__cuda_stream__
             handle = int((described() if callable(described) else described)[1])
         else:
-            handle = int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))  # type: ignore[call-overload]
+            handle = int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
         ordinal = getattr(stream, "device_index", None)
         # Every GPU's default stream is 0, and this thread may have another context, or none yet.
         if not handle and ordinal is not None and self._has_context(ordinal):

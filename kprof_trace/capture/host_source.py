@@ -15,7 +15,7 @@ from kprof_trace.capture.source import Context, Source
 from kprof_trace.model import args
 from kprof_trace.model.columns import Column, distinct
 from kprof_trace.model.kinds import CATEGORY, REPAIRED, Kind
-from kprof_trace.model.part import Events, Part, Step, concat
+from kprof_trace.model.part import Events, Part, Samples, Step, concat
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tracks import Role, Track, TrackList, thread_title
 from kprof_trace.text import listing
@@ -28,7 +28,9 @@ class HostSource(Source):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._started = False
+        self.provisional = Part()  # ranges that were open at a signal, and may yet end
+        self._interrupted = np.zeros(0, np.int64)  # their starts
+        self._started = self._last = False
         self._drained: tuple[_native.Pool, dict[str, Column], int] | None = None
         self._steps: list[Step] = []
         self._pauses: list[tuple[int, int]] = []
@@ -43,6 +45,9 @@ class HostSource(Source):
 
     def add_step(self, step: Step) -> None:
         self._steps.append(step)
+
+    def forget_steps(self) -> None:
+        self._steps.clear()
 
     def add_pause(self, start: int, end: int) -> None:
         self._pauses.append((start, end))
@@ -60,7 +65,8 @@ class HostSource(Source):
             self.context.ledger.add(Reason.COUNTER_NOT_NUMERIC, detail=str(name))
 
     def stop(self, last: bool) -> None:
-        self._drained = _native.drain_annotations(last) if self._started else None
+        self._drained = _native.drain_annotations(last or self.context.closing) if self._started else None
+        self._last = last
         if last:
             self.close()
 
@@ -104,14 +110,20 @@ class HostSource(Source):
             part.samples.track, lambda name: tracks.number(Track("", name, Role.COUNTER)), np.uint32
         )
         part = Part(pool, tracks.freeze(), events, samples=replace(part.samples, track=counters))
-        unclosed = np.arange(closed, len(events))
-        names = listing(map(pool.text, distinct(events.name[unclosed])), 3)
-        self.context.ledger.add(Reason.RANGE_LEFT_OPEN, len(unclosed), detail=names)
-        part = part.with_args(
-            unclosed, {REPAIRED: args.Arg.text(pool, "range_left_open", np.ones(len(unclosed), bool))}
+        unclosed = np.arange(len(events)) >= closed
+        # One that was open at a signal stays marked, though the exception that followed may have ended it.
+        marked = np.flatnonzero(unclosed | np.isin(events.start, self._interrupted))
+        news = marked[~np.isin(events.start[marked], self._interrupted)]
+        self.context.ledger.add(
+            Reason.RANGE_LEFT_OPEN, len(news), detail=listing(map(pool.text, distinct(events.name[news])), 3)
         )
+        self._interrupted = np.append(self._interrupted, events.start[news])
+        part = part.with_args(marked, {REPAIRED: args.Arg.text(pool, "range_left_open", np.ones(len(marked), bool))})
+        unclosed &= not self._last
+        pending = replace(part.take(np.flatnonzero(unclosed)), samples=Samples.of())
+        self.provisional = pending.retimed(self.context.clock.from_raw)
         # Ranges are buffered as they end. On a coarse clock, only row order tells a parent from its child.
-        return part.take(np.arange(len(events))[::-1]) if len(events) else part
+        return part.take(np.flatnonzero(~unclosed)[::-1])
 
     def _step_slices(self, pool: _native.Pool) -> Part:
         steps, self._steps = self._steps, []

@@ -26,7 +26,7 @@ class KinetoSession:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._thread = threading.get_ident()
-        self.started = False
+        self.started, self.stopped_at = False, 0
         options = context.options
         self.device = _profiled_device()
         # torch.profiler.profile would import Inductor, which takes seconds.
@@ -51,7 +51,10 @@ class KinetoSession:
 
     @property
     def can_stop_here(self) -> bool:
-        return not self.started or self._context.options.threads or self._thread == threading.get_ident()
+        """The profiler's state belongs to a thread, and autograd puts it back when a backward pass ends."""
+        in_backward = getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1 and not self._context.fatal
+        on_own_thread = self._thread == threading.get_ident() and not in_backward
+        return not self.started or self._context.options.threads or on_own_thread
 
     def stop(self, synchronize: bool = True) -> None:
         if not self.started:
@@ -61,7 +64,7 @@ class KinetoSession:
         if self._context.options.threads and threading.active_count() > 1:
             self._let_other_threads_finish()
         self.profile.use_device = None  # or torch would synchronise, and so make a context on, an idle GPU
-        self.started = False
+        self.started, self.stopped_at = False, time.time_ns()
         self.profile.__exit__(None, None, None)
 
     def export(self, path: Path) -> None:

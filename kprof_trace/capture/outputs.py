@@ -38,8 +38,16 @@ class Output:
         if last and path is not None:
             self.written = writers.save(self.timeline(), path)
 
+    def checkpoint(self, provisional: Part, path: Path | None) -> None:
+        """Make the file complete for now, with a part that the next `add` takes back."""
+        if path is not None:
+            self.written = writers.save(self._timeline_of([*self._sources, held(provisional)]), path)
+
     def timeline(self) -> Timeline:
-        return replace(self._header, ranks=(replace(self._header.ranks[0], parts=tuple(self._sources)),))
+        return self._timeline_of(self._sources)
+
+    def _timeline_of(self, sources: list[PartSource]) -> Timeline:
+        return replace(self._header, ranks=(replace(self._header.ranks[0], parts=tuple(sources)),))
 
     def note(self, header: Timeline) -> None:
         """Take the header that tells of a failure."""
@@ -63,6 +71,7 @@ class RollingOutput(Output):
         super().__init__()
         self._encoder = pftrace.RankEncoder(Seat(0, 1, "ranks"))
         self._path: Path | None = None
+        self._settled_size: int | None = None  # of the file without its provisional part
         self._header_on_disk = Timeline(())
 
     def add(self, header: Timeline, part: Part, path: Path | None, last: bool) -> None:
@@ -74,15 +83,22 @@ class RollingOutput(Output):
             self.written.size = write_atomically(path, itertools.chain([pftrace.encode_opening(header)], chunks))
         else:
             changed = [pftrace.encode_header(header)] if header != self._header_on_disk else []
-            self.written.size = append_whole(self._path, itertools.chain(changed, chunks))
+            self.written.size = append_whole(self._path, itertools.chain(changed, chunks), self._settled_size)
         self._encoder, self._path, self._header_on_disk = encoder, self._path or path, header
         self.written.count(part)
+        self._settled_size = None
+
+    def checkpoint(self, provisional: Part, path: Path | None) -> None:
+        assert self._path is not None
+        self._settled_size = self.written.size
+        append_whole(self._path, copy.deepcopy(self._encoder).encode(self._header.ranks[0], provisional))
 
     def note(self, header: Timeline) -> None:
         self._header = header
         if self._path is not None:
             with contextlib.suppress(TraceError):  # a header is small, and may still fit
-                append_whole(self._path, [pftrace.encode_header(header)])
+                append_whole(self._path, [pftrace.encode_header(header)], self._settled_size)
+                self._settled_size = None
                 self._header_on_disk = header
 
     def timeline(self) -> Timeline:

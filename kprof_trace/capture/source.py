@@ -25,8 +25,11 @@ class Context:
     devices: dict[str, Device] = field(default_factory=dict)
     thread_names: dict[str, str] = field(default_factory=dict)  # by tid; the first name seen stays
     raw_files: list[Path] = field(default_factory=list)  # to keep unless their events are safely written
+    unconverted: bool = False  # one of them could not be read
     replays: Iterator[int] = field(default_factory=itertools.count)
     dying: bool = False  # the job is being killed, so nothing may wait for a device
+    fatal: bool = False  # and it will not run another line
+    closing: bool = False  # this part may be the last, so what is still open is saved too
 
     def name_thread(self, thread: threading.Thread) -> str:
         """Remember a thread's name, and return its tid."""
@@ -48,6 +51,10 @@ class Source:
 
     def start(self) -> None:
         """Begin collecting, if it has not begun."""
+
+    def can_stop(self) -> bool:
+        """Whether `stop` would work on this thread, at this moment."""
+        return True
 
     def stop(self, last: bool) -> None:
         """Stop collecting. All sources stop before any reads, so that none records another's reading."""

@@ -44,6 +44,9 @@ class Sources:
             self._started = True
             self._each(lambda source: source.start(), reverse=True)
 
+    def can_stop(self) -> bool:
+        return all(self._each(lambda source: source.can_stop()))
+
     def stop(self, last: bool) -> None:
         with self._lock:
             self._started = False
@@ -53,6 +56,7 @@ class Sources:
         return self._each(lambda source: source.read())
 
     def close(self, forked: bool = False) -> None:
+        self._watching = True
         self._imports.close()
         self._each(lambda source: source.abandon() if forked else source.close())
         self._running.clear()

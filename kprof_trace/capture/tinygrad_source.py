@@ -188,8 +188,8 @@ class TinygradSource(Source):
         """Give each timed kernel its launch, and with that its estimates."""
         by_key: dict[tuple[str, str], list[_Launch]] = defaultdict(list)
         for launch in launches:
-            for key in (*launch.keys, launch.name):
-                by_key[launch.device, key].append(launch)
+            for alias in (*launch.keys, launch.name):
+                by_key[launch.device, alias].append(launch)
         runs: dict[tuple[str, str], list[Span]] = defaultdict(list)
         for span in sorted(profile.all_spans(), key=lambda span: span.start):
             name = split_lane(span.lane)[0]

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kprof_trace.capture import open_scopes
 from kprof_trace.capture.inductor_kernels import InductorKernels
 from kprof_trace.capture.kineto_session import KinetoSession
 from kprof_trace.capture.operator_observer import OperatorObserver
 from kprof_trace.capture.patches import Patches
 from kprof_trace.capture.source import Context, Source
-from kprof_trace.errors import RecordingError
+from kprof_trace.errors import RecordingError, TraceError
 from kprof_trace.model.kinds import Kind
-from kprof_trace.model.part import Part, concat
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.readers import chrome_json, json_scan
 from kprof_trace.readers.source import Source as File
@@ -47,8 +49,9 @@ class TorchSource(Source):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._session: KinetoSession | None = None
-        self._exports: list[Path] = []
-        self._taken_over = False
+        self._export: Path | None = None
+        self._stopped: tuple[int, bool] | None = None  # when, and whether for good
+        self._retired = False  # torch's profiler may not be started again
         self._patches = Patches()
         self._kernels: InductorKernels | None = None
         self._observer = OperatorObserver(context) if context.options.ops else None
@@ -56,7 +59,7 @@ class TorchSource(Source):
             self._patches.wrap(torch.autograd.profiler.profile, method, self._before_any_profiler)
 
     def warm_up(self) -> None:
-        if self._session is None and not self._taken_over:
+        if self._session is None and not self._retired:
             refuse_nesting()
             self._session = KinetoSession(self.context)
             self._session.warm_up()
@@ -67,30 +70,52 @@ class TorchSource(Source):
             self._session.start()
             self._start_observer()
 
+    def can_stop(self) -> bool:
+        return self._session is None or self._session.can_stop_here
+
     def stop(self, last: bool) -> None:
         session = self._session
         if session is None or not session.started:
             return
         if not session.can_stop_here:
-            if last:
+            if last or self.context.ledger.count(Reason.MAIN_THREAD_STUCK):
                 self.context.ledger.add(Reason.WRONG_THREAD)
             return  # a later flush on its own thread collects everything
         self._session = None
         for thread in threading.enumerate():
             self.context.name_thread(thread)
-        session.stop()
+        session.stop(synchronize=not self.context.dying)
         if self._observer:
             self._observer.stop()
-        descriptor, name = tempfile.mkstemp(prefix="kprof-raw-", suffix=".json")
-        os.close(descriptor)
-        self.context.raw_files.append(Path(name))
-        session.export(Path(name))
-        self._exports.append(Path(name))
+        self._export = None
+        with self._surviving():
+            descriptor, name = tempfile.mkstemp(prefix="kprof-raw-", suffix=".json")
+            os.close(descriptor)
+            self.context.raw_files.append(Path(name))
+            session.export(Path(name))
+            self._export = Path(name)
+        self._stopped = session.stopped_at, last
 
     def read(self) -> Part:
-        exports, self._exports = self._exports, []
-        part = concat([self._read_export(path) for path in exports] or [Part()])
-        return self._observer.describe(part) if self._observer and exports else part
+        stopped, self._stopped, part = self._stopped, None, Part()
+        if stopped is None:
+            return part
+        with self._surviving():
+            part = self._read_export(self._export) if self._export else part
+        part, still_open = open_scopes.mark(part, stopped[0], self.context.ledger)
+        if not stopped[1] and not open_scopes.end(part, still_open, known=len(part.tracks) > 0):
+            self._retired = True
+            self.context.ledger.add(Reason.CUT_INSIDE_OPERATOR)
+        return self._observer.describe(part) if self._observer else part
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """One export that fails, as on a full disk, need not cost the later ones."""
+        try:
+            yield
+        except (OSError, RuntimeError, TraceError) as error:
+            self.context.unconverted = True
+            self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
 
     def close(self) -> None:
         self._let_go()
@@ -147,8 +172,8 @@ class TorchSource(Source):
         """Give way to a profiler that the job starts itself, saving what we have first."""
         if self._session is None or profile is not self._session.profile:
             interrupted = self._session is not None
-            if not self._taken_over:
-                self._taken_over = True
+            if not self._retired:
+                self._retired = True
                 self.context.ledger.add(Reason.PROFILER_TAKEN_OVER)
                 try:
                     self.stop(last=True)

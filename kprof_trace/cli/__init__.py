@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 
 from kprof_trace.errors import TraceError
 
@@ -13,11 +14,19 @@ def main() -> None:
     if sys.argv[1:2] != ["run"]:
         # We multiply no matrices, and OpenBLAS's idle threads would cost more than a small conversion.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")  # a terminal may have no µ
     from kprof_trace.cli.app import app
     from kprof_trace.cli.console import complain
 
+    programs: list[Callable[[], None]] = []
     try:
-        app(prog_name="kprof")
+        app(prog_name="kprof", obj=programs)
     except TraceError as error:
         complain(error)
         sys.exit(2)
+    except SystemExit:
+        if not programs:
+            raise
+    programs[0]()

@@ -11,6 +11,7 @@ from kprof_trace.cli.convert import convert
 from kprof_trace.cli.merge import merge
 from kprof_trace.cli.open import open_trace
 from kprof_trace.cli.reports import graph, summary
+from kprof_trace.cli.run import run
 
 app = typer.Typer(
     add_completion=False,
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command(context_settings={"allow_interspersed_args": False})(run)
 for command in (convert, merge, summary, compare, graph):
     app.command()(command)
 app.command("open")(open_trace)

@@ -9,7 +9,7 @@ import numpy as np
 from kprof_trace.model.args import Arg
 from kprof_trace.model.columns import Column
 from kprof_trace.model.kinds import IMPLAUSIBLE, Kind
-from kprof_trace.model.launches import Launches, host_calls
+from kprof_trace.model.launches import Launches, host_calls, launched_earlier
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
@@ -25,6 +25,7 @@ def check(part: Part, launches: Launches, ledger: Ledger) -> Part:
     """Note each fault, and return the part with implausible slices marked."""
     work = part.rows(Kind.WORK)
     _note_missing_records(part, launches, work, ledger)
+    ledger.add(Reason.LAUNCHED_EARLIER, len(launched_earlier(part, launches)))
     lead = part.events.start[launches.call] - part.events.start[launches.work]
     if early := int((lead > 0).sum()):
         detail = f"{'up to ' * (early > 1)}{duration(lead.max())} early"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Column, Table
+from kprof_trace.model.columns import FOREVER, Column, Table
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part, Step
 
@@ -46,9 +46,19 @@ def _correlated(part: Part, rows: Column) -> tuple[Column, Column]:
     return rows[ids.present], ids.values[ids.present]
 
 
+def launched_earlier(part: Part, launches: Launches) -> Column:
+    """Return the work that was launched before the capture began: its id is below that of every recorded launch."""
+    alone = np.ones(len(part.events), bool)
+    alone[launches.work] = False
+    work = part.rows(Kind.WORK)
+    work, ids = _correlated(part, work[alone[work]])
+    return work[ids < _correlated(part, launches.call)[1].min()] if len(work) and len(launches) else work[:0]
+
+
 def issue_times(part: Part, launches: Launches) -> Column:
     """Return when the host asked for each event: its launch's start, or else its own."""
     times = part.events.start.copy()
+    times[launched_earlier(part, launches)] = -FOREVER
     times[launches.work] = times[launches.call]
     return times
 

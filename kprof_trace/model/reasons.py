@@ -61,6 +61,11 @@ class Reason(Enum):
         "launches after the device's records stop",
         "Kineto's GPU buffers probably filled up (128 MB by default). Record fewer steps, or use kprof_trace.record().",
     )
+    LAUNCHED_EARLIER = (
+        "info",
+        "device events launched before the capture began",
+        "They count as device time, but belong to no step or operator.",
+    )
     KERNEL_BEFORE_LAUNCH = (
         "warning",
         "device events stamped before their launch",
@@ -126,21 +131,38 @@ class Reason(Enum):
     STREAM_RANGE_UNTIMED = "loss", "ranges that could not be timed on their stream", "Each is still drawn on the host."
     PROFILER_TAKEN_OVER = (
         "loss",
-        "the job started a torch profiler of its own",
+        "the job started a profiler of its own",
         "torch runs one at a time, so our operators end there. Use kprof_trace.trace_handler() with that profiler.",
     )
     WRONG_THREAD = (
         "loss",
         "torch's events could not be collected",
-        "torch stops its profiler only on the thread that started it. With threads=True any thread can.",
+        "torch stops its profiler only on the thread that started it. Use threads=True, or flush_every to lose less.",
     )
     WINDOW_NOT_REACHED = (
         "warning",
         "the job ended before its window did",
         "Call step() after each step, or ask for less.",
     )
+    INTERRUPTED = "warning", "signals that stopped the job", "Each thread's stack at that moment is drawn."
+    MAIN_THREAD_STUCK = (
+        "warning",
+        "the main thread was stuck in native code when a signal came",
+        "A watchdog saved what it could reach. Its stack shows where it was.",
+    )
+    CUT_INSIDE_OPERATOR = (
+        "loss",
+        "torch's profiler had to stop inside an operator",
+        "Starting it again there would corrupt memory, so later operators are missing. Call step() between operators.",
+    )
+    STEP_NAME_UNSEEN = "warning", "no function or range of the name given to --step-on ran", "Check its spelling."
+    CHILD_UNFINISHED = (
+        "loss",
+        "child processes that were killed, or still running, when the trace was merged",
+        "End them first, or use --duration or --flush-every.",
+    )
     WRITE_FAILED = "loss", "events that could not be written", "Free some disk space, or record to another path."
-    RANGE_LEFT_OPEN = "repair", "ranges still open when the recording ended", "Each ends there, and is marked."
+    RANGE_LEFT_OPEN = "repair", "ranges still open when they were saved", "Each ends there, and is marked."
     TORCH_FEATURE_MISSING = (
         "warning",
         "private torch features that this version lacks",

@@ -34,6 +34,7 @@ _MAX_BARS = 64
 
 def for_report(data: dict[str, Any]) -> Iterator[str]:
     """Yield the charts for which a summary or a comparison has data."""
+    plans: list[tuple[str, Callable[..., None], list[Row]]]
     if "gate" in data:
         plans = [
             ("Largest changes by kernel", _changes, with_short_names(data["kernels"])),

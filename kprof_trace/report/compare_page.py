@@ -57,7 +57,8 @@ def _headlines(data: dict[str, Any]) -> Iterator[str]:
         if gate["noise_percent"] is None
         else f"±{gate['noise_percent']:.1f}%, from the spread of {gate['noise_from']}"
     )
-    yield f"{subject} went from {duration(gate['before_ns'])} to {duration(gate['after_ns'])}{change}. The noise is {noise}."
+    times = f"from {duration(gate['before_ns'])} to {duration(gate['after_ns'])}"
+    yield f"{subject} went {times}{change}. The noise is {noise}."
     if gate["threshold_percent"] is not None:
         yield f"The gate at {gate['threshold_percent']:g}% {'passed' if gate['passed'] else 'FAILED'}."
     runs = " against ".join(counted(count, "run") for count in data["runs"])

@@ -13,7 +13,8 @@ _NOTEBOOK_ROWS = 25
 _MAX_ROWS = 20_000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 _STYLE = """
-body { font: 14px/1.45 system-ui, sans-serif; color: #1d232b; background: #fff; max-width: 1200px; margin: 2em auto; padding: 0 1em }
+body { font: 14px/1.45 system-ui, sans-serif; color: #1d232b; background: #fff;
+       max-width: 1200px; margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: .3em } h2 { font-size: 1.15em; margin: 1.6em 0 .4em } .lead { font-size: 1.08em; margin: .2em 0 }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(480px, 1fr)); gap: 1em; margin: 1.5em 0 }
 .charts svg { width: 100%; height: auto } .scroll { max-height: 32em; overflow: auto }

@@ -32,11 +32,11 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> int:
     return size
 
 
-def append_whole(path: Path, chunks: Iterable[bytes]) -> int:
-    """Append, and take back whatever was added if not all of it fits. Returns the new size."""
+def append_whole(path: Path, chunks: Iterable[bytes], at: int | None = None) -> int:
+    """Append at the end, or after the first `at` bytes. If not all of it fits, none stays. Returns the new size."""
     try:
         with open(path, "r+b", buffering=0) as file:
-            size = file.seek(0, os.SEEK_END)
+            size = file.seek(0, os.SEEK_END) if at is None else file.seek(file.truncate(at))
             try:
                 for chunk in chunks:
                     rest = memoryview(chunk)

@@ -1,0 +1,107 @@
+"""`kprof run`."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Option
+
+from kprof_trace.cli import shared
+from kprof_trace.cli.console import complain
+from kprof_trace.errors import TraceError, file_error
+
+if TYPE_CHECKING:
+    from kprof_trace.capture.recording import Recording
+
+
+def run(
+    context: Context,
+    target: Annotated[str, Argument(metavar="SCRIPT", help="The script, or with -m the module.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="ARGS...", help="Its arguments.")] = None,
+    module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="By default, named after it.")] = None,
+    steps: Annotated[str | None, Option(metavar="A:B", help="Record only these steps; B is excluded.")] = None,
+    step_on: Annotated[str | None, Option(metavar="NAME", help="End a step after this function or range.")] = None,
+    flush_every: Annotated[int | None, Option(metavar="N", help="Append to the file every N steps.")] = None,
+    delay: Annotated[str | None, Option(metavar="SECONDS", help="Start this long after the launch.")] = None,
+    duration: Annotated[str | None, Option(metavar="SECONDS", help="Save after this long; the job goes on.")] = None,
+    children: Annotated[bool, Option("--children", help="Record worker processes too, and merge them.")] = False,
+    all_ranks: Annotated[bool, Option("--all-ranks", help="Measure the ranks' clocks, and merge on rank 0.")] = False,
+    shapes: Annotated[bool, Option(help="Record operators' input shapes.")] = True,
+    stacks: Annotated[bool, Option("--stacks", help="Record Python frames.")] = False,
+    memory: Annotated[bool, Option("--memory", help="Record allocations.")] = False,
+    ops: Annotated[bool, Option("--ops", help="Log every operator's inputs and outputs.")] = False,
+    threads: Annotated[bool, Option("--threads", help="Record operators on all threads.")] = False,
+    sources: Annotated[list[str] | None, Option(metavar="LIST", help="Only these: torch,tinygrad,cuda.")] = None,
+    summary: Annotated[bool, Option("--summary", help="Print the summary at the end.")] = False,
+) -> None:
+    """Record a script with no change to it. Options go before the script."""
+    from kprof_trace.capture import options as checks
+    from kprof_trace.launch import program
+    from kprof_trace.launch.recording import LaunchedRecording, Plan
+
+    timed = delay is not None or duration is not None
+    if timed and steps:
+        raise TraceError("choose the window either by --steps or by --delay and --duration")
+    if all_ranks and children:
+        raise TraceError("--children merges the processes of one host, and cannot be combined with --all-ranks")
+    start = program.prepare(target, module, arguments or [])
+    path = output or Path(f"{target if module else Path(target).resolve().stem}.pftrace")
+    shared.check_output(path, [Path(target)])
+    checked = (
+        checks.checked_sources(shared.split(sources)),
+        checks.checked_window(steps),
+        checks.checked_flush(flush_every),
+    )
+    # A timer thread starts and stops a timed window, which torch allows only for a profiler of all threads.
+    options = checks.Options(shapes, stacks, memory, ops, threads or timed, *checked, all_ranks)
+    begin = time.monotonic() + _seconds(delay or "0", "--delay") if timed else None
+    end = begin + _seconds(duration, "--duration") if begin and duration else None
+    if children:
+        from kprof_trace.launch.children import ParentRecording
+
+        recording: LaunchedRecording = ParentRecording(path, Plan(options, step_on, begin, end, _folder_beside(path)))
+    else:
+        recording = LaunchedRecording(path, Plan(options, step_on, begin, end))
+
+    if summary:
+        atexit.register(_summary_printer(recording))  # first, so that it runs after the trace is saved
+    recording.launch()
+    # The program runs once the command line parser has returned, so that it cannot catch the program's exits.
+    context.obj.append(start)
+
+
+def _seconds(text: str, option: str) -> float:
+    seconds = shared.nanoseconds(text, option, "s") / 1e9
+    if not 0 <= seconds < 10**9:
+        raise TraceError(f"{option}: {text} is out of range")
+    return seconds
+
+
+def _folder_beside(path: Path) -> str:
+    import tempfile
+
+    try:
+        return os.path.abspath(tempfile.mkdtemp(prefix=f"{path.name}.children-", dir=path.parent))
+    except OSError as error:
+        raise file_error(path.parent, "be written", error) from None
+
+
+def _summary_printer(recording: Recording) -> Callable[[], None]:
+    pid = os.getpid()
+
+    def print_summary() -> None:
+        from kprof_trace.trace import summarize
+
+        try:
+            if os.getpid() == pid and recording.trace:
+                print(summarize(recording.trace), flush=True)
+        except TraceError as error:
+            complain(error)
+
+    return print_summary

@@ -1,0 +1,1 @@
+"""`kprof run`: records a program that knows nothing of us."""
