@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of the three parsers. Run `python -m fuzz --help`."""

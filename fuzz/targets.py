@@ -1,0 +1,75 @@
+"""What the fuzzers run. Any input must give a TraceError, or a trace that can be written, read back and summarised."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import warnings
+import zlib
+from pathlib import Path
+
+import kprof_trace as kp
+from kprof_trace import _native, readers
+from kprof_trace.model import kprof_trace_pb2 as pb
+from kprof_trace.writers import chrome_json, pftrace
+from kprof_trace.writers.written import Written
+
+SAMPLES = Path(__file__).parent.parent / "tests" / "data"
+# In a pftrace input, what follows this is deflated into the last part, with a good checksum.
+_RAW_PACKETS = b"<packets>"
+
+
+def run(target: str, data: bytes, folder: Path) -> None:
+    if target == "json":
+        assert _scan(data, len(data) + 1) == _scan(data, 1 + len(data) % 23)
+    path = folder / "input"
+    path.write_bytes(_sealed(data) if target == "pftrace" else data)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        try:
+            timeline = readers.read(path)
+            parts = [part for _, part in timeline.load()]
+        except kp.TraceError:
+            return
+        path.write_bytes(b"".join(pftrace.encode(timeline, Written())))
+        assert sum(len(part.events) for _, part in readers.read(path).load()) == sum(len(part.events) for part in parts)
+        if len(data) % 2:
+            json.loads(b"".join(chrome_json.encode(timeline, Written())), parse_int=str)
+        else:
+            report = kp.summarize(kp.Trace(timeline), ops=True)
+            json.dumps([report.to_dict(), str(report)], allow_nan=False)
+
+
+def _scan(data: bytes, chunk_bytes: int) -> object:
+    scanner = _native.JsonScanner(_native.Pool(), False)
+    try:
+        for start in range(0, len(data), chunk_bytes):
+            scanner.feed(data[start : start + chunk_bytes])
+        found = scanner.finish()
+    except ValueError as limit:
+        return str(limit)
+    return {**found, "complete": found["complete"][1].tolist(), "other": [found["other"][i].tolist() for i in (0, 1, 3, 8)]}
+
+
+def _sealed(data: bytes) -> bytes:
+    head, marker, packets = data.partition(_RAW_PACKETS)
+    chunk = zlib.compress(packets, 0)
+    tail = [pb.Packet(compressed_packets=chunk), pb.Packet(part_end=pb.PartEnd(checksum=zlib.crc32(chunk)))]
+    return head + pb.File(packet=tail).SerializeToString() if marker else data
+
+
+def seeds(target: str, folder: Path) -> list[bytes]:
+    if target == "pickle":
+        return [(SAMPLES / "tinygrad.pkl").read_bytes()]
+    sources = [(SAMPLES / name).read_bytes() for name in ("kineto.json", "chrome.json")]
+    if target == "json":
+        ours = kp.load(SAMPLES / "chrome.json").save(folder / "seed.json").read_bytes()
+        damaged = b'[{"ph":"X","name":"a "b", c\\u\n","ts":"1.5e3","dur":2,"args":{"x":[inf,"\\ud800\xff"]}},'
+        return [*sources, ours, damaged, gzip.compress(damaged), damaged.decode("latin-1").encode("utf-16")]
+    found = []
+    for name in ("kineto.json", "chrome.json"):
+        whole = kp.load(SAMPLES / name).save(folder / "seed.pftrace").read_bytes()
+        *head, chunk, _ = pb.File.FromString(whole).packet
+        head[0].header.schema = b""
+        found += [whole, pb.File(packet=head).SerializeToString() + _RAW_PACKETS + zlib.decompress(chunk.compressed_packets)]
+    return found
