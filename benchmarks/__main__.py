@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import conversion, inputs
+from benchmarks import analysis, conversion, inputs, recording
 from benchmarks.measure import Setup
 
 BENCHMARKS = {
@@ -14,6 +14,13 @@ BENCHMARKS = {
     "scale": conversion.scale,
     "size": conversion.size,
     "builder": conversion.builder,
+    "operators": recording.operators,
+    "ranges": recording.ranges,
+    "rolling": recording.rolling,
+    "startup": recording.startup,
+    "summary": analysis.summary,
+    "merge": analysis.merge,
+    "gate": recording.gate,
 }
 
 

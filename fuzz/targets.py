@@ -48,7 +48,11 @@ def _scan(data: bytes, chunk_bytes: int) -> object:
         found = scanner.finish()
     except ValueError as limit:
         return str(limit)
-    return {**found, "complete": found["complete"][1].tolist(), "other": [found["other"][i].tolist() for i in (0, 1, 3, 8)]}
+    return {
+        **found,
+        "complete": found["complete"][1].tolist(),
+        "other": [found["other"][i].tolist() for i in (0, 1, 3, 8)],
+    }
 
 
 def _sealed(data: bytes) -> bytes:
@@ -71,5 +75,8 @@ def seeds(target: str, folder: Path) -> list[bytes]:
         whole = kp.load(SAMPLES / name).save(folder / "seed.pftrace").read_bytes()
         *head, chunk, _ = pb.File.FromString(whole).packet
         head[0].header.schema = b""
-        found += [whole, pb.File(packet=head).SerializeToString() + _RAW_PACKETS + zlib.decompress(chunk.compressed_packets)]
+        found += [
+            whole,
+            pb.File(packet=head).SerializeToString() + _RAW_PACKETS + zlib.decompress(chunk.compressed_packets),
+        ]
     return found

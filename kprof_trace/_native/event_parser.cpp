@@ -169,7 +169,7 @@ void EventParser::parse_args() {
 inline void EventParser::parse_id() {
   const Argument id = value(Place::kEvent);
   event_.id = id.value;
-  event_.flags |= kHasId;
+  event_.flags = (event_.flags & ~(kTextId | kLocalId)) | kHasId;  // there may be two ids
   if (is_text(id.type)) event_.flags |= kTextId;
   if (id.type == Type::kJson && pool_.texts.at(id.value).substr(0, 8) == "{\"local\"") event_.flags |= kLocalId;
 }

@@ -1,5 +1,8 @@
 #include "packet_decoder.h"
 
+#include <cmath>
+
+#include "json_cursor.h"
 #include "unicode.h"
 
 namespace kprof {
@@ -10,6 +13,30 @@ std::string_view nested(std::string_view message, uint32_t id) {
     if (in.id == id) return in.bytes;
   }
   return {};
+}
+
+// JSON values are pasted into Chrome JSON output as they are.
+bool is_json(std::string text) {
+  const size_t size = text.size();
+  text.append(kPadding, '\0');
+  JsonCursor cursor;
+  cursor.at = text.data();
+  cursor.end = text.data() + size;
+  cursor.last = true;
+  try {
+    std::string ignored;
+    cursor.compact(ignored);
+  } catch (const Unreadable&) {
+    return false;
+  } catch (const Incomplete&) {
+    return false;
+  }
+  return cursor.at == cursor.end && !(cursor.flags & ~kLoneSurrogate);
+}
+
+double finite_double(uint64_t bits) {
+  if (!std::isfinite(bit_cast<double>(bits))) throw std::invalid_argument("a number is not finite");
+  return bit_cast<double>(bits);
 }
 
 }  // namespace
@@ -57,7 +84,9 @@ void PacketDecoder::read_definitions(std::string_view definitions) {
     }
     valid.clear();
     if (!append_valid_utf8(valid, bytes)) throw std::invalid_argument("a text is not UTF-8");
-    texts_.at(id << 8 | (table.id & 0xff)) = pool_.texts.intern(valid);
+    if (table.id == field::interned::kStrings && id % 2 == 0 && !is_json(valid))
+      throw std::invalid_argument("a list is not JSON");
+    texts_.at(id << 8 | std::min(table.id, 0xffu)) = pool_.texts.intern(valid);
   }
 }
 
@@ -76,7 +105,9 @@ Argument PacketDecoder::read_annotation(std::string_view annotation) {
       case field::annotation::kBool: argument = {argument.key, Type::kBool, value != 0}; break;
       case field::annotation::kUint: argument = {argument.key, Type::kUint, value}; break;
       case field::annotation::kInt: argument = {argument.key, Type::kInt, value}; break;
-      case field::annotation::kDouble: argument = {argument.key, Type::kFloat, value}; break;
+      case field::annotation::kDouble:
+        argument = {argument.key, Type::kFloat, bit_cast<int64_t>(finite_double(in.number))};
+        break;
       case field::annotation::kString:
         argument = {argument.key, in.number % 2 ? Type::kText : Type::kJson,
                     text(field::interned::kStrings, in.number)};
@@ -114,7 +145,7 @@ void PacketDecoder::read_event(std::string_view event) {
       case field::event::kCategory: category = text(field::interned::kCategories, in.number); break;
       case field::event::kAnnotation: arguments_.push_back(read_annotation(in.bytes)); break;
       case field::event::kCounter: value = static_cast<double>(static_cast<int64_t>(in.number)); break;
-      case field::event::kDoubleCounter: value = bit_cast<double>(in.number); break;
+      case field::event::kDoubleCounter: value = finite_double(in.number); break;
       case field::event::kFlow: flows_.emplace_back(in.number, true); break;
       case field::event::kTerminatingFlow: flows_.emplace_back(in.number, false);
     }

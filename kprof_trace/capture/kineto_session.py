@@ -61,7 +61,7 @@ class KinetoSession:
             self.start()  # the only way to undo a warm-up
         if synchronize:
             self._synchronize()
-        if self._context.options.threads and threading.active_count() > 1:
+        if self._context.options.threads:
             self._let_other_threads_finish()
         self.profile.use_device = None  # or torch would synchronise, and so make a context on, an idle GPU
         self.started, self.stopped_at = False, time.time_ns()
@@ -72,7 +72,10 @@ class KinetoSession:
 
     def _experimental_config(self) -> Any:
         options = self._context.options
-        make = torch._C._profiler._ExperimentalConfig
+        make = getattr(torch._C._profiler, "_ExperimentalConfig", None)
+        if make is None:
+            self._context.ledger.add(Reason.TORCH_FEATURE_MISSING, detail="_ExperimentalConfig")
+            return None
         wanted: dict[str, object] = {"custom_profiler_config": _KINETO_SETTINGS}
         if options.threads:
             wanted["profile_all_threads"] = True

@@ -44,9 +44,10 @@ class OperatorObserver:
         self._count = 0
 
     def start(self) -> None:
+        add = self._api._add_execution_trace_observer
         descriptor, self._path = tempfile.mkstemp(prefix="kprof-ops-", suffix=".json")
         os.close(descriptor)
-        self._api._add_execution_trace_observer(self._path)
+        add(self._path)
         self._api._enable_execution_trace_observer()
 
     def stop(self) -> None:

@@ -1,0 +1,56 @@
+"""`kprof summary` and `kprof merge`."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import re
+
+from benchmarks import inputs
+from benchmarks.measure import KPROF, Setup, medians, python, ratios, report, require, run
+from kprof_trace import readers
+
+_HTA = """
+import os, sys
+from hta.trace_analysis import TraceAnalysis
+analysis = TraceAnalysis(trace_dir=sys.argv[1])
+times, kernels = analysis.get_temporal_breakdown(visualize=False), analysis.get_gpu_kernel_breakdown(visualize=False)
+print(len(times), len(kernels[1]), flush=True)
+os._exit(0)
+"""
+_RANKS = 256
+
+
+def summary(setup: Setup) -> None:
+    """A 60 MB trace, against HolisticTraceAnalysis's time and kernel breakdowns."""
+    if importlib.util.find_spec("hta") is None:
+        print("summary: skipped, since HolisticTraceAnalysis is not installed (it is in the bench extra)")
+        return
+    folder = setup.folder / "hta"
+    folder.mkdir()
+    source = inputs.repeat(setup.traces[0], folder / "rank0.json", size=60 * 10**6)
+    kernels = len(re.findall(r'"cat": ?"(?:kernel|gpu_memcpy|gpu_memset)"', source.path.read_text()))
+    if not kernels:
+        print("summary: skipped, since HolisticTraceAnalysis needs a GPU trace: give one with --traces")
+        return
+    pairs = [(run(KPROF, "summary", source.path, "--json"), python(_HTA, folder)) for _ in range(min(setup.repeats, 3))]
+    require(json.loads(pairs[0][0].output)["totals"]["kernels"] == kernels, "the summary's kernels")
+    require(all(map(int, pairs[0][1].output.split()[-2:])), "HolisticTraceAnalysis's tables")
+    ours, theirs = ([pair[side].wall for pair in pairs] for side in (0, 1))
+    report("summary of 60 MB: wall of HTA / ours", ratios(theirs, ours), at_least=10, detail=medians(ours, theirs))
+
+
+def merge(setup: Setup) -> None:
+    """Peak memory of merging 256 ranks of at least 100,000 events each."""
+    source = inputs.repeat(setup.traces[0], setup.folder / "one.json", events=100_000)
+    # With no rank in the metadata, the links' names give the ranks.
+    source.path.write_text(source.path.read_text().replace('"distributedInfo"', '"unused"'))
+    (setup.folder / "ranks").mkdir()
+    for rank in range(_RANKS):
+        (setup.folder / "ranks" / f"rank{rank}.json").symlink_to(source.path)
+    done = run(KPROF, "merge", setup.folder / "ranks", "-o", setup.folder / "merged.pftrace")
+    expected = sum(len(part.events) for _, part in readers.read(source.path).load())
+    found = [len(part.events) for _, part in readers.read(setup.folder / "merged.pftrace").load()]
+    require(found == [expected] * _RANKS, "the merged ranks")
+    detail = f"{source.events:,} events each, in {done.wall:.0f} s"
+    report(f"merge {_RANKS} ranks: peak MB", [done.peak_bytes / 1e6], 1000, detail=detail)

@@ -1,0 +1,125 @@
+"""What recording costs the job."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+import kprof_trace as kp
+from benchmarks.measure import KPROF, Setup, medians, python, ratios, report, require, run
+
+_OPERATORS = """
+import sys, time, torch, kprof_trace as kp
+def record(count, path):
+    x = torch.ones(4)
+    started = time.perf_counter()
+    with kp.record(path) if path.endswith("pftrace") else torch.profiler.profile(record_shapes=True) as profiler:
+        for _ in range(count): x.add(x)
+    if path.endswith("json"): profiler.export_chrome_trace(path)
+    return time.perf_counter() - started
+record(100, sys.argv[1])  # neither side is charged for its imports
+print(record(100_000, sys.argv[1]))
+"""
+_RANGES = """
+import contextlib, json, sys, timeit, torch, kprof_trace as kp
+def cost(opener, context):
+    with context:
+        timer = timeit.Timer("with opener('forward'): pass", globals={"opener": opener})
+        return min(timer.repeat(5, 10_000)) / 10_000 * 1e9
+theirs, idle, recording = torch.profiler.record_function, contextlib.nullcontext(), kp.record()
+found = [cost(kp.annotate, recording), cost(theirs, torch.profiler.profile())]
+found += [cost(kp.annotate, idle), cost(theirs, idle)]
+assert list(recording.trace.table("ranges")["name"]).count("forward") == 50_000
+print(json.dumps(found))
+"""
+_ROLLING = """
+import sys, torch, kprof_trace as kp
+x = torch.ones(4)
+with kp.record(sys.argv[1], flush_every=10):
+    for _ in range(int(sys.argv[2]) // 5000):
+        for _ in range(2500):
+            with kp.annotate("work"): x.add(x)
+        kp.step()
+"""
+_MODEL = """
+import os, sys, time, torch, torch._dynamo, kprof_trace as kp
+from examples import demo
+torch.set_num_threads(1)
+def train(model, optimizer, slowdown):
+    started = time.perf_counter()
+    demo.train_step(model, optimizer)
+    time.sleep(slowdown * (time.perf_counter() - started))
+for path, slowdown in zip(sys.argv[1::2], map(float, sys.argv[2::2])):
+    if not os.fork():
+        model = demo.build_model()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2): train(model, optimizer, slowdown)
+        with kp.record(path):
+            for _ in range(5):
+                train(model, optimizer, slowdown)
+                kp.step()
+        os._exit(0)
+    assert not os.wait()[1]
+"""
+_REPEATS, _TRIALS = 4, 20
+
+
+def operators(setup: Setup) -> None:
+    """100,000 small operators to a finished file, against torch.profiler with shapes and its JSON export."""
+    paths = setup.folder / "ops.pftrace", setup.folder / "ops.json"
+    pairs = [[float(python(_OPERATORS, path).output) for path in paths] for _ in range(setup.repeats)]
+    for path in paths:
+        found = kp.load(path).table("operators")
+        require(sum(args.get("Input Dims") == [[4], [4], []] for args in found["args"]) == 100_000, str(path))
+    ours, theirs = zip(*pairs, strict=True)
+    report("record 100k operators: wall / torch.profiler", ratios(ours, theirs), 1.15, detail=medians(ours, theirs))
+
+
+def ranges(setup: Setup) -> None:
+    """One annotate range against one record_function."""
+    columns = list(zip(*(json.loads(python(_RANGES).output) for _ in range(setup.repeats)), strict=True))
+    for state, target, (ours, theirs) in (("recording", 0.2, columns[:2]), ("idle", 0.05, columns[2:])):
+        report(
+            f"annotate, {state}: / record_function", ratios(ours, theirs), target, detail=medians(ours, theirs, "ns")
+        )
+
+
+def rolling(setup: Setup) -> None:
+    """Peak memory of a rolling recording of ten million events, against one of one million."""
+    peaks = []
+    for events in (10**7, 10**6):
+        peaks.append(python(_ROLLING, setup.folder / "rolling.pftrace", events).peak_bytes / 1e6)
+        found = kp.summarize(setup.folder / "rolling.pftrace").to_dict()["totals"]["kernels"]
+        require(found == events // 2, f"{found} operators of {events // 2}")
+    report(
+        "rolling 10M: peak memory / that of 1M", [peaks[0] / peaks[1]], 1.2, detail=medians(peaks[:1], peaks[1:], "MB")
+    )
+
+
+def gate(setup: Setup) -> None:
+    """How often a 5% gate passes unchanged training of the demo's model, and fails it when 30% slower."""
+    sides = {"before": 0, "after": 0, "slower": 0.3}
+    statuses: dict[str, list[int]] = {"after": [], "slower": []}
+    for trial in range(_TRIALS):
+        folders = {side: setup.folder / f"{side}{trial}" for side in sides}
+        for folder in folders.values():
+            folder.mkdir()
+        # Each run is a process of its own, and the sides take turns.
+        runs = [
+            (folders[side] / f"{index}.pftrace", delay) for index in range(_REPEATS) for side, delay in sides.items()
+        ]
+        python(_MODEL, *(item for pair in runs for item in pair))
+        for side, found in statuses.items():
+            found.append(
+                run(KPROF, "compare", folders["before"], folders[side], "--fail-above", 5, statuses=(0, 1)).status
+            )
+    report(f"5% gate: passes of unchanged code in {_TRIALS}", [statuses["after"].count(0)], at_least=19)
+    report(f"5% gate: failures of a 30% slowdown in {_TRIALS}", [statuses["slower"].count(1)], at_least=19)
+
+
+def startup(setup: Setup) -> None:
+    """Importing the package, and kprof --help, against importing NumPy."""
+    commands = [sys.executable, "-c", "import numpy"], [sys.executable, "-c", "import kprof_trace"], [KPROF, "--help"]
+    theirs, *ours = zip(*([run(*command).wall for command in commands] for _ in range(4 * setup.repeats)), strict=True)
+    for name, times in zip(("import kprof_trace", "kprof --help"), ours, strict=True):
+        report(f"{name}: wall / import numpy", ratios(times, theirs), 2, detail=medians(times, theirs))

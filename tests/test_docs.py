@@ -1,0 +1,81 @@
+"""The manual's examples run, and its lists are complete."""
+
+import gzip
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+import typer
+
+import kprof_trace as kp
+from kprof_trace.cli.app import app
+from kprof_trace.model.reasons import Reason
+
+from .support import ROOT, kprof, python, write
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DATA = ROOT / "tests" / "data"
+PRELUDE = "import torch\nmodel, batch = torch.nn.Linear(4, 4), torch.ones(2, 4)\nbatches = [batch] * 2\n"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """Those of the guide download models, and `open` serves until it is stopped."""
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [
+        shlex.split(line, comments=True)[1:]
+        for line in lines
+        if re.match("kprof (?!open)", line) and page.stem != "guide"
+    ]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The files that the examples speak of."""
+    profile = json.loads((DATA / "kineto.json").read_text())
+    write(tmp_path / "rank0.pt.trace.json.gz", gzip.compress(json.dumps(profile).encode()))
+    write(tmp_path / "train.py", "import kprof_trace as kp\nfor _ in range(4): kp.step()")
+    shutil.copy(DATA / "tinygrad.pkl", tmp_path / "profile.pkl")
+    for name in ("traces", "before", "after"):
+        (tmp_path / name).mkdir()
+        for rank in (0, 1):
+            write(tmp_path / name / f"{rank}.json", json.dumps(profile | {"distributedInfo": {"rank": rank}}))
+    for name in ("run", "before", "after", "all"):
+        kp.load(tmp_path / "traces").save(tmp_path / f"{name}.pftrace")
+    kp.load(DATA / "tinygrad.pkl").save(tmp_path / "ops.pftrace")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") or commands(page)], ids=lambda p: p.name
+)
+def test_the_examples_run(folder, page):
+    finished = [kprof(*arguments, cwd=folder) for arguments in commands(page)]
+    if code := "\n".join(blocks(page, "python")):
+        finished.append(python(folder, PRELUDE * ("model" in code) + code))
+    assert {done.returncode for done in finished} == {0}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_reason_name_and_flag_is_listed():
+    notes, reference = ((ROOT / "docs" / name).read_text() for name in ("files-and-notes.md", "reference.md"))
+    assert [reason for reason in Reason if f"| `{reason.name.lower()}` | {reason.severity} |" not in notes] == []
+    flags = [
+        option
+        for command in typer.main.get_command(app).commands.values()
+        for p in command.params
+        for option in p.opts[:2]
+    ]
+    # A plural flag may also be given in the singular.
+    wanted = [flag for flag in flags if flag.startswith("--") and flag not in ("--rank", "--device", "--category")]
+    assert [name for name in [*kp.__all__, *wanted] if f"`{name}" not in reference] == []
