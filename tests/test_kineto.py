@@ -158,3 +158,11 @@ def test_json_output_loads_in_perfetto_with_crossing_slices_and_arrows(tmp_path)
     base, seen = json.loads(path.read_text())["baseTimeNanoseconds"], Seen(path)
     assert [(name, ts + base, dur) for name, ts, dur in seen.spans] == Seen(trace.save(tmp_path / "a.pftrace")).spans
     assert seen.arrow_names == [("cudaLaunchKernel", "a"), ("cudaLaunchKernel", "b")]
+
+
+def test_whole_numbers_may_have_become_floats(tmp_path):
+    events = [launch(1, 5), kernel("copy", 9, 1, 5.0, 7.0, 2.0, "gpu_memcpy", bytes=512.0)]
+    members = {"distributedInfo": {"rank": 3.0}, "deviceProperties": [{"id": 2.0, "name": "H100"}]}
+    seen, _ = converted(tmp_path, events, **members)
+    assert (seen.one("copy").row, len(seen.arrows)) == (("Rank 3", "GPU 2 · H100", "stream 7"), 1)
+    assert kp.summarize(tmp_path / "out.pftrace").to_dict()["totals"]["bytes"] == 512

@@ -177,3 +177,21 @@ OPTIONS += [{name: True} for name in ("stacks", "memory", "ops", "threads", "all
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_losses_are_bit_identical(options):
     assert losses(**options) == losses(enabled=False)
+
+
+def test_a_flush_under_torch_compile_is_not_itself_compiled():
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def train(x):
+        return end_step(x.sin())
+
+    @torch.compiler.disable(recursive=False)
+    def end_step(x):
+        kp.step()
+        return x
+
+    with kp.record(flush_every=1) as recording:
+        for _ in range(2):
+            train(torch.ones(3))
+    assert (len(graphs), list(recording.trace.table("steps")["step"])) == (1, [0, 1])

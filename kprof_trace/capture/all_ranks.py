@@ -118,7 +118,10 @@ class Meetings:
 
     def _visit(self, channel: Channel, name: str, number: int, exchange: Callable[[int], None]) -> list[int]:
         channel.put(f"{name}/here/{number}")
-        channel.await_any(f"{name}/go/{number}", f"{name}/over")
+        try:
+            channel.await_any(f"{name}/go/{number}", f"{name}/over")
+        finally:
+            channel.remove(f"{name}/here/{number}")  # or a late rank 0 would wait for a rank that has left
         if channel.has(f"{name}/go/{number}"):
             self._reference = channel.read(f"{name}/go/{number}").decode()
             self._readings.append(_ping(channel, f"{name}/{number}"))

@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 _CHUNK_BYTES = 4 << 20  # the store refuses values past 8 MB
-_POLL_SECONDS = 0.002
+_POLL_SECONDS, _PROMPT_SECONDS = 0.002, 5
 _recordings = itertools.count()
 
 
@@ -41,8 +41,11 @@ class Channel:
 
     def take(self, key: str) -> bytes:
         value = self.read(key)
-        self._store.delete_key(self._prefix + key)
+        self.remove(key)
         return value
+
+    def remove(self, key: str) -> None:
+        self._store.delete_key(self._prefix + key)
 
     def beat(self, amount: int = 1) -> int:
         """Rank 0 counts up as it works, so that the others know that it is worth waiting."""
@@ -58,11 +61,12 @@ class Channel:
             time.sleep(_POLL_SECONDS)
 
     def await_promptly(self, key: str) -> None:
-        """Return as soon as a key is set, for timing."""
+        """Return as soon as a key is set, for timing. The other side is known to be there, so the wait is short."""
+        patience = min(self.patience / 2, _PROMPT_SECONDS)
         if self._can_block:
-            self._store.wait([self._prefix + key], timedelta(seconds=self.patience))
+            self._store.wait([self._prefix + key], timedelta(seconds=patience))
             return
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + patience
         while not self.has(key):
             if time.monotonic() > deadline:
                 raise TimeoutError

@@ -101,6 +101,9 @@ class Collector:
         self.sources.close(forked=True)
 
     def on_step(self) -> None:
+        self._learn_rank()
+
+    def _learn_rank(self) -> None:
         """The process group may be made, and destroyed, inside the recording."""
         if self.rank.number is None and identity.in_process_group():
             self.rank = identity.this_rank()
@@ -125,7 +128,7 @@ class Collector:
         context, part = self.context, Part()
         self._sample_clock()
         self.sources.stop(last)
-        Collector.on_step(self)
+        self._learn_rank()
         self._fixed_path = self.path
         try:
             drawn, self._stacks = self._stacks.retimed(context.clock.from_raw), Part()

@@ -58,10 +58,8 @@ class GatheringCollector(Collector):
             def exchange(other: int) -> None:
                 if self.rank.number:
                     self._store_fit()
-                    self._meetings.send(
-                        self.rank.number,
-                        b"".join(pftrace.encode(super(GatheringCollector, self).timeline(), Written())),
-                    )
+                    encoded = b"".join(pftrace.encode(self.output.timeline(), Written()))
+                    self._meetings.send(self.rank.number, encoded)
                     return
                 path = Path(folder) / f"rank{other}.pftrace"
                 path.write_bytes(self._meetings.receive(other))

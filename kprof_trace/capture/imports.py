@@ -51,7 +51,8 @@ class ImportWatcher:
             self._nesting.depth -= 1
         self._ready += self._callbacks.pop(name, [])
         while self._ready and not self._nesting.depth:
-            self._ready.pop()()
+            with contextlib.suppress(Exception):  # this is the job's own import statement, and it must succeed
+                self._ready.pop()()
 
 
 class _Loader:

@@ -61,9 +61,9 @@ class Interrupts:
             _native.set_signal_fatal(number, False)
             with contextlib.suppress(ValueError):  # off the main thread ours stays, and only passes signals on
                 self._install(number, handler)
-        self._heard.set()
         os.close(pipe[1])
         if self._watchdog and not forked:
+            self._heard.set()
             self._watchdog.join()
         os.close(pipe[0])
 

@@ -18,6 +18,7 @@ from kprof_trace.capture import markers
 from kprof_trace.capture.collector import Collector
 from kprof_trace.capture.interrupts import Interrupts
 from kprof_trace.capture.options import Options, checked_flush, checked_sources, checked_window
+from kprof_trace.capture.uncompiled import uncompiled
 from kprof_trace.errors import RecordingError, TraceError
 from kprof_trace.model.event_types import Event
 from kprof_trace.model.part import Step
@@ -177,7 +178,7 @@ class Recording:
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
-        with self._interrupts.held(), self._lock:
+        with self._interrupts.held(), self._lock, uncompiled():
             yield
 
     def _begin_step(self, collector: Collector, options: Options) -> None:
@@ -209,7 +210,8 @@ class Recording:
             return
         try:
             if not collector.finished and (self._collecting or fatal):
-                collector.interrupt(signal.Signals(number).name, fatal, stuck)
+                with uncompiled():
+                    collector.interrupt(signal.Signals(number).name, fatal, stuck)
         finally:
             self._lock.release()
 

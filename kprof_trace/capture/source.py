@@ -13,6 +13,7 @@ from kprof_trace.capture.options import Options
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Device
+from kprof_trace.text import valid_unicode
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Context:
 
     def name_thread(self, thread: threading.Thread) -> str:
         """Remember a thread's name, and return its tid."""
-        self.thread_names.setdefault(str(thread.native_id), thread.name)
+        self.thread_names.setdefault(str(thread.native_id), valid_unicode(thread.name))
         return str(thread.native_id)
 
 

@@ -46,7 +46,13 @@ class Arg(NamedTuple):
         return Arg(self.types[rows], self.values[rows])
 
     def integers(self, default: int = -1) -> Column:
-        return np.where(self.types == INT, self.values, default)
+        """A tool that rewrote the file may have turned 512 into 512.0."""
+        integers = np.where(self.types == INT, self.values, default)
+        rows = np.flatnonzero(self.types == FLOAT)
+        floats = self.values[rows].view(np.float64)
+        whole = (floats == np.rint(floats)) & (np.abs(floats) < 2**62)
+        integers[rows[whole]] = floats[whole]
+        return integers
 
     def text_ids(self) -> Column:
         """Return the id of each text or JSON value, and that of the empty text elsewhere."""

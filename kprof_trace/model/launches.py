@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kprof_trace.model import intervals
+from kprof_trace.model.args import FLOAT
 from kprof_trace.model.columns import FOREVER, Column, Table
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part, Step
@@ -33,9 +34,8 @@ def find_launches(part: Part) -> Launches:
     call_times, work_times = part.events.start[calls], part.events.start[work]
     found = intervals.latest(call_ids, call_times, work_ids, work_times)
     missed = np.flatnonzero(found < 0)
-    missed_ids = np.unique(work_ids[missed])
     if len(missed):
-        later = np.flatnonzero(np.isin(call_ids, missed_ids))
+        later = np.flatnonzero(np.isin(call_ids, work_ids[missed]))
         ahead = intervals.earliest(call_ids[later], call_times[later], work_ids[missed], work_times[missed])
         found[missed] = intervals.pick(later, ahead)
     return Launches(work[found >= 0], calls[found[found >= 0]])
@@ -43,7 +43,7 @@ def find_launches(part: Part) -> Launches:
 
 def _correlated(part: Part, rows: Column) -> tuple[Column, Column]:
     ids = part.arg("correlation", rows)
-    return rows[ids.present], ids.values[ids.present]
+    return rows[ids.present], np.where(ids.types == FLOAT, ids.integers(), ids.values)[ids.present]
 
 
 def launched_earlier(part: Part, launches: Launches) -> Column:

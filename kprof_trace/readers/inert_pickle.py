@@ -7,6 +7,7 @@ gigabytes or hash a tuple for hours. This walks the opcodes instead.
 from __future__ import annotations
 
 import pickletools
+import warnings
 from typing import Any, NamedTuple
 
 
@@ -31,6 +32,11 @@ _LITERALS = ("INT", "LONG", "FLOAT", "UNICODE", "BYTES", "STRING", "BYTEARRAY")
 
 
 def load(data: bytes) -> Loaded:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about escapes in damaged text
+        return _load(data)
+
+
+def _load(data: bytes) -> Loaded:
     machine, position = _Machine(), 0
     try:
         for opcode, argument, at in pickletools.genops(data):

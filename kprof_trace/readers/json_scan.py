@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import IntFlag
@@ -17,6 +18,8 @@ from kprof_trace.model.part import Events
 from kprof_trace.model.reasons import Reason
 from kprof_trace.readers.source import Source
 from kprof_trace.text import listing
+
+_WHOLE = re.compile(r"^(-?\d+)\.0$")
 
 
 class Flag(IntFlag):
@@ -134,7 +137,8 @@ def scan(source: Source) -> Scan:
 
     complete = found["complete"]
     events = Events(*complete, np.zeros(len(complete[0]), bool))
-    scanned = Scan(pool, events, Records(*found["other"]), found["threads"], members, ledger)
+    threads = [(_WHOLE.sub(r"\1", pid), _WHOLE.sub(r"\1", tid)) for pid, tid in found["threads"]]
+    scanned = Scan(pool, events, Records(*found["other"]), threads, members, ledger)
     _mark_repairs(scanned)
     return scanned
 

@@ -119,7 +119,7 @@ def describe_rank(scanned: Scan, part: Part, producer: str) -> Rank:
     kept = ",".join(f"{args.to_json(key)}:{text}" for key, text in members.items() if key not in large)
     distributed = _entry(scanned, "distributedInfo", dict)
     listed = [entry for entry in _entry(scanned, "deviceProperties", list) if isinstance(entry, dict)]
-    properties = {str(entry.get("id", index)): entry for index, entry in enumerate(listed)}
+    properties = {str(_natural(entry.get("id", index))): entry for index, entry in enumerate(listed)}
     used = (part.tracks[track] for track in {*distinct(part.events.track), *distinct(part.samples.track)})
     names = sorted({track.group for track in used if track.on_device})
     return Rank(
@@ -146,4 +146,5 @@ def _entry(scanned: Scan, key: str, kind: type) -> Any:
 
 
 def _natural(value: object) -> int | None:
-    return int(str(value)) if re.fullmatch("[0-9]{1,9}", str(value)) else None
+    match = re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value))
+    return int(match[1]) if match else None

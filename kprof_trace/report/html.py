@@ -22,7 +22,8 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { padding: .25em .6em; text-align: right; border-bottom: 1px solid #e3e7ec; white-space: nowrap }
 th { position: sticky; top: 0; background: #f3f5f8; cursor: pointer }
 th[aria-sort=ascending]::after { content: " ▲" } th[aria-sort=descending]::after { content: " ▼" }
-.text { text-align: left; white-space: normal; overflow-wrap: anywhere } tr.highlight { background: #fff1e8 }
+.text { text-align: left } .long { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 16em }
+tr.highlight { background: #fff1e8 }
 input { font: inherit; padding: .4em .6em; width: 24em; max-width: 100% } small { color: #5b6572 }
 """
 _SCRIPT = """
@@ -95,6 +96,8 @@ def _row(table: Table, row: Row) -> str:
         value = row[column.key]
         number = "-Infinity" if value is None and not column.text else value if isinstance(value, int | float) else None
         sortable = "" if number is None else f' data-value="{number}"'
-        cells.append(f"<td{_aligned(column)}{sortable}>{_text(clipped(column.cell(row), 400))}</td>")
+        text = clipped(column.cell(row), 400)
+        style = ' class="long"' if len(text) > 40 else _aligned(column)
+        cells.append(f"<td{style}{sortable}>{_text(text)}</td>")
     highlight = ' class="highlight"' * bool(table.highlight(row))
     return f'<tr{highlight} title="{_text(row.get("name", ""))}">{"".join(cells)}</tr>'
