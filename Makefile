@@ -30,6 +30,7 @@ proto:
 $(VENV)/.package: pyproject.toml CMakeLists.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/python -m compileall -q kprof_trace
 	touch $@
 
 # The extras of pyproject.toml, without building the package again.

@@ -67,7 +67,8 @@ def test_one_line_is_printed_and_torch_may_be_imported_late(tmp_path):
     """
     done = python(tmp_path, source, env={"TMPDIR": str(tmp_path)})
     assert re.fullmatch(r"kprof_trace: wrote run\.pftrace: [\d,]+ events, [\d.]+ kB, [01] notes?\n", done.stderr)
-    assert Seen(tmp_path / "run.pftrace").one("aten::sin").parent == 'say "hi", twice'
+    # torch 2.14 turns the double quotes into single ones itself.
+    assert Seen(tmp_path / "run.pftrace").one("aten::sin").parent.replace("'", '"') == 'say "hi", twice'
     assert not list(tmp_path.glob("kprof*"))
 
 
