@@ -23,6 +23,7 @@ def prepare(target: str, is_module: bool, arguments: list[str]) -> Callable[[], 
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     path = os.path.abspath(target)
+    start: Callable[[], object]
     if is_module:
         first_entry, start = os.getcwd(), lambda: _run_as_main(target)
     elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
