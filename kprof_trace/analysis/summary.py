@@ -109,7 +109,8 @@ class _Fold:
 
     def _device(self, rank: Rank, name: str) -> Any:
         device, options = rank.device(name), self.options
-        bandwidth, flops = device.peak_bytes_per_s or options.peak_bytes_per_s, device.peak_flops or options.peak_flops
+        bandwidth = _usable_peak(device.peak_bytes_per_s, options.peak_bytes_per_s)
+        flops = _usable_peak(device.peak_flops, options.peak_flops)
         return replace(device, peak_bytes_per_s=bandwidth, peak_flops=flops)
 
     def _add_totals(self, rank: Rank, part: Part, work: Work) -> None:
@@ -182,3 +183,8 @@ def _replayed_graphs(part: Part, work: Work) -> tuple[Column, Column, Column]:
         intervals.nearest(numbers, part.events.start[graphs], replays, work.start) if len(graphs) else replays * 0 - 1
     )
     return graphs, titles, intervals.pick(graphs, found)
+
+
+def _usable_peak(*peaks: float | None) -> float | None:
+    """The first peak of at least one a second. A lower one is no real device's, and dividing by it can overflow."""
+    return next((peak for peak in peaks if peak is not None and peak >= 1), None)
