@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +16,9 @@ def main() -> None:
     if sys.argv[1:2] != ["run"]:
         # We multiply no matrices, and OpenBLAS's idle threads would cost more than a small conversion.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # Nearly all our objects are modules, so looking for garbage among them, often or at exit, is wasted.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # a terminal may have no µ

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 400_000  # Perfetto wants a packet under 512 KB
 # libdeflate makes files 12% to 17% smaller than ISA-L's best level does. A small part can afford its level 6.
-_SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 4
+_SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 3
 
 
 def encode(timeline: Timeline, written: Written, executor: Executor | None = None) -> Iterator[bytes]:
