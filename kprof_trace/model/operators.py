@@ -117,8 +117,8 @@ def working_operators(part: Part) -> Column:
 
 
 def runs_on_gpu(part: Part) -> bool:
-    """If so, its operators only launch kernels, and are none themselves."""
-    tracks = distinct(part.events.track[part.rows(Kind.WORK)])
+    """If so, its operators only launch kernels, and are none themselves. Even a kernel with no duration says so."""
+    tracks = distinct(part.events.track[(part.kind & np.uint16(Kind.WORK)).astype(bool)])
     return any(_KINETO_DEVICE.match(part.tracks[track].group) for track in tracks)
 
 
