@@ -1,6 +1,10 @@
 """What every later release must keep."""
 
+import gzip
+import json
+import re
 import subprocess
+import sys
 
 import pytest
 from google.protobuf import descriptor_pb2
@@ -8,13 +12,47 @@ from google.protobuf import descriptor_pb2
 import kprof_trace as kp
 from kprof_trace.model import kprof_trace_pb2 as pb
 
-from .support import ROOT, Seen, python, reasons, rows
+from .support import ROOT, Seen, python, reasons, rows, run
 
-VERSION_1 = ROOT / "tests" / "data" / "version1.pftrace"  # never regenerate this
+# The first release wrote these files, and the tables and summaries in expected.json.gz. Never regenerate them.
+VERSION_1 = ROOT / "tests" / "data" / "version1"
+AS_RELEASED = json.loads(gzip.decompress((VERSION_1 / "expected.json.gz").read_bytes()))
+PROGRAM = ROOT / "tests" / "data" / "release_program.py"
+
+
+def released_keys(found, released):
+    """Return what was found, without the keys that were added since the release."""
+    if isinstance(released, dict):
+        return {key: released_keys(found[key], value) for key, value in released.items()}
+    if isinstance(released, list) and len(found) == len(released):
+        return list(map(released_keys, found, released))
+    return found
+
+
+@pytest.mark.parametrize("name", AS_RELEASED)
+def test_files_of_version_1_give_the_tables_and_summary_that_they_gave(tmp_path, name):
+    loaded, released = kp.load(VERSION_1 / name), AS_RELEASED[name]
+    for trace in (loaded, *(kp.load(loaded.save(tmp_path / again)) for again in ("a.pftrace",))):
+        tables = {
+            table: {key: cells.tolist() for key, cells in trace.table(table).items()} for table in released["tables"]
+        }
+        found = {"tables": tables, "summary": kp.summarize(trace, ops=True).to_dict()}
+        assert released_keys(found, released) == released
+
+
+@pytest.mark.parametrize("name", ["rolling.pftrace", "merged.pftrace", "slimmed.pftrace"])
+def test_perfetto_sees_the_same_once_a_file_of_version_1_is_saved_again(tmp_path, name):
+    before, after = Seen(VERSION_1 / name), Seen(kp.load(VERSION_1 / name).save(tmp_path / name))
+    assert (after.slices, after.arrows, after.counters) == (before.slices, before.arrows, before.counters)
+
+
+@pytest.mark.xdist_group("port 9001")
+def test_a_program_written_for_the_first_release_runs(tmp_path):
+    assert run(sys.executable, PROGRAM, cwd=tmp_path).stdout == "all used\n"
 
 
 def test_a_file_of_format_version_1_opens_whole(tmp_path):
-    trace, before = kp.load(VERSION_1), Seen(VERSION_1)
+    trace, before = kp.load(VERSION_1 / "mixed.pftrace"), Seen(VERSION_1 / "mixed.pftrace")
     after = Seen(trace.save(tmp_path / "again.pftrace"))
     assert (after.slices, after.arrows, after.counters) == (before.slices, before.arrows, before.counters)
     assert len(rows(trace.table("events"))) == len(before.slices) > 25
@@ -41,8 +79,6 @@ def test_the_public_names():
 
 
 def test_the_generated_code_has_every_field_of_the_schema():
-    import re
-
     declared = re.findall(r"(\w+) = (\d+);", (ROOT / "proto" / "kprof_trace.proto").read_text())
     schema = descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
     assert [(f.name, str(f.number)) for message in schema.message_type for f in message.field] == declared, (
