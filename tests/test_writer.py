@@ -28,7 +28,7 @@ scenes = st.lists(slices, min_size=1, max_size=14).flatmap(
 )
 
 
-@settings(max_examples=12, phases=[Phase.generate])  # shrinking would start Perfetto for every try
+@settings(max_examples=12, phases=[Phase.generate])  # shrinking would load a trace for every try
 @given(st.lists(scenes, min_size=25, max_size=25))
 def test_any_slices_and_arrows_come_back(tmp_path, drawn):
     ranks, spans, arrows = [], [], []

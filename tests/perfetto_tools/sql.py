@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import functools
 import os
@@ -46,25 +47,25 @@ class PerfettoSQL:
 
     def __init__(self, trace: str | os.PathLike[str]) -> None:
         with open(trace, "rb") as file:
-            self._server = _RpcServer(_server_command())
+            self._server = _idle_servers.pop() if _idle_servers else _RpcServer(_server_command())
             try:
-                self.version: str = self._server.call("TPM_GET_STATUS").status.human_readable_version
+                self._server.call("TPM_RESET_TRACE_PROCESSOR")
                 started = time.perf_counter()
                 self._load(file)
                 self.load_seconds = time.perf_counter() - started
             except BaseException:
-                self.close()
+                self._server.close()
                 raise
 
     def __enter__(self) -> PerfettoSQL:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Stop the trace processor."""
-        self._server.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Keep the engine for the next trace, unless a failure may have left a reply unread."""
+        if kind is None:
+            _idle_servers.append(self._server)
+        else:
+            self._server.close()
 
     def query(self, sql: str) -> list[Row]:
         """Run PerfettoSQL and return the rows of its last statement."""
@@ -151,6 +152,16 @@ class _RpcServer:
         self._log.seek(0)
         log_tail = self._log.read().decode(errors="replace")[-2000:]
         return TraceProcessorError(f"the trace processor exited with status {status}\n{log_tail}".strip())
+
+
+# Starting an engine costs more than most tests do, so a process keeps the one that it has.
+_idle_servers: list[_RpcServer] = []
+
+
+@atexit.register
+def _stop_idle_servers() -> None:
+    while _idle_servers:
+        _idle_servers.pop().close()
 
 
 def _server_command() -> list[str]:
