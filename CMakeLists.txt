@@ -10,9 +10,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS kprof_trace/_native/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS kprof_trace/_native/*.cpp)
 # NOMINSIZE keeps -O3: nanobind would otherwise optimise the scanning loops for size.
 nanobind_add_module(_kprof_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_kprof_native PRIVATE kprof_trace/_native)
 target_link_libraries(_kprof_native PRIVATE Threads::Threads)
 target_compile_options(_kprof_native PRIVATE -Wall -Wextra $<$<BOOL:${KPROF_WERROR}>:-Werror>)
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-NATIVE := $(wildcard kprof_trace/_native/*.cpp kprof_trace/_native/*.h)
+NATIVE := $(shell find kprof_trace/_native -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test lint bench proto
 
@@ -24,8 +24,8 @@ bench: $(VENV)/.tools
 proto:
 	test -d build/protoc || $(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
-	build/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=kprof_trace/model --pyi_out=kprof_trace/model \
-		proto/kprof_trace.proto
+	build/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=kprof_trace/formats/schema \
+		--pyi_out=kprof_trace/formats/schema proto/kprof_trace.proto
 
 $(VENV)/.package: pyproject.toml CMakeLists.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -21,7 +21,7 @@ def main(module_path: str, name: str, corpus: str, *flags: str) -> None:
             (Path(corpus) / f"seed{index}").write_bytes(seed)
             targets.run(name, seed, Path(folder))  # this imports what loads on demand
         for module in [
-            m for key, m in sys.modules.items() if key.startswith(("kprof_trace.readers", "kprof_trace.derive"))
+            m for key, m in sys.modules.items() if key.startswith(("kprof_trace.formats", "kprof_trace.passes"))
         ]:
             members = [m for m in vars(module).values() if getattr(m, "__module__", None) == module.__name__]
             methods = [method for member in members if isinstance(member, type) for method in vars(member).values()]

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import kprof_trace as kp
 from kprof_trace import _native, readers
-from kprof_trace.model import kprof_trace_pb2 as pb
-from kprof_trace.writers import chrome_json, pftrace
-from kprof_trace.writers.written import Written
+from kprof_trace.formats.chrome import writer as chrome_json
+from kprof_trace.formats.pftrace import writer as pftrace
+from kprof_trace.formats.schema import kprof_trace_pb2 as pb
+from kprof_trace.formats.written import Written
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "data"
 # In a pftrace input, what follows this is deflated into the last part, with a good checksum.

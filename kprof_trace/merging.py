@@ -13,8 +13,6 @@ from pathlib import Path
 import numpy as np
 
 from kprof_trace import progress, readers
-from kprof_trace.clocks import matching, ranks
-from kprof_trace.clocks.ranks import Member
 from kprof_trace.errors import TraceError
 from kprof_trace.model.columns import Column, groups
 from kprof_trace.model.communication import Collectives, find_collectives
@@ -25,6 +23,9 @@ from kprof_trace.model.spans import spell_runs
 from kprof_trace.model.spool import Spool, freeze
 from kprof_trace.model.timeline import ClockFit, PartSource, Rank, Timeline
 from kprof_trace.parallel import Executor, map_in_order
+from kprof_trace.passes.align import ranks
+from kprof_trace.passes.align.ranks import Member
+from kprof_trace.passes.merge import matching
 from kprof_trace.text import listing, valid_unicode
 
 Offsets = Mapping[int, int] | Sequence[int]

@@ -34,7 +34,7 @@ class Trace:
     @classmethod
     def from_events(cls, events: Iterable[Event]) -> Trace:
         """Build a trace from the event API's events, in any order. A wrong one raises TraceError."""
-        from kprof_trace.readers import events as reader
+        from kprof_trace.formats.events import reader as reader
 
         return cls(reader.read(events))
 
@@ -64,7 +64,7 @@ class Trace:
         pack_streams: bool = False,
     ) -> Trace:
         """Return a smaller trace, whose notes count what was cut. docs/files-and-notes.md has the rules."""
-        from kprof_trace.analysis.selection import Selection, select
+        from kprof_trace.passes.select.selection import Selection, select
 
         selection = Selection.of(
             steps, window_ns, ranks, devices, categories, min_duration_ns, drop_args, short_names, pack_streams

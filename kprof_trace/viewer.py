@@ -25,10 +25,10 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from kprof_trace.errors import TraceError, file_error
+from kprof_trace.formats.pftrace import writer
+from kprof_trace.formats.written import Written
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.text import printable
-from kprof_trace.writers import pftrace
-from kprof_trace.writers.written import Written
 
 PUBLIC_UI = "https://ui.perfetto.dev"
 _UI_PORT = 9001
@@ -54,7 +54,7 @@ class TraceServer(ThreadingHTTPServer):
         self.written, self.fetched = Written(), threading.Event()
         try:
             self.file = tempfile.TemporaryFile()  # noqa: SIM115
-            self.written.size = sum(map(self.file.write, pftrace.encode(timeline, self.written)))
+            self.written.size = sum(map(self.file.write, writer.encode(timeline, self.written)))
             self.file.flush()
         except OSError as error:
             raise file_error("the temporary folder (TMPDIR)", "be written", error) from None

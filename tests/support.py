@@ -13,8 +13,7 @@ from typing import NamedTuple
 import pytest
 
 import kprof_trace as kp
-
-from .perfetto_tools.sql import PerfettoSQL
+from tests.perfetto_tools.sql import PerfettoSQL
 
 ROOT = Path(__file__).parent.parent
 PUBLIC = Path(os.environ.get("KPROF_TRACES", ROOT.parent / "shared" / "traces"))

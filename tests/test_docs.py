@@ -12,8 +12,7 @@ import typer
 import kprof_trace as kp
 from kprof_trace.cli.app import app
 from kprof_trace.model.reasons import Reason
-
-from .support import ROOT, kprof, python, write
+from tests.support import ROOT, kprof, python, write
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 DATA = ROOT / "tests" / "data"

@@ -3,7 +3,7 @@
 import sys
 import zipfile
 
-from .support import ROOT, Seen, run
+from tests.support import ROOT, Seen, run
 
 
 def test_a_wheel_built_from_the_sdist_records_and_converts(tmp_path):

@@ -4,10 +4,10 @@
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
-#include "json_formatter.h"
-#include "json_scanner.h"
-#include "packet_decoder.h"
-#include "packet_encoder.h"
+#include "json/json_formatter.h"
+#include "json/json_scanner.h"
+#include "perfetto/packet_decoder.h"
+#include "perfetto/packet_encoder.h"
 #include "python.h"
 
 namespace kprof {

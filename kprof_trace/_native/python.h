@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "part.h"
+#include "core/part.h"
 
 namespace nb = nanobind;
 

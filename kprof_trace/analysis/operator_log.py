@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kprof_trace.model import args, operators, tensors
+from kprof_trace.knowledge import tensors
+from kprof_trace.model import args, operators
 from kprof_trace.model.columns import Column
 from kprof_trace.model.kinds import OP_INPUTS, OP_NUMBER, OP_OUTPUTS, OP_SCALARS, Kind
 from kprof_trace.model.launches import find_launches

@@ -14,7 +14,7 @@ from kprof_trace._native import add_mark, make_range, set_decorator
 
 if TYPE_CHECKING:
     from kprof_trace._native import Range
-    from kprof_trace.capture.recording import Recording
+    from kprof_trace.capture.session.recording import Recording
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

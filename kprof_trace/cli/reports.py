@@ -52,8 +52,8 @@ def summary(
 
 def show(report: Report, as_json: bool, html: Path | None) -> None:
     if html:
+        from kprof_trace.formats.output_file import write_atomically
         from kprof_trace.report.html import document
-        from kprof_trace.writers.files import write_atomically
 
         try:
             from kprof_trace.report.charts import for_report
@@ -77,8 +77,8 @@ def graph(
     """Draw which operator or kernel fed which. With no -o, print a text tree."""
     from kprof_trace import trace
     from kprof_trace.analysis import dataflow
+    from kprof_trace.formats.output_file import write_atomically
     from kprof_trace.report import dataflow as drawing
-    from kprof_trace.writers.files import write_atomically
 
     formats = {".svg": drawing.svg, ".dot": drawing.dot, ".gv": drawing.dot, ".txt": drawing.tree}
     if output is not None:

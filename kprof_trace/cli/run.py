@@ -16,7 +16,7 @@ from kprof_trace.cli.console import complain
 from kprof_trace.errors import TraceError, file_error
 
 if TYPE_CHECKING:
-    from kprof_trace.capture.recording import Recording
+    from kprof_trace.capture.session.recording import Recording
 
 
 def run(
@@ -41,9 +41,9 @@ def run(
     summary: Annotated[bool, Option("--summary", help="Print the summary at the end.")] = False,
 ) -> None:
     """Record a script with no change to it. Options go before the script."""
-    from kprof_trace.capture import options as checks
-    from kprof_trace.launch import program
-    from kprof_trace.launch.recording import LaunchedRecording, Plan
+    from kprof_trace.capture.launch import program
+    from kprof_trace.capture.launch.recording import LaunchedRecording, Plan
+    from kprof_trace.capture.session import options as checks
 
     timed = delay is not None or duration is not None
     if timed and steps:
@@ -63,7 +63,7 @@ def run(
     begin = time.monotonic() + _seconds(delay or "0", "--delay") if timed else None
     end = begin + _seconds(duration, "--duration") if begin and duration else None
     if children:
-        from kprof_trace.launch.children import ParentRecording
+        from kprof_trace.capture.launch.children import ParentRecording
 
         recording: LaunchedRecording = ParentRecording(path, Plan(options, step_on, begin, end, _folder_beside(path)))
     else:

@@ -64,7 +64,7 @@ def cut(
 ) -> Timeline:
     if not any((steps, window, ranks, devices, categories, min_duration, *slim)):
         return timeline
-    from kprof_trace.analysis.selection import Selection, select
+    from kprof_trace.passes.select.selection import Selection, select
 
     bounds = None
     if window:
@@ -79,7 +79,7 @@ def cut(
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:
     """Fail before the work is done."""
-    from kprof_trace.writers.files import check_writable
+    from kprof_trace.formats.output_file import check_writable
 
     if output.exists() and any(path.exists() and os.path.samefile(path, output) for path in inputs):
         raise TraceError(f"{output}: is also an input, and an input is never replaced; choose another name with -o")

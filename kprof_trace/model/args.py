@@ -14,7 +14,7 @@ import numpy as np
 from kprof_trace._native import Pool
 from kprof_trace.model.columns import Column
 
-# The type codes of `_native/pool.h`.
+# The type codes of `_native/core/pool.h`.
 ABSENT, BOOL, INT, UINT, FLOAT, TEXT, JSON = range(7)
 
 Packable = bool | int | float | str | bytes

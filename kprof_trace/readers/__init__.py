@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from kprof_trace.errors import TraceError, file_error
+from kprof_trace.formats.input_file import CHUNK_BYTES, Source
 from kprof_trace.model.timeline import Timeline
-from kprof_trace.readers.source import CHUNK_BYTES, Source
 from kprof_trace.text import natural_order
 
 _Input = TypeVar("_Input")
@@ -28,17 +28,17 @@ def read(path: Path, chunk_bytes: int = CHUNK_BYTES) -> Timeline:
 def _read(source: Source) -> Timeline:
     match _format_of(source):
         case "pftrace":
-            from kprof_trace.readers import pftrace
+            from kprof_trace.formats.pftrace import reader
 
-            return pftrace.read(source)
+            return reader.read(source)
         case "json":
-            from kprof_trace.readers import chrome_json
+            from kprof_trace.formats.chrome import reader
 
-            return chrome_json.read(source)
+            return reader.read(source)
         case "pickle":
-            from kprof_trace.readers import tinygrad
+            from kprof_trace.formats.tinygrad import reader
 
-            return tinygrad.read(source)
+            return reader.read(source)
         case "foreign":
             raise source.error(
                 "is a Perfetto trace that kprof_trace did not write. Open it in ui.perfetto.dev as it is"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kprof_trace.errors import TraceError
+from kprof_trace.formats.output_file import write_atomically
+from kprof_trace.formats.written import Written
 from kprof_trace.model.timeline import Timeline
-from kprof_trace.writers.files import write_atomically
-from kprof_trace.writers.written import Written
 
 if TYPE_CHECKING:
     from kprof_trace.parallel import Executor
@@ -29,13 +29,13 @@ def save(timeline: Timeline, path: Path, executor: Executor | None = None) -> Wr
     """Write the file, whole or not at all."""
     written = Written()
     if format_of(path) == "pftrace":
-        from kprof_trace.writers import pftrace
+        from kprof_trace.formats.pftrace import writer
 
-        chunks = pftrace.encode(timeline, written, executor)
+        chunks = writer.encode(timeline, written, executor)
     else:
-        from kprof_trace.writers import chrome_json
+        from kprof_trace.formats.chrome import writer
 
-        chunks = chrome_json.encode(timeline, written)
-        chunks = chrome_json.gzipped(chunks) if format_of(path) == "json.gz" else chunks
+        chunks = writer.encode(timeline, written)
+        chunks = writer.gzipped(chunks) if format_of(path) == "json.gz" else chunks
     written.size = write_atomically(path, chunks)
     return written

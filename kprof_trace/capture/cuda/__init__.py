@@ -1,0 +1,1 @@
+"""Registers GPUs and times ranges on their streams, through the CUDA driver."""

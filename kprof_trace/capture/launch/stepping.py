@@ -1,0 +1,136 @@
+"""Finds steps in a program that marks none: after each optimizer step, or each run of a named function or range."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from kprof_trace.capture import markers
+from kprof_trace.capture.process.imports import ImportWatcher
+from kprof_trace.capture.process.patches import Patches
+
+_RETURNS = {dis.opmap[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in dis.opmap}
+
+
+class Stepper:
+    def __init__(self, step: Callable[[], None], name: str | None) -> None:
+        self._step, self._name = step, name
+        self._patches, self._imports = Patches(), ImportWatcher()
+        self._nesting = threading.local()
+        self._optimizer: Callable[[], Any] = lambda: None
+        self._matches: dict[tuple[str, str], bool] = {}
+        self._open = True
+        self._imports.when_imported("torch", self._attach_to_torch)
+        if name is not None:
+            self._patches.wrap(markers, "make_range", self._make_range)
+            threading.settrace(self._on_call)
+            sys.settrace(self._on_call)
+
+    def close(self) -> None:
+        self._open = False
+        self._imports.close()
+        self._patches.undo()
+        if threading.gettrace() == self._on_call:
+            threading.settrace(None)
+
+    def _attach_to_torch(self) -> None:
+        torch = sys.modules["torch"]
+        if self._name is not None:
+            self._patches.wrap(torch.autograd.profiler.record_function, "__exit__", self._leave_torch_range)
+        elif "profile_hook_step" in vars(torch.optim.Optimizer):
+            # torch's public hook runs inside its own range for the step, where a flush would cut that range.
+            self._patches.wrap(torch.optim.Optimizer, "profile_hook_step", self._wrap_optimizer_step)
+        else:
+            torch.optim.optimizer.register_optimizer_step_post_hook(lambda optimizer, *_: self._stepped(optimizer))
+
+    def _wrap_optimizer_step(self, original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+        hooked = original(function)
+
+        @markers.when_compiled(hooked)
+        @functools.wraps(hooked)
+        def step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+            depth = getattr(self._nesting, "depth", 0)  # one optimizer may wrap another
+            self._nesting.depth = depth + 1
+            try:
+                result = hooked(optimizer, *arguments, **keywords)
+            finally:
+                self._nesting.depth = depth
+            if not depth:
+                self._stepped(optimizer)
+            return result
+
+        return step
+
+    def _stepped(self, optimizer: Any) -> None:
+        """Of several optimizers, as in a GAN, only the first counts."""
+        if self._optimizer() is None:
+            self._optimizer = weakref.ref(optimizer)
+        if self._open and self._optimizer() is optimizer:
+            self._step()
+
+    def _leave_torch_range(self, original: Callable[..., Any], scope: Any, *exception: Any) -> Any:
+        result = original(scope, *exception)
+        if scope.name == self._name:
+            self._step()
+        return result
+
+    def _make_range(self, original: Callable[..., Any], name: object, args: dict[str, Any]) -> Any:
+        made = original(name, args)
+        # A function that is decorated with its own name must not end two steps.
+        return _SteppingRange(made, self._range_ended) if name == self._name else made
+
+    def _range_ended(self, stepped_before: int) -> None:
+        if stepped_before == _SteppingRange.function_steps:
+            self._step()
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not self._open:
+            sys.settrace(None)
+            return None
+        code = frame.f_code
+        key = code.co_filename, code.co_qualname
+        if key not in self._matches:
+            self._matches[key] = self._is_named(code, frame.f_globals.get("__name__", ""))
+        if not self._matches[key] or (frame.f_back and frame.f_back.f_code is code):
+            return None
+        frame.f_trace_lines = False
+        return self._on_return
+
+    def _is_named(self, code: CodeType, module: str) -> bool:
+        stem = os.path.basename(code.co_filename).removesuffix(".py")
+        names = (f".{prefix}.{code.co_qualname}" for prefix in (module, stem))
+        return not str(module).startswith("kprof_trace") and any(
+            n.endswith(f".{self._name}".replace(":", ".")) for n in names
+        )
+
+    def _on_return(self, frame: FrameType, event: str, argument: Any) -> Any:
+        # A coroutine also "returns" each time that it waits.
+        if event == "return" and frame.f_code.co_code[frame.f_lasti] in _RETURNS:
+            _SteppingRange.function_steps += 1
+            self._step()
+        return self._on_return
+
+
+class _SteppingRange:
+    function_steps = 0
+
+    def __init__(self, inner: Any, ended: Callable[[int], None]) -> None:
+        self._inner, self._ended, self._before = inner, ended, 0
+
+    def __enter__(self) -> Any:
+        self._before = self.function_steps
+        return self._inner.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._inner.__exit__(*exception)
+        self._ended(self._before)
+
+    def __call__(self, function: Any) -> Any:
+        return self._inner(function)

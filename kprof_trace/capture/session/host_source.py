@@ -1,0 +1,143 @@
+"""The source that every recording has: annotations, steps and garbage collections."""
+
+from __future__ import annotations
+
+import gc
+import math
+import threading
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kprof_trace import _native
+from kprof_trace.capture.session.source import Context, Source
+from kprof_trace.model import args
+from kprof_trace.model.columns import Column, distinct
+from kprof_trace.model.kinds import CATEGORY, REPAIRED, Kind
+from kprof_trace.model.part import Events, Part, Samples, Step, concat
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tracks import Role, Track, TrackList, thread_title
+from kprof_trace.text import listing
+
+_STEPS_TRACK = Track("", "steps", Role.STEPS)
+
+
+class HostSource(Source):
+    """It runs on through a flush, so other threads lose nothing and open ranges stay whole."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.provisional = Part()  # ranges that were open at a signal, and may yet end
+        self._interrupted = np.zeros(0, np.int64)  # their starts
+        self._started = self._last = False
+        self._drained: tuple[_native.Pool, dict[str, Column], int] | None = None
+        self._steps: list[Step] = []
+        self._pauses: list[tuple[int, int]] = []
+        self._collections: list[tuple[int, int, int, int, int]] = []
+        self._collection_start = 0
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            _native.start_annotations(args.simplify, self._number_thread)
+            gc.callbacks.append(self._on_collection)
+
+    def add_step(self, step: Step) -> None:
+        self._steps.append(step)
+
+    def forget_steps(self) -> None:
+        self._steps.clear()
+
+    def add_pause(self, start: int, end: int) -> None:
+        self._pauses.append((start, end))
+
+    def add_sample(self, name: object, value: Any) -> None:
+        if not self._started:
+            return
+        try:
+            number = float(value.detach() if hasattr(value, "detach") else value)
+        except Exception:
+            number = math.nan
+        if math.isfinite(number):
+            _native.add_sample(str(name), number)
+        else:
+            self.context.ledger.add(Reason.COUNTER_NOT_NUMERIC, detail=str(name))
+
+    def stop(self, last: bool) -> None:
+        self._drained = _native.drain_annotations(last or self.context.closing) if self._started else None
+        self._last = last
+        if last:
+            self.close()
+
+    def read(self) -> Part:
+        if self._drained is None:
+            return Part()
+        (pool, columns, closed), self._drained = self._drained, None
+        annotations = self._annotations(Part.from_native(pool, columns), closed)
+        part = concat([annotations, self._step_slices(pool), self._collection_slices(pool)])
+        return part.retimed(self.context.clock.from_raw)
+
+    def close(self) -> None:
+        if self._started:
+            self._started = False
+            _native.stop_annotations()
+            gc.callbacks[:] = [callback for callback in gc.callbacks if callback != self._on_collection]
+
+    def _number_thread(self) -> int:
+        return int(self.context.name_thread(threading.current_thread()))
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        now = _native.raw_clock_ns()
+        if phase == "start":
+            self._collection_start = now
+        elif self._collection_start:
+            tid = threading.get_native_id()
+            self._collections.append((self._collection_start, now, tid, info["generation"], info["collected"]))
+
+    def _on_threads(self, events: Events, tracks: TrackList) -> Events:
+        """Replace the tids in the track column with tracks."""
+        tids, index = np.unique(events.track, return_inverse=True)
+        titles = (thread_title(tid, self.context.thread_names.setdefault(str(tid), "")) for tid in tids.tolist())
+        numbers = np.array([tracks.number(Track("", title, Role.THREAD)) for title in titles], np.uint32)
+        return replace(events, track=numbers[index])
+
+    def _annotations(self, part: Part, closed: int) -> Part:
+        pool, tracks = part.pool, TrackList()
+        events = self._on_threads(part.events, tracks)
+        events = replace(events, category=np.full(len(events), pool.intern(CATEGORY[Kind.RANGE]), np.uint32))
+        counters = part.map_texts(
+            part.samples.track, lambda name: tracks.number(Track("", name, Role.COUNTER)), np.uint32
+        )
+        part = Part(pool, tracks.freeze(), events, samples=replace(part.samples, track=counters))
+        unclosed = np.arange(len(events)) >= closed
+        # One that was open at a signal stays marked, though the exception that followed may have ended it.
+        marked = np.flatnonzero(unclosed | np.isin(events.start, self._interrupted))
+        news = marked[~np.isin(events.start[marked], self._interrupted)]
+        self.context.ledger.add(
+            Reason.RANGE_LEFT_OPEN, len(news), detail=listing(map(pool.text, distinct(events.name[news])), 3)
+        )
+        self._interrupted = np.append(self._interrupted, events.start[news])
+        part = part.with_args(marked, {REPAIRED: args.Arg.text(pool, "range_left_open", np.ones(len(marked), bool))})
+        unclosed &= not self._last
+        pending = replace(part.take(np.flatnonzero(unclosed)), samples=Samples.of())
+        self.provisional = pending.retimed(self.context.clock.from_raw)
+        # Ranges are buffered as they end. On a coarse clock, only row order tells a parent from its child.
+        return part.take(np.flatnonzero(~unclosed)[::-1])
+
+    def _step_slices(self, pool: _native.Pool) -> Part:
+        steps, self._steps = self._steps, []
+        pauses, self._pauses = self._pauses, []
+        rows = [(step.start, step.end, f"ProfilerStep#{step.number}", CATEGORY[Kind.RANGE]) for step in steps]
+        rows += [(start, end, "kprof_trace flush", "overhead") for start, end in pauses]
+        cells = [(start, end, pool.intern(name), pool.intern(category)) for start, end, name, category in rows]
+        return Part(pool, (_STEPS_TRACK,), Events.of(*np.array(cells, np.int64).reshape(-1, 4).T), steps=tuple(steps))
+
+    def _collection_slices(self, pool: _native.Pool) -> Part:
+        collections, self._collections = self._collections, []
+        start, end, tid, generation, collected = np.array(collections, np.int64).reshape(-1, 5).T
+        values = {"generation": args.Arg.of(generation.copy()), "collected": args.Arg.of(collected.copy())}
+        handles = args.with_args(pool, np.zeros(len(start), np.uint32), values)
+        name, category, tracks = pool.intern("garbage collection"), pool.intern(CATEGORY[Kind.GC]), TrackList()
+        events = self._on_threads(Events.of(start, end, name, category, tid, handles), tracks)
+        return Part(pool, tracks.freeze(), events)

@@ -1,0 +1,185 @@
+"""Records torch through Kineto. Its export goes through the same reader as any imported profile."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kprof_trace.capture.process.patches import Patches
+from kprof_trace.capture.session.source import Context, Source
+from kprof_trace.capture.torch import open_scopes
+from kprof_trace.capture.torch.inductor_kernels import InductorKernels
+from kprof_trace.capture.torch.kineto_session import KinetoSession
+from kprof_trace.capture.torch.operator_observer import OperatorObserver
+from kprof_trace.errors import RecordingError, TraceError
+from kprof_trace.formats.chrome import reader, scan
+from kprof_trace.formats.input_file import Source as File
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.part import Part
+from kprof_trace.model.reasons import Reason
+
+# Sessions that we could not stop: they belong to another thread, or were inherited through a fork.
+_strays: list[KinetoSession] = []
+
+
+def create(context: Context) -> Source:
+    return TorchSource(context)
+
+
+def refuse_nesting() -> None:
+    """torch lets a second profiler take over from the first, whose export then crashes the process."""
+    while _strays and _strays[-1].can_stop_here and not _strays[-1].device:
+        _strays.pop().stop(synchronize=False)
+    # The function alone misses a profiler of all threads, and the flag alone misses NVTX and ITT.
+    if getattr(torch.autograd.profiler, "_is_profiler_enabled", False) or torch.autograd._profiler_enabled():
+        raise RecordingError(
+            "a torch profiler is already running, and torch cannot nest them. "
+            "Stop it first, or give it on_trace_ready=kprof_trace.trace_handler(...)"
+        )
+
+
+class TorchSource(Source):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._session: KinetoSession | None = None
+        self._export: Path | None = None
+        self._stopped: tuple[int, bool] | None = None  # when, and whether for good
+        self._retired = False  # torch's profiler may not be started again
+        self._patches = Patches()
+        self._kernels: InductorKernels | None = None
+        self._observer = OperatorObserver(context) if context.options.ops else None
+        for method in ("_prepare_trace", "_start_trace"):
+            self._patches.wrap(torch.autograd.profiler.profile, method, self._before_any_profiler)
+
+    def warm_up(self) -> None:
+        if self._session is None and not self._retired:
+            refuse_nesting()
+            self._session = KinetoSession(self.context)
+            self._session.warm_up()
+
+    def start(self) -> None:
+        if self._session is not None and not self._session.started:
+            self._kernels = self._kernels or InductorKernels(self.context)
+            self._session.start()
+            self._start_observer()
+
+    def can_stop(self) -> bool:
+        return self._session is None or self._session.can_stop_here
+
+    def stop(self, last: bool) -> None:
+        session = self._session
+        if session is None or not session.started:
+            return
+        if not session.can_stop_here:
+            if last or self.context.ledger.count(Reason.MAIN_THREAD_STUCK):
+                self.context.ledger.add(Reason.WRONG_THREAD)
+            return  # a later flush on its own thread collects everything
+        self._session = None
+        for thread in threading.enumerate():
+            self.context.name_thread(thread)
+        session.stop(synchronize=not self.context.dying)
+        if self._observer:
+            self._observer.stop()
+        self._export = None
+        with self._surviving():
+            descriptor, name = tempfile.mkstemp(prefix="kprof-raw-", suffix=".json")
+            os.close(descriptor)
+            self.context.raw_files.append(Path(name))
+            session.export(Path(name))
+            self._export = Path(name)
+        self._stopped = session.stopped_at, last
+
+    def read(self) -> Part:
+        stopped, self._stopped, part = self._stopped, None, Part()
+        if stopped is None:
+            return part
+        with self._surviving():
+            part = self._read_export(self._export) if self._export else part
+        part, still_open = open_scopes.mark(part, stopped[0], self.context.ledger)
+        if not stopped[1] and not open_scopes.end(part, still_open, known=len(part.tracks) > 0):
+            self._retired = True
+            self.context.ledger.add(Reason.CUT_INSIDE_OPERATOR)
+        return self._observer.describe(part) if self._observer else part
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """One export that fails, as on a full disk, need not cost the later ones."""
+        try:
+            yield
+        except (OSError, RuntimeError, TraceError) as error:
+            self.context.unconverted = True
+            self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
+
+    def close(self) -> None:
+        self._let_go()
+        if self._observer:
+            self._observer.close()
+
+    def _start_observer(self) -> None:
+        try:
+            if self._observer:
+                self._observer.start()
+        except AttributeError as error:
+            self._observer = None
+            self.context.ledger.add(Reason.TORCH_FEATURE_MISSING, detail=f"the operator log ({error})")
+
+    def _unpatch(self) -> None:
+        self._patches.undo()
+        if self._kernels:
+            self._kernels.close()
+
+    def _let_go(self) -> None:
+        self._unpatch()
+        session, self._session = self._session, None
+        if session is not None and session.can_stop_here:
+            session.stop(synchronize=False)
+        elif session is not None:
+            _strays.append(session)
+
+    def abandon(self) -> None:
+        self._unpatch()
+        if self._observer:
+            self._observer.abandon()
+        if self._session is not None and self._session.started:
+            # Otherwise a DataLoader worker would go on buffering events that nobody reads.
+            torch._C._autograd._toggle_collection_dynamic(False, {torch.profiler.ProfilerActivity.CPU})
+            _strays.append(self._session)
+
+    def _read_export(self, path: Path) -> Part:
+        with File(path) as file:
+            scanned = scan.scan(file)
+        if not scanned.threads:
+            raise file.error("torch exported nothing; is the temporary folder full?")
+        rank, part = reader.interpret(scanned, self.context.thread_names)
+        context = self.context
+        # The user never supplied the events that the informative notes count.
+        context.ledger.extend(note for note in scanned.ledger.freeze() if note.severity != "info")
+        for device in rank.devices:
+            context.devices.setdefault(device.name, device)
+        if torch.cuda.is_initialized() and len(part.events) and not len(part.rows(Kind.WORK | Kind.RUNTIME)):
+            context.ledger.add(Reason.NO_DEVICE_RECORDS, detail="CUDA is in use")
+        # A step of the job's own torch.profiler schedule is not one of this recording's.
+        return part.with_same_kinds(steps=())
+
+    def _before_any_profiler(self, original: Callable[..., Any], profile: Any, *args: Any, **keywords: Any) -> Any:
+        """Give way to a profiler that the job starts itself, saving what we have first."""
+        if self._session is None or profile is not self._session.profile:
+            interrupted = self._session is not None
+            if not self._retired:
+                self._retired = True
+                self.context.ledger.add(Reason.PROFILER_TAKEN_OVER)
+                try:
+                    self.stop(last=True)
+                    self._let_go()
+                except Exception as error:
+                    self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
+            if interrupted and original.__name__ == "_start_trace":
+                profile._prepare_trace()  # our warm-up replaced its own
+        return original(profile, *args, **keywords)

@@ -1,0 +1,64 @@
+"""Turns the flow events of a Chrome trace into arrows between slices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kprof_trace.formats.chrome.scan import Flag, Records, Scan
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import Column, group_ids
+from kprof_trace.model.part import Arrows, Part
+from kprof_trace.model.reasons import Reason
+
+PHASES = "stf"
+
+
+def build(scanned: Scan, flows: Records, part: Part, thread_rows: int) -> Arrows:
+    """The part's track column holds threads, and its first `thread_rows` rows are on them."""
+    return Arrows.concat([_from_flow_events(scanned, flows, part, thread_rows), _from_bind_ids(part)])
+
+
+def _from_flow_events(scanned: Scan, flows: Records, part: Part, thread_rows: int) -> Arrows:
+    if not len(flows):
+        return Arrows.of()
+    # Order each flow's events by time, a start before a step before an end.
+    stage = flows.in_phases("t") + 2 * flows.in_phases("f")
+    flow = group_ids(flows.category, flows.value, flows.has(Flag.TEXT_ID), flows.name)[0]
+    order = np.lexsort((stage, flows.time, flow))
+    flows, flow, stage = flows.take(order), flow[order], stage[order]
+    # Each step or end follows the latest start or step before it.
+    previous = np.roll(np.maximum.accumulate(np.where(stage < 2, np.arange(len(flows)), -1)), 1)
+    previous[0] = -1
+    slices = _bind(flows, part, thread_rows)
+    ends = np.flatnonzero((stage > 0) & (previous >= 0) & (flow[previous] == flow) & (slices >= 0))
+    ends = ends[slices[previous[ends]] >= 0]
+    unused = np.ones(len(flows), bool)
+    unused[ends] = unused[previous[ends]] = False
+    scanned.note(Reason.UNMATCHED_FLOW, flows.take(unused))
+    return Arrows.of(slices[previous[ends]], slices[ends])
+
+
+def _bind(flows: Records, part: Part, thread_rows: int) -> Column:
+    """A flow event belongs to the slice around it, but a plain end to the next one that begins."""
+    events = part.events
+    rows = np.flatnonzero(~events.instant[:thread_rows])
+    thread, start = events.track[rows], events.start[rows]
+    found = intervals.around(thread, start, events.end[rows], flows.thread, flows.time)
+    ahead = np.flatnonzero(flows.in_phases("f") & ~flows.has(Flag.BINDS_ENCLOSING))
+    if len(ahead):
+        found[ahead] = intervals.earliest(thread, start, flows.thread[ahead], flows.time[ahead])
+    return intervals.pick(rows, found)
+
+
+def _from_bind_ids(part: Part) -> Arrows:
+    """Newer Chrome puts `bind_id` with `flow_out` or `flow_in` on the slices themselves."""
+    if part.pool.find("bind_id") < 0:
+        return Arrows.of()
+    every = np.arange(len(part.events))
+    ids = part.arg("bind_id", every)
+    sources, targets = (every[ids.present & (part.arg(key, every).values != 0)] for key in ("flow_out", "flow_in"))
+    start = part.events.start
+    # A slice with both flags passes the flow on, so it must not find itself.
+    passes_on = np.isin(targets, sources)
+    found = intervals.latest(ids.values[sources], start[sources], ids.values[targets], start[targets] - passes_on)
+    return Arrows.of(sources[found[found >= 0]], targets[found >= 0])

@@ -1,0 +1,92 @@
+"""Writes Chrome's JSON trace format, for tools that read nothing else.
+
+Every lane is a thread of its own, because Perfetto drops slices that cross on one. Our header
+goes in a top-level entry that other readers ignore.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from google.protobuf.json_format import MessageToDict
+from isal import isal_zlib
+
+from kprof_trace import _native
+from kprof_trace.formats.lanes import LaneBook
+from kprof_trace.formats.schema import header
+from kprof_trace.formats.written import Written
+from kprof_trace.model.part import LINK_ID_LIMIT, Step
+from kprof_trace.model.timeline import Rank, Timeline
+from kprof_trace.model.tracks import Role, Track
+
+_CHUNK_BYTES = 1 << 20
+
+
+def encode(timeline: Timeline, written: Written) -> Iterator[bytes]:
+    # Most readers hold times as doubles, which are exact to the nanosecond only while they are small.
+    base = max(timeline.start() // 10**9 - 1, 0) * 10**9
+    yield b'{"baseTimeNanoseconds":%d,"displayTimeUnit":"ns","traceEvents":[\n' % base
+    yield b'{"ph":"M","name":"process_sort_index","pid":1,"args":{"sort_index":1}}'
+    threads = _Threads()
+    arrows, ranks = LINK_ID_LIMIT, []
+    for index, rank in enumerate(timeline.ranks):
+        book = LaneBook(partial(threads.open_lane, index, rank))
+        lanes: dict[Track, set[int]] = {}
+        steps: list[Step] = []
+        for part in rank.load():
+            placed = book.place(part)
+            yield threads.take_metadata()
+            listed = [("", 0)] * (threads.count + 1)
+            for track, tids in placed.lanes.items():
+                lanes.setdefault(track, set()).update(tids)
+                for tid in tids:
+                    listed[tid] = (f'"pid":{threads.pid(index, track)},"tid":{tid}', part.pool.intern(track.name))
+            columns = placed.part.to_native()
+            formatter = _native.JsonFormatter(part.pool, columns, placed.order, listed, base, written.slices, arrows)
+            yield from iter(partial(formatter.next, _CHUNK_BYTES), b"")
+            written.count(part)
+            arrows += len(part.arrows)
+            steps += part.steps
+        ranks.append(header.encode_part(index, {track: sorted(tids) for track, tids in lanes.items()}, steps))
+    ours = {"header": MessageToDict(header.encode(timeline)), "ranks": [MessageToDict(rank) for rank in ranks]}
+    yield f'\n],"{header.JSON_KEY}":{json.dumps(ours, sort_keys=True)}}}\n'.encode()
+
+
+def gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = isal_zlib.compressobj(3, wbits=31)
+    yield from map(compressor.compress, chunks)
+    yield compressor.flush()
+
+
+class _Threads:
+    """Gives each device or process a pid, and each lane a tid."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._pids: dict[tuple[int, str, bool], int] = {}
+        self._metadata: list[str] = []
+
+    def pid(self, rank_index: int, track: Track) -> int:
+        return self._pids[rank_index, track.group, track.on_device]
+
+    def open_lane(self, rank_index: int, rank: Rank, track: Track) -> int:
+        key = (rank_index, track.group, track.on_device)
+        if key not in self._pids:
+            self._pids[key] = len(self._pids) + 1
+            group = rank.device(track.group).title if track.on_device else track.group or "Host"
+            self._name("process", self._pids[key], 0, " · ".join(filter(None, [rank.title, group])))
+        self.count += 1
+        if track.role != Role.COUNTER:
+            self._name("thread", self._pids[key], self.count, track.name)
+        return self.count
+
+    def take_metadata(self) -> bytes:
+        events, self._metadata = self._metadata, []
+        return "".join(f",\n{event}" for event in events).encode()
+
+    def _name(self, what: str, pid: int, tid: int, name: str) -> None:
+        for key, value in (("name", name), ("sort_index", tid or pid)):
+            event = {"ph": "M", "name": f"{what}_{key}", "pid": pid, "tid": tid, "args": {key: value}}
+            self._metadata.append(json.dumps(event))

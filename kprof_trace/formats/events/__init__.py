@@ -1,0 +1,1 @@
+"""The event API, through which any runtime can report its work."""

@@ -1,0 +1,125 @@
+"""Reads the event API's events: corrects each device's clock, and lays its work out in rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from kprof_trace.formats.events import checks
+from kprof_trace.model import args
+from kprof_trace.model.builder import PartBuilder, known
+from kprof_trace.model.clocks import fit_line
+from kprof_trace.model.event_types import (
+    ClockSample,
+    CopyEvent,
+    DeviceEvent,
+    Event,
+    GraphEvent,
+    KernelEvent,
+    TimedEvent,
+)
+from kprof_trace.model.kinds import CATEGORY, REPLAY, Kind
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.timeline import ClockFit, Device, Rank, Timeline, single_part
+from kprof_trace.model.tracks import Role, device_track
+from kprof_trace.passes import enrich
+from kprof_trace.text import valid_unicode
+
+
+def read(events: Iterable[Event]) -> Timeline:
+    listed, reader, ledger = list(events), EventReader(), Ledger()
+    # An entry that is also listed by itself ran once.
+    in_graphs = {id(entry) for event in listed if isinstance(event, GraphEvent) for entry in _entries(event)}
+    for event in listed:
+        if not (isinstance(event, TimedEvent) and id(event) in in_graphs):
+            reader.add(event)
+    part = enrich.add_rates(reader.take(ledger, itertools.count(), 0))
+    return single_part(Rank(producer="events", devices=tuple(reader.devices.values())), part, "local", ledger)
+
+
+def _entries(graph: GraphEvent) -> Iterable[object]:
+    return graph.entries if isinstance(graph.entries, list | tuple) else ()
+
+
+class EventReader:
+    """Registrations and clock samples last; timed events are handed over by each `take`."""
+
+    def __init__(self) -> None:
+        self.devices: dict[str, Device] = {}
+        self._registrations: dict[str, DeviceEvent] = {}
+        self._samples: dict[str, list[tuple[int, int]]] = {}
+        self._pending: list[TimedEvent | GraphEvent] = []
+
+    def add(self, event: Event, timed: bool = True) -> None:
+        """With `timed=False` a timed event is checked, but not kept."""
+        event = checks.checked(event)
+        if isinstance(event, DeviceEvent):
+            self._registrations[event.device] = event
+        elif isinstance(event, ClockSample):
+            checks.add_sample(self._samples.setdefault(event.device, []), event)
+        elif timed:
+            self._pending.append(event)
+
+    def take(self, ledger: Ledger, replays: Iterator[int], now: int) -> Part:
+        """Return the pending events in host time. `now` is where a device goes that has none."""
+        pending, self._pending = self._pending, []
+        graphs = [event for event in pending if isinstance(event, GraphEvent)]
+        singles = [event for event in pending if isinstance(event, TimedEvent)]
+        uses = Counter(event.device for event in itertools.chain(singles, *(graph.entries for graph in graphs)))
+        names = sorted({*uses, *self._registrations, *self._samples})
+        new = [name for name in names if name not in self.devices]
+        self.devices |= {name: self._device(name) for name in names}
+
+        builder = PartBuilder()
+        for event in singles:
+            self._draw(builder, event, {})
+        for graph in sorted(graphs, key=lambda graph: min(self._times(entry)[0] for entry in graph.entries)):
+            replay = next(replays)
+            rows = [self._draw(builder, entry, {REPLAY: replay}) for entry in graph.entries]
+            builder.add_graph(str(graph.name), replay, rows, graph.deps)
+        start = builder.first_time(now)
+        for name in new:
+            if name in self._registrations or name in self._samples:
+                builder.add_registration(self.devices[name], start)
+            if name not in self._registrations:
+                ledger.add(Reason.UNREGISTERED_DEVICE, detail=name)
+        return builder.build(ledger)
+
+    def _device(self, name: str) -> Device:
+        event = self._registrations.get(name, DeviceEvent(name))
+        fit = fit_line(list(self._samples[name])) if name in self._samples else ClockFit(event.offset_ns)
+        properties = event.properties or {}
+        model = valid_unicode(str(properties.get("name") or ""))
+        device = Device(name, model, args.to_json(properties) if properties else "", fit=fit)
+        return replace(device, peak_bytes_per_s=event.peak_bytes_per_s, peak_flops=event.peak_flops)
+
+    def _times(self, event: TimedEvent) -> tuple[int, int]:
+        fit = self.devices[event.device].fit or ClockFit()
+        start, end = (time + fit.offset_at(time) for time in (event.start_ns, event.end_ns))
+        if not -checks.TIME_LIMIT < start <= max(start, end) < checks.TIME_LIMIT:
+            checks.fail(event, "start_ns", "is out of range once the device's clock is corrected")
+        return start, max(start, end)
+
+    def _draw(self, builder: PartBuilder, event: TimedEvent, values: dict[str, Any]) -> int:
+        name, (start, end), values = str(event.name), self._times(event), {**(event.args or {}), **values}
+        stream = None if event.stream is None else valid_unicode(str(event.stream))
+        if isinstance(event, CopyEvent):
+            track = device_track(event.device, _row("copy engine", stream) or "copies", Role.COPIES)
+            direction = "" if event.to is None else f"{event.device} → {event.to}"
+            return builder.add_copy(track, name, start, end, event.bytes, direction, values)
+        if isinstance(event, KernelEvent):
+            key = event.key.hex() if isinstance(event.key, bytes) else event.key
+            values |= known(bytes=event.bytes, flops=event.flops, key=key)
+            track = device_track(event.device, _row("stream", stream) or "kernels", Role.STREAM)
+            return builder.add(track, CATEGORY[Kind.KERNEL], name, start, end, values)
+        track = device_track(event.device, f"{_row('stream', stream)} · ranges" if stream else "ranges", Role.RANGES)
+        return builder.add(track, CATEGORY[Kind.DEVICE_RANGE], name, start, end, values)
+
+
+def _row(noun: str, stream: str | None) -> str | None:
+    return f"{noun} {stream}" if stream and stream.isdigit() else stream

@@ -1,0 +1,1 @@
+"""What Kineto, PyTorch's profiler, adds to Chrome's JSON trace format."""

@@ -1,0 +1,96 @@
+"""Writes Perfetto's protobuf format. docs/file-format.md describes the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import deflate
+
+from kprof_trace import _native, progress
+from kprof_trace.formats.lanes import LaneBook
+from kprof_trace.formats.pftrace.track_tree import Seat, TrackTree, encode_root
+from kprof_trace.formats.schema import header
+from kprof_trace.formats.schema import kprof_trace_pb2 as pb
+from kprof_trace.formats.written import Written
+from kprof_trace.model.part import Part
+from kprof_trace.model.timeline import Rank, Timeline
+
+if TYPE_CHECKING:
+    from kprof_trace.parallel import Executor
+
+_CHUNK_BYTES = 400_000  # Perfetto wants a packet under 512 KB
+# libdeflate makes files 12% to 17% smaller than ISA-L's best level does. A small part can afford its level 6.
+_SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 3
+
+
+def encode(timeline: Timeline, written: Written, executor: Executor | None = None) -> Iterator[bytes]:
+    yield encode_opening(timeline)
+    count = len(timeline.ranks)
+    jobs = [(rank, Seat(index, count, timeline.layout)) for index, rank in enumerate(timeline.ranks)]
+    if count == 1:
+        yield from _encode_rank(*jobs[0], written)
+        return
+    from kprof_trace.parallel import map_in_order
+
+    for done, (encoded, counts) in enumerate(map_in_order(_encode_whole_rank, jobs, executor), 1):
+        progress.report("Writing", done, count)
+        written.slices += counts.slices
+        written.samples += counts.samples
+        yield encoded
+
+
+def encode_opening(timeline: Timeline) -> bytes:
+    first = header.encode(timeline)
+    first.schema = pb.DESCRIPTOR.serialized_pb
+    wall_clock = _native.encode_wall_clock() if timeline.clock == "unix" else b""
+    return _framed(pb.Packet(header=first)) + wall_clock + encode_root(timeline)
+
+
+def encode_header(timeline: Timeline) -> bytes:
+    """Encode a later header, which replaces the ones before it."""
+    return _framed(pb.Packet(header=header.encode(timeline)))
+
+
+class RankEncoder:
+    """Encodes the parts of one rank, in order, onto the same rows."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._tree = TrackTree(seat)
+        self._lanes = LaneBook(self._tree.open_lane)
+        self._parts = 0
+
+    def encode(self, rank: Rank, part: Part) -> Iterator[bytes]:
+        self._tree.rank = rank
+        placed = self._lanes.place(part)
+        yield _framed(pb.Packet(part=header.encode_part(self._seat.index, placed.lanes, part.steps)))
+        yield self._tree.take_packets()
+
+        sequence = 1 + self._seat.unique(self._parts)
+        self._parts += 1
+        encoder = _native.PacketEncoder(part.pool, placed.part.to_native(), placed.order, sequence, placed.busiest)
+        checksum, level = 0, _SMALL_LEVEL if len(part.events) <= _SMALL_PART else _LARGE_LEVEL
+        while packets := encoder.next(_CHUNK_BYTES):
+            compressed = bytes(deflate.zlib_compress(packets, level))
+            checksum = deflate.crc32(compressed, checksum)
+            if self._seat.count == 1:
+                progress.report("Writing", encoder.events_done(), len(part.events))
+            yield _framed(pb.Packet(compressed_packets=compressed))
+        yield _framed(pb.Packet(part_end=pb.PartEnd(checksum=checksum)))
+
+
+def _encode_rank(rank: Rank, seat: Seat, written: Written) -> Iterator[bytes]:
+    encoder = RankEncoder(seat)
+    for part in rank.load():
+        written.count(part)
+        yield from encoder.encode(rank, part)
+
+
+def _encode_whole_rank(rank: Rank, seat: Seat) -> tuple[bytes, Written]:
+    written = Written()
+    return b"".join(_encode_rank(rank, seat, written)), written
+
+
+def _framed(packet: pb.Packet) -> bytes:
+    return pb.File(packet=[packet]).SerializeToString()

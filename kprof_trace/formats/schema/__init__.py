@@ -1,0 +1,1 @@
+"""What our own files hold beside their events, in either format."""

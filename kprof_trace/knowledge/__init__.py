@@ -1,0 +1,1 @@
+"""Facts about operators, runtimes and collectives, which hold whichever profiler saw them."""

@@ -1,0 +1,1 @@
+"""Steps from one timeline to another. None of them knows a format."""

@@ -1,0 +1,1 @@
+"""Finds the line from each rank's clock to the lowest rank's."""

@@ -1,0 +1,101 @@
+"""Decides how far to move each rank to reach the lowest rank's clock."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kprof_trace.model.communication import Collectives
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.timeline import Alignment, ClockFit, Rank
+from kprof_trace.passes.align import collective_fit
+
+_MAX_PARTNERS = 4
+
+
+@dataclass
+class Member:
+    """What alignment needs to know of one rank."""
+
+    rank: Rank
+    file: str
+    clock: str  # ranks with the same name here can be compared as they are
+    start: int
+    collectives: Collectives
+    manual_ns: int | None = None
+    alignment: Alignment | None = None
+
+    @property
+    def title(self) -> str:
+        return f"rank {self.rank.number}"
+
+
+def align(members: Sequence[Member], automatic: bool, ledger: Ledger) -> None:
+    """Give each member its alignment. They are in order of rank."""
+    reference = members[0]
+    reference.alignment = Alignment("reference", ClockFit(error_ns=0))
+    for member in members:
+        if member.manual_ns is not None and (member is not reference or member.manual_ns):
+            member.alignment = Alignment("manual", ClockFit(member.manual_ns))
+    excuses = _spread(members) if automatic else {}
+    for index, member in enumerate(members):
+        if member.alignment is None:
+            together = automatic and member.clock != reference.clock
+            start = reference.start + reference.alignment.fit.offset_ns
+            member.alignment = Alignment("none", ClockFit(start - member.start if together else 0))
+            if together:
+                ledger.add(Reason.UNRELATED_CLOCKS, detail=member.title)
+            elif automatic:
+                ledger.add(Reason.RANK_NOT_ALIGNED, detail=f"{member.title}: {excuses[index]}")
+        # State the shift where the rank starts.
+        fit = member.alignment.fit
+        moved = replace(fit, offset_ns=fit.offset_at(member.start), origin_ns=member.start, reference="")
+        member.alignment = replace(member.alignment, fit=moved)
+
+
+def _spread(members: Sequence[Member]) -> dict[int, str]:
+    """Align ranks to those already aligned, since some share a group only with their neighbours."""
+    excuses: dict[int, str] = {}
+    tried: set[tuple[int, int]] = set()
+    groups = [set(np.unique(member.collectives.group[member.collectives.evidence]).tolist()) for member in members]
+    aligned = [0]
+    while True:
+        before = len(aligned)
+        for index, member in enumerate(members):
+            if member.alignment is not None:
+                continue
+            measured = (_measured(member, members[other]) for other in aligned)
+            member.alignment = next(filter(None, measured), None)
+            partners = [other for other in aligned if groups[index] & groups[other]][:_MAX_PARTNERS] or [0]
+            for other in partners:
+                if member.alignment is None and (index, other) not in tried:
+                    tried.add((index, other))
+                    try:
+                        fit = collective_fit.fit(member.collectives, members[other].collectives)
+                        member.alignment = _through(members[other], "collectives", fit)
+                    except collective_fit.NoFitError as excuse:
+                        excuses.setdefault(index, str(excuse))
+            if member.alignment is not None:
+                aligned.append(index)
+        if len(aligned) == before:
+            return excuses
+
+
+def _measured(member: Member, partner: Member) -> Alignment | None:
+    ours, theirs = member.rank.measured, partner.rank.measured
+    if ours is None or theirs is None or ours.reference != theirs.reference:
+        return None
+    # Ranks that come from one merged file keep the method that put them together.
+    method = member.rank.alignment.method if member.rank.alignment else "measured"
+    with contextlib.suppress(ZeroDivisionError):
+        return _through(partner, method.replace("reference", "measured"), ours.then(theirs.inverse()))
+    return None
+
+
+def _through(partner: Member, method: str, fit: ClockFit) -> Alignment:
+    assert partner.alignment is not None
+    return Alignment(method, fit.then(partner.alignment.fit))

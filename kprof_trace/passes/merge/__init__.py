@@ -1,0 +1,1 @@
+"""Joins the timelines of many ranks into one."""

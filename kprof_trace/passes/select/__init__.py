@@ -1,0 +1,1 @@
+"""Cuts a timeline down, and makes it lighter."""

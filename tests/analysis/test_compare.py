@@ -1,0 +1,171 @@
+"""`kprof compare`."""
+
+import gzip
+import json
+import random
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kprof_trace as kp
+from tests.support import ROOT, Seen, kernel, kprof, launch, need, public, run, span, step, write
+
+
+def run_file(path, kernels, steps=6, jitter=0.0, scale=1.0, seed=0, marked=True, **members):
+    """`kernels` maps a name to its calls in a step and the µs of each."""
+    generator, events, time = random.Random(seed), [], 1
+    for number in range(steps):
+        start = time
+        for name, (calls, length) in kernels.items():
+            for _ in range(calls):
+                duration = round(length * scale * (1 + generator.gauss(0, jitter)), 3)
+                events += [
+                    span("aten::mm", time, 0.9),
+                    launch(time + 0.1, len(events), 0.5),
+                    kernel(name, time + 1, duration, len(events)),
+                ]
+                time = round(time + 1 + duration, 3)
+        events += [step(number, start, round(time - start, 3))] * marked + [
+            span("forward", start, 50, "user_annotation")
+        ]
+    return write(path, events, **members)
+
+
+def verdicts(report, table="kernels"):
+    return [(row["name"], row["verdict"]) for row in report.to_dict()[table]]
+
+
+def test_rows_are_ranked_and_calls_are_told_from_time_per_call(tmp_path):
+    before = run_file(
+        tmp_path / "a.json", {"longer": (2, 100), "more": (2, 100), "steady": (1, 100), "gone": (1, 30)}, 4
+    )
+    after = run_file(tmp_path / "b.json", {"longer": (2, 250), "more": (4, 100), "steady": (1, 100), "new": (1, 50)}, 9)
+    report = kp.compare(before, after)
+    assert verdicts(report) == [
+        ("longer", "slower"),
+        ("more", "slower"),
+        ("new", "added"),
+        ("gone", "removed"),
+        ("steady", "same"),
+    ]
+    longer, more = report.to_dict()["kernels"][:2]
+    assert (report.to_dict()["per"], longer["before_ns"], longer["after_ns"]) == ("step", 200_000, 500_000)
+    assert [(row["change_from_calls_ns"], row["change_per_call_ns"]) for row in (longer, more)] == [
+        (0, 300_000),
+        (200_000, 0),
+    ]
+    assert (verdicts(report, "operators"), verdicts(report, "annotations")[-1]) == (
+        [("aten::mm", "slower")],
+        ("forward", "same"),
+    )
+    assert max(map(len, str(report).splitlines())) <= 100
+
+
+def test_a_change_is_weighed_against_its_own_rows_spread(tmp_path):
+    def report(jitter):
+        files = (run_file(tmp_path / f"{s}.json", {"k": (1, 100)}, 6, jitter, 1 + 0.08 * s, seed=s) for s in (0, 1))
+        return kp.compare(*files, fail_above=5)
+
+    assert [(verdicts(r), r.to_dict()["gate"]["passed"]) for r in map(report, (0.01, 0.25))] == [
+        ([("k", "slower")], False),
+        ([("k", "same")], True),
+    ]
+
+
+def test_repeated_runs_give_run_to_run_noise(tmp_path):
+    for side, scales in {"before": (1.0, 1.2, 0.9), "after": (1.2, 1.0, 1.15), "slow": (1.9, 2.0, 2.1)}.items():
+        (tmp_path / side).mkdir()
+        for index, scale in enumerate(scales):
+            for rank in (0, 1):
+                run_file(
+                    tmp_path / side / f"{index}.{rank}.json",
+                    {"k": (3, 100)},
+                    scale=scale,
+                    distributedInfo={"rank": rank},
+                )
+    kprof("compare", tmp_path / "before" / "0.0.json", tmp_path / "after" / "0.0.json", "--fail-above", 5, status=1)
+    found = json.loads(kprof("compare", tmp_path / "before", tmp_path / "after", "--fail-above", 5, "--json").stdout)
+    assert (found["runs"], found["gate"]["noise_from"], found["gate"]["passed"]) == ([3, 3], "runs", True)
+    assert 5 < found["gate"]["change_percent"] < found["gate"]["noise_percent"]
+    assert "FAILED" in kprof("compare", tmp_path / "before", tmp_path / "slow", "--fail-above", 5, status=1).stdout
+
+
+def test_without_steps_totals_are_judged_by_the_threshold_alone(tmp_path):
+    before = run_file(tmp_path / "a.json", {"a": (1, 100), "b": (1, 100)}, 1)
+    after = run_file(tmp_path / "b.json", {"a": (1, 120), "b": (1, 100)}, 1, marked=False)
+    found = kp.compare(before, after, fail_above=15).to_dict()
+    assert (found["per"], *map(found["gate"].get, ("metric", "change_percent", "noise_percent", "passed"))) == (
+        "total",
+        "device",
+        10,
+        None,
+        True,
+    )
+    assert {note["reason"] for note in found["notes"]} == {"noise_unknown", "steps_on_one_side"}
+    kprof("compare", before, after, "--fail-above", 15, "--filter", "^a$", status=1)
+    assert "needs steps in both" in kprof("compare", before, after, "--metric", "step", status=2).stderr
+    assert "matches no kernel" in kprof("compare", before, after, "--filter", "typo", status=2).stderr
+    empty = write(tmp_path / "c.json", [span("idle", 1, 1, "user_annotation")])
+    assert "after side has no kernels" in kprof("compare", before, empty, "--fail-above", 5, status=2).stderr
+
+
+@given(st.integers(0, 999), st.integers(1, 5), st.booleans())
+def test_a_trace_against_itself_is_the_same_and_passes(tmp_path, seed, steps, marked):
+    path = run_file(tmp_path / "a.json", {"a": (3, 100), "b": (1, 9)}, steps, 0.2, seed=seed, marked=marked)
+    report = kp.compare(path, kp.load(path), fail_above=0)
+    assert ({verdict for _, verdict in verdicts(report)}, report.to_dict()["gate"]["passed"]) == ({"same"}, True)
+
+
+def test_two_ranks_and_two_devices_of_one_trace(tmp_path):
+    files = [run_file(tmp_path / f"rank{rank}.json", {"k": (1, 100 + 50 * rank)}) for rank in (0, 1)]
+    merged = kp.merge(files).save(tmp_path / "all.pftrace")
+    pair = write(tmp_path / "pair.json", [step(0, 1, 999), kernel("k", 1, 100), kernel("k", 1, 150, device=1)])
+    for arguments in ([merged, "--ranks", "0,1"], [pair, "--devices", "0,1"]):
+        found = json.loads(kprof("compare", *arguments, "--json", "--fail-above", 10, status=1).stdout)
+        assert [(row["before_ns"], row["after_ns"]) for row in found["kernels"]] == [(100_000, 150_000)]
+
+
+def test_both_runs_start_together_on_one_timeline(tmp_path):
+    before = run_file(tmp_path / "a.json", {"k": (1, 100)}, baseTimeNanoseconds=1_700_000_000 * 10**9)
+    kprof("compare", before, run_file(tmp_path / "b.json", {"k": (1, 200)}), "-o", tmp_path / "both.pftrace")
+    seen = Seen(tmp_path / "both.pftrace")
+    assert sorted((s.row[1], s.ts) for s in seen.named("ProfilerStep#0") if s.category == "user_annotation") == [
+        ("after", 0),
+        ("before", 0),
+    ]
+    assert len(seen.arrows) == 12 and all(a.row[1] == b.row[1] for a, b in seen.arrows)
+
+
+@pytest.mark.parametrize("name", ["tracelens/qwen_h100", "hta/nccl_args"])
+def test_a_slowdown_planted_in_a_real_trace_ranks_first_and_fails_the_gate(tmp_path, name):
+    original = public(f"real/{name}.json.gz")
+    target = [row for row in kp.summarize(original).to_dict()["kernels"] if row["kind"] == "compute"][1]["name"]
+    document = json.loads(gzip.decompress(original.read_bytes()))
+    for event in document["traceEvents"]:
+        if event.get("name") == target:
+            event["dur"] *= 2
+    planted = write(tmp_path / "planted.json", json.dumps(document))
+    found = json.loads(
+        kprof("compare", original, planted, "--fail-above", 3, "--metric", "device", "--json", status=1).stdout
+    )
+    assert (found["kernels"][0]["name"], found["kernels"][0]["verdict"]) == (target, "slower")
+    assert {row["verdict"] for row in found["kernels"][1:]} == {"same"}
+    kprof("compare", original, original, "--fail-above", 0)
+
+
+def test_two_vendors_line_up_by_operator():
+    found = kp.compare(*(public(f"real/tracelens/qwen_{gpu}.json.gz") for gpu in ("h100", "mi300"))).to_dict()
+    shared = {row["name"]: row for row in found["operators"] if row["verdict"] not in ("added", "removed")}
+    assert {"aten::mm", "aten::addmm", "aten::mul", "aten::scaled_dot_product_attention"} <= shared.keys()
+    assert sum(row["before_ns"] for row in shared.values()) > 0.95 * sum(row["before_ns"] for row in found["kernels"])
+
+
+def test_the_torch_against_tinygrad_example(tmp_path):
+    need("clang")
+    text = run(sys.executable, ROOT / "examples" / "torch_vs_tinygrad.py", cwd=tmp_path).stdout
+    assert re.search(r"aten::mm .* removed", text) and re.search(r"r_\S+ .* added", text)
+    assert re.search(r"\n  layer .* (slower|faster|same)\n", text)
+    assert len({s.row[1] for s in Seen(tmp_path / "both.pftrace").named("layer")}) == 2

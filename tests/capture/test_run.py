@@ -1,0 +1,179 @@
+"""`kprof run`."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import pytest
+
+import kprof_trace as kp
+from tests.support import Seen, kprof, reasons, rows, run, script
+
+TRAINING = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizers = [torch.optim.SGD([parameter], lr=0.1) for parameter in model.parameters()]
+def update():
+    model(torch.ones(2, 4)).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+"""
+
+
+def steps(path):
+    return list(kp.load(path).table("steps")["step"])
+
+
+@pytest.mark.parametrize("how", [["pkg/job.py"], ["-m", "pkg.job"]])
+@pytest.mark.parametrize(
+    "ending", ["sys.exit(7)", "raise KeyError('own')", "sys.exit('message')", "raise KeyboardInterrupt"]
+)
+def test_a_program_sees_and_gives_what_it_does_under_python(tmp_path, how, ending):
+    (tmp_path / "pkg").mkdir()
+    source = f"""
+        import os, pickle, signal, sys
+        class Own: pass
+        print(sys.argv, __name__, __file__, __package__, sys.path[:2], sys.stdin.read(), sorted(globals()))
+        print(pickle.loads(pickle.dumps(Own)), signal.getsignal(signal.SIGTERM), sorted(os.environ.items()))
+        print([name for name in ("torch", "tinygrad", "cuda") if name in sys.modules])
+        {ending}
+    """
+    script(tmp_path, source, "pkg/job.py")
+    plain, recorded = (
+        subprocess.run(
+            [sys.executable, *before, *how, "-o", "--help", "--", "a b"],
+            cwd=tmp_path,
+            input="in",
+            capture_output=True,
+            text=True,
+        )
+        for before in ([], ["-m", "kprof_trace", "run", "-o", "out.pftrace"])
+    )
+    assert (recorded.returncode, recorded.stdout) == (plain.returncode, plain.stdout)
+    assert recorded.stderr.rpartition("kprof_trace: wrote out.pftrace")[0] == plain.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.py"], "missing.py: cannot be run"),
+        (["--steps", "5:2", "job.py"], "not one run of steps"),
+        (["-o", "no/a.pftrace", "job.py"], "cannot be written"),
+    ],
+)
+def test_bad_usage_fails_before_the_program_starts(tmp_path, arguments, message):
+    script(tmp_path, "print('ran')")
+    done = kprof("run", *arguments, cwd=tmp_path, status=2)
+    assert message in done.stderr and not done.stdout
+
+
+def test_steps_come_from_the_first_optimizer(tmp_path):
+    script(tmp_path, TRAINING + "for _ in range(6): update()")
+    done = kprof("run", "--steps", "2:5", "--flush-every", 1, "--summary", "job.py", cwd=tmp_path)
+    trace = kp.load(tmp_path / "job.pftrace")
+    assert (steps(tmp_path / "job.pftrace"), trace.notes) == ([2, 3, 4], [])
+    assert [row["step"] for row in rows(trace.table("kernels")) if row["name"] == "aten::addmm"] == [2, 3, 4]
+    assert "aten::addmm" in done.stdout
+
+
+def test_a_programs_own_steps_win(tmp_path):
+    script(tmp_path, TRAINING + "import kprof_trace as kp\nfor _ in range(2): update(), update(), kp.step()")
+    kprof("run", "job.py", cwd=tmp_path)
+    found = rows(kp.load(tmp_path / "job.pftrace").table("kernels"))
+    assert [row["step"] for row in found if row["name"] == "aten::addmm"] == [0, 0, 1, 1]
+
+
+def test_a_program_that_records_itself_is_not_broken(tmp_path):
+    script(tmp_path, "import kprof_trace as kp\nkp.mark('before')\nwith kp.record('own.pftrace'): kp.mark('inside')")
+    kprof("run", "job.py", cwd=tmp_path)
+    assert Seen(tmp_path / "job.pftrace").one("before") and Seen(tmp_path / "own.pftrace").one("inside")
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("Server.handle", 3), ("serve", 2), ("batch", 4), ("decorated", 1), ("typo", 0)]
+)
+def test_steps_come_from_a_named_function_or_range(tmp_path, name, count):
+    source = """
+        import asyncio, kprof_trace as kp
+        class Server:
+            def handle(self, depth): return depth and self.handle(depth - 1)
+        async def serve():
+            for _ in range(3): await asyncio.sleep(0)
+        @kp.annotate("decorated")
+        def decorated(): pass
+        decorated()
+        for _ in range(3): Server().handle(2)
+        for _ in range(2): asyncio.run(serve())
+        for _ in range(4):
+            with kp.annotate("batch"): pass
+    """
+    kprof("run", "--step-on", name, script(tmp_path, source), cwd=tmp_path)
+    assert steps(tmp_path / "job.pftrace") == list(range(count))
+    assert ("step_name_unseen" in reasons(kp.load(tmp_path / "job.pftrace"))) == (not count)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_children_are_recorded_and_merged(tmp_path, method):
+    source = f"""
+        import multiprocessing, time, torch
+        def work(count, done):
+            for _ in range(count): torch.ones(2).sin()
+            done.set()
+            time.sleep(60 * (count == 3))
+        if __name__ == "__main__":
+            torch.ones(2).cos()
+            context = multiprocessing.get_context("{method}")
+            for count in (2, 3):  # the second is a daemon, and is terminated at exit
+                done = context.Event()
+                context.Process(target=work, args=(count, done), daemon=count == 3).start()
+                done.wait()
+    """
+    kprof("run", "--children", script(tmp_path, source), cwd=tmp_path)
+    seen = Seen(tmp_path / "job.pftrace")
+    assert sorted(Counter(s.row[1] for s in seen.named("aten::sin")).values()) == [2, 3]
+    assert seen.one("aten::cos").row[1].startswith("parent")
+    assert sorted(os.listdir(tmp_path)) == ["job.pftrace", "job.py"]
+
+
+def test_a_window_of_a_server_that_never_exits(tmp_path):
+    source = """
+        import os, sys, time, torch
+        def handle(): torch.ones(2).sin(), time.sleep(0.01)
+        print(time.time_ns(), flush=True)
+        while not os.path.exists("job.pftrace"): handle()
+        for _ in range(5): handle()
+        print("still serving", flush=True)
+        time.sleep(600)
+    """
+    # The window opens once torch has had ample time to load.
+    command = [sys.executable, "-m", "kprof_trace", "run", "--delay", "15", "--duration", "0.5", "--step-on", "handle"]
+    started = time.time_ns()
+    with subprocess.Popen([*command, script(tmp_path, source)], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            job.stdout.readline()
+            assert job.stdout.readline() == "still serving\n"
+        finally:
+            job.terminate()
+    found = Seen(tmp_path / "job.pftrace").named("aten::sin")
+    assert job.returncode == -signal.SIGTERM and found[0].ts >= started + 15 * 10**9
+    assert 0 < len(steps(tmp_path / "job.pftrace")) <= len(found)
+
+
+def test_under_torchrun_all_ranks_are_merged(tmp_path):
+    source = "import torch.distributed as dist\ndist.init_process_group('gloo')\n" + TRAINING
+    source += "for _ in range(2): update(), dist.barrier()\ndist.destroy_process_group()"
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    run(*launcher, "-m", "kprof_trace", "run", "--all-ranks", script(tmp_path, source), cwd=tmp_path)
+    trace = kp.load(tmp_path / "job.pftrace")
+    assert list(trace.table("ranks")["method"]) == ["reference", "measured"]
+    assert [(row["rank"], row["step"]) for row in rows(trace.table("steps"))] == [(0, 0), (0, 1), (1, 0), (1, 1)]
