@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from kprof_trace.errors import TraceError
+
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -64,6 +66,13 @@ def short_kernel_name(name: str) -> str:
     functor = re.search(r"\b(\w*Functor_\w+|\w+(?:_kernel_cuda|_kernel_impl|Ops)|cutlass_\w+)\b", name[len(head) :])
     functor = functor or re.search(r"\b((?![AB]?Unary|Binary)\w+Functor)\b", name[len(head) :])
     return f"{short}<{functor[1]}>" if functor and short and functor[1] != short else short or name
+
+
+def compile_filter(pattern: str | None) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern or "")
+    except re.error as error:
+        raise TraceError(f"the filter {pattern!r} is no regular expression: {error}") from None
 
 
 def _digits(value: float) -> str:

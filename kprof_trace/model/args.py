@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kprof_trace._native import Pool
-from kprof_trace.model.columns import Column
+from kprof_trace.model.columns import Amounts, Column, Ids, Mask, Rows
 
 # The type codes of `_native/core/pool.h`.
 ABSENT, BOOL, INT, UINT, FLOAT, TEXT, JSON = range(7)
@@ -27,7 +27,7 @@ class Arg(NamedTuple):
     values: Column
 
     @classmethod
-    def of(cls, values: Column, present: Column | bool = True, type_code: int | None = None) -> Arg:
+    def of(cls, values: Column, present: Mask | bool = True, type_code: int | None = None) -> Arg:
         if values.dtype.kind == "f":
             type_code, values = FLOAT, values.astype(np.float64).view(np.int64)
         code = type_code or (BOOL if values.dtype == bool else INT)
@@ -35,18 +35,18 @@ class Arg(NamedTuple):
         return cls(types, values.astype(np.int64, copy=False))
 
     @classmethod
-    def text(cls, pool: Pool, text: str, present: Column) -> Arg:
-        return cls.of(np.full(len(present), pool.intern(text)), present, TEXT)
+    def repeated_text(cls, pool: Pool, text: str, count: int) -> Arg:
+        return cls.of(np.full(count, pool.intern(text)), True, TEXT)
 
     @property
-    def present(self) -> Column:
+    def present(self) -> Mask:
         return np.not_equal(self.types, ABSENT)
 
-    def take(self, rows: Column) -> Arg:
+    def take(self, rows: Rows) -> Arg:
         return Arg(self.types[rows], self.values[rows])
 
-    def integers(self, default: int = -1) -> Column:
-        """A tool that rewrote the file may have turned 512 into 512.0."""
+    def integers(self, default: int = -1) -> Amounts:
+        """Return whole numbers. Floats count too, since a tool that rewrote the file may have made 512 into 512.0."""
         integers = np.where(self.types == INT, self.values, default)
         rows = np.flatnonzero(self.types == FLOAT)
         floats = self.values[rows].view(np.float64)
@@ -54,7 +54,7 @@ class Arg(NamedTuple):
         integers[rows[whole]] = floats[whole]
         return integers
 
-    def text_ids(self) -> Column:
+    def text_ids(self) -> Ids:
         """Return the id of each text or JSON value, and that of the empty text elsewhere."""
         return np.where(self.types >= TEXT, self.values, 0)
 
@@ -73,7 +73,7 @@ def read(pool: Pool, handles: Column, key: str) -> Arg:
 
 def with_args(pool: Pool, handles: Column, added: Mapping[str, Arg]) -> Column:
     """Return handles of the same lists with more arguments. Equal keys are replaced."""
-    return pool.set_columns(handles, [(pool.intern(key), arg.types, arg.values) for key, arg in added.items()])
+    return pool.set_columns(handles, [(pool.intern(str(key)), arg.types, arg.values) for key, arg in added.items()])
 
 
 def pack(pool: Pool, args: Mapping[Any, Any]) -> int:

@@ -7,34 +7,42 @@ Slices of no length at one instant are written in row order, which must then fol
 from __future__ import annotations
 
 import graphlib
+from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.model.columns import Column
+from kprof_trace.model.columns import Rows
 from kprof_trace.model.notes import Ledger
-from kprof_trace.model.part import Arrows, Part
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Arrows
 
 
 def with_arrows(part: Part, added: Arrows, ledger: Ledger) -> Part:
     """Return the part with the arrows that can be drawn, and count the rest. Rows may move."""
-    start, end = part.events.start, part.events.end
-    possible = (added.source != added.target) & (start[added.target] >= start[added.source])
-    arrows = Arrows.concat([part.arrows, added.take(possible)])
-    lost = len(part.arrows) + len(added)
-    tied = np.flatnonzero(end[arrows.source] == end[arrows.target])
-    tied = tied[(start[arrows.source[tied]] == end[arrows.target[tied]])]
-    tied = tied[(start[arrows.target[tied]] == end[arrows.target[tied]])]
-    part = part.with_same_kinds(arrows=arrows)
-    if (arrows.source[tied] > arrows.target[tied]).any():
-        part = part.take(_rows_following(arrows.take(tied), len(start)))
-        circular = tied[part.arrows.source[tied] > part.arrows.target[tied]]
-        part = part.with_same_kinds(arrows=part.arrows.without(circular))
-    ledger.add(Reason.ARROW_BACKWARDS, lost - len(part.arrows))
+    start, wanted = part.events.start, len(part.arrows) + len(added)
+    goes_forwards = (added.source != added.target) & (start[added.target] >= start[added.source])
+    part = replace(part, arrows=Arrows.concat([part.arrows, added.take(goes_forwards)]))
+    tied = _within_one_instant(part)
+    if len(_against_row_order(part, tied)):
+        part = part.take(_rows_following(part.arrows.take(tied), len(start)))
+        part = replace(part, arrows=part.arrows.without(_against_row_order(part, tied)))  # these form a cycle
+    ledger.add(Reason.ARROW_BACKWARDS, wanted - len(part.arrows))
     return part
 
 
-def _rows_following(arrows: Arrows, count: int) -> Column:
+def _within_one_instant(part: Part) -> Rows:
+    """Return the arrows between two slices of no length at the same time."""
+    start, end, arrows = part.events.start, part.events.end, part.arrows
+    moment = start[arrows.source]
+    return np.flatnonzero((end[arrows.target] == moment) & (end[arrows.source] == moment))
+
+
+def _against_row_order(part: Part, arrows: Rows) -> Rows:
+    return arrows[part.arrows.source[arrows] > part.arrows.target[arrows]]
+
+
+def _rows_following(arrows: Arrows, count: int) -> Rows:
     """Return an order of all rows in which sources come before targets, as far as cycles allow."""
     sources: dict[int, set[int]] = {}
     for source, target in zip(arrows.source.tolist(), arrows.target.tolist(), strict=True):

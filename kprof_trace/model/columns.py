@@ -2,37 +2,60 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Column = NDArray[Any]
+Rows = NDArray[np.integer[Any]]  # indices into a table. Where a search can fail, -1 means "none"
+Ids = NDArray[np.integer[Any]]  # numbers that stand for something else, such as a text or a track
+Mask = NDArray[np.bool_]
+Times = NDArray[np.int64]  # nanoseconds
+Amounts = NDArray[np.int64]  # bytes, FLOPs or other counts, with -1 for unknown
+
 FOREVER = np.iinfo(np.int64).max
+NO_ROWS: Rows = np.zeros(0, np.int64)
+_HASH_MULTIPLIER = 0x2545F4914F6CDD1D  # odd, so that multiplying by it loses no bits
 
 
+class Holds(Enum):
+    """What a column's numbers are, which decides what happens to them when events are cut, joined or saved."""
+
+    VALUES = auto()
+    EVENTS = auto()  # rows of the part's events
+    TEXTS = auto()  # ids in the part's pool
+    LABELS = auto()  # numbers that matter only in being equal or not, with -1 for none
+
+
+def column(dtype: type, default: float = 0, holds: Holds = Holds.VALUES) -> Any:
+    """Declare a column of a table that is built with `Table.of`."""
+    return dataclasses.field(metadata={"dtype": dtype, "default": default, "holds": holds})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Table:
     """Base of dataclasses whose fields are columns of one length."""
 
-    def columns(self) -> dict[str, Column]:
-        return dict(vars(self))
+    @classmethod
+    def of(cls, *positional: Any, **named: Any) -> Self:
+        """Build a table as long as its first column. A single value is repeated, and so is a column's default."""
+        fields = dataclasses.fields(cls)
+        given = dict(zip((field.name for field in fields), positional, strict=False)) | named
+        count = len(given.get(fields[0].name, ()))
+        columns = []
+        for field in fields:
+            cells = np.asarray(given.get(field.name, field.metadata["default"]), field.metadata["dtype"])
+            columns.append(np.ascontiguousarray(cells) if cells.ndim else np.full(count, cells))
+        return cls(*columns)
 
-    def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
-
-    def take(self, rows: Column) -> Self:
-        """Return the rows that a mask or an index array picks."""
-        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return type(self)(**{name: column.take(rows) for name, column in vars(self).items()})
-
-    def without(self, rows: Column) -> Self:
-        """Drop a few rows. When they are the last ones, as Kineto's own are, nothing is copied."""
-        count = len(self) - len(rows)
-        if rows.min(initial=count) >= count:
-            return type(self)(**{name: column[:count] for name, column in vars(self).items()})
-        return self.take(np.delete(np.arange(len(self)), rows))
+    @classmethod
+    def holding(cls, holds: Holds) -> list[str]:
+        """Return the names of the columns that hold this."""
+        return [field.name for field in dataclasses.fields(cls) if field.metadata["holds"] is holds]
 
     @classmethod
     def concat(cls, tables: Sequence[Self]) -> Self:
@@ -41,46 +64,110 @@ class Table:
             return filled[0]
         return cls(**{name: np.concatenate([vars(table)[name] for table in filled]) for name in vars(filled[0])})
 
+    def columns(self) -> dict[str, Column]:
+        return dict(vars(self))
 
-def distinct(ids: Column) -> list[int]:
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def take(self, rows: Rows | Mask) -> Self:
+        chosen: Column = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return type(self)(**{name: cells.take(chosen) for name, cells in vars(self).items()})
+
+    def without(self, rows: Rows) -> Self:
+        """Drop a few rows. When they are the last ones, nothing is copied."""
+        count = len(self) - len(rows)
+        if rows.min(initial=count) >= count:
+            return type(self)(**{name: cells[:count] for name, cells in vars(self).items()})
+        return self.take(np.delete(np.arange(len(self)), rows))
+
+
+def marked(rows: Rows, count: int) -> Mask:
+    """Return a mask of this length that is true at these rows."""
+    mask = np.zeros(count, bool)
+    mask[rows] = True
+    return mask
+
+
+def spread(rows: Rows, values: Column, count: int) -> Column:
+    """Return a column of this length that has the values at these rows, and -1 elsewhere."""
+    cells = np.full(count, -1, values.dtype)
+    cells[rows] = values
+    return cells
+
+
+def pick(values: Column, found: Rows) -> Column:
+    """Index signed `values` with the result of a search. Where that found nothing, the result is -1."""
+    return np.append(values, np.array(-1, values.dtype))[found]
+
+
+def distinct(ids: Ids) -> list[int]:
     """Return the values of a column of small natural numbers, sorted, without sorting it."""
-    seen = np.zeros(int(ids.max(initial=0)) + 1, bool)
-    seen[ids] = True
-    return list(np.flatnonzero(seen).tolist())
+    return list(np.flatnonzero(marked(ids, int(ids.max(initial=0)) + 1)).tolist())
 
 
-def run_starts(*sorted_columns: Column) -> Column:
+def run_starts(*sorted_columns: Column) -> Mask:
     """Mark each row that differs from the one before it in any column."""
     starts = np.zeros(len(sorted_columns[0]), bool)
     starts[:1] = True
-    for column in sorted_columns:
-        starts[1:] |= column[1:] != column[:-1]
+    for cells in sorted_columns:
+        starts[1:] |= cells[1:] != cells[:-1]
     return starts
 
 
-def group_ids(*columns: Column) -> tuple[Column, Column]:
+def run_ends(*sorted_columns: Column) -> Mask:
+    """Mark each row that differs from the one after it in any column."""
+    return np.roll(run_starts(*sorted_columns), -1)
+
+
+def group_ids(*columns: Column) -> tuple[Ids, Rows]:
     """Number the distinct rows of some columns. Returns each row's number, and each number's first row."""
     order = np.lexsort(columns[::-1])
-    starts = run_starts(*(column[order] for column in columns))
+    starts = run_starts(*(cells[order] for cells in columns))
     ids = np.empty(len(order), np.int64)
     ids[order] = np.cumsum(starts) - 1
     return ids, order[starts]
 
 
-def combine(*columns: Column | int) -> Column:
-    """Hash columns of integers into one."""
-    return np.asarray(functools.reduce(lambda left, right: np.asarray(left) * 0x2545F4914F6CDD1D + right, columns))
+def number_by_first_use(values: Column) -> tuple[Ids, Column]:
+    """Number distinct values in the order in which they appear. Returns each row's number, and each number's value."""
+    ids, firsts = group_ids(values)
+    by_first_use = np.argsort(firsts)
+    return np.argsort(by_first_use)[ids], values[firsts[by_first_use]]
 
 
-def groups(keys: Column) -> Iterator[tuple[int, Column]]:
+def count_earlier_equals(*columns: Column) -> Amounts:
+    """Return, for each row, how many rows before it are equal to it."""
+    ids = group_ids(*columns)[0]
+    order = np.argsort(ids, kind="stable")
+    places = np.arange(len(ids))
+    group_start = np.maximum.accumulate(np.where(run_starts(ids[order]), places, 0))
+    return spread(order, places - group_start, len(ids))
+
+
+def hash_together(first: Column, *others: Column) -> Ids:
+    """Hash columns of integers into one. The product is meant to overflow."""
+    hashed = first.astype(np.int64)
+    for cells in others:
+        hashed = hashed * _HASH_MULTIPLIER + cells
+    return hashed
+
+
+def groups(keys: Column) -> Iterator[tuple[int, Rows]]:
     """Yield each distinct key, in order, with its rows."""
     order = np.argsort(keys, kind="stable")
     firsts = np.flatnonzero(run_starts(keys[order]))
     yield from zip(keys[order[firsts]].tolist(), np.split(order, firsts[1:]), strict=False)
 
 
-def reduce_by(operation: np.ufunc, ids: Column, values: Column, count: int, initial: float = 0) -> Column:
+def reduce_by(operation: np.ufunc, ids: Ids, values: Column, count: int, initial: float = 0) -> Column:
     """Fold values by group. Unlike np.bincount, this keeps integers exact."""
     result = np.full(count, initial, values.dtype)
     operation.at(result, ids, values)
     return result
+
+
+def exact_sum(amounts: Amounts) -> int:
+    """Sum the upper and lower bits apart, so that nothing overflows: a long run's FLOPs pass 2^63."""
+    upper, lower = amounts >> 31, amounts & (2**31 - 1)
+    return (int(upper.sum()) << 31) + int(lower.sum())

@@ -1,66 +1,74 @@
-"""Interval arithmetic on int64 nanoseconds."""
+"""Interval arithmetic on int64 nanoseconds. A search looks only within its query's group, and gives -1 if it fails."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.model.columns import FOREVER, Column
+from kprof_trace.model.columns import FOREVER, Ids, Mask, Rows, Times, pick
 
 
-def joined(start: Column, end: Column) -> tuple[Column, Column]:
+def joined(start: Times, end: Times) -> tuple[Times, Times]:
     """Return the intervals that are left once overlapping ones are made one."""
     order = _native.time_order(start, end)
     start, reach = start[order], np.maximum.accumulate(end[order])
-    first = np.append(True, start[1:] >= reach[:-1])[: len(start)]
-    return start[first], reach[np.roll(first, -1)]
+    opens_group = np.ones(len(start), bool)
+    opens_group[1:] = start[1:] >= reach[:-1]
+    closes_group = np.roll(opens_group, -1)
+    return start[opens_group], reach[closes_group]
 
 
-def union_length(start: Column, end: Column) -> int:
+def union_length(start: Times, end: Times) -> int:
     """Return the time that at least one interval covers."""
     start, end = joined(start, end)
     return int((end - start).sum())
 
 
-def covered_until(start: Column, end: Column, times: Column) -> Column:
+def covered_until(start: Times, end: Times, times: Times) -> Times:
     """For each time, return how much before it at least one interval covers."""
     start, end = joined(start, end)
-    last = np.searchsorted(start, times, "right") - 1
-    return np.where(last < 0, 0, np.cumsum(end - start)[last] - np.maximum(end[last] - times, 0))
+    last_begun = np.searchsorted(start, times, "right") - 1
+    still_to_come = np.maximum(end[last_begun] - times, 0)
+    return np.where(last_begun < 0, 0, np.cumsum(end - start)[last_begun] - still_to_come)
 
 
-def around(group: Column, start: Column, end: Column, query_group: Column, time: Column) -> Column:
-    """For each query, return the innermost interval of its group that holds its time, or -1."""
-    return _native.innermost(_wide(group), start, end, _wide(query_group), time, time)
+def covers(start: Times, end: Times, times: Times) -> Mask:
+    """Mark the times that lie in any interval, ends included."""
+    if not len(start):
+        return np.zeros(len(times), bool)
+    start, end = joined(start, end)
+    last_begun = np.searchsorted(start, times, "right") - 1
+    return np.logical_and(last_begun >= 0, times <= end[last_begun])
 
 
-def parents(group: Column, start: Column, end: Column) -> Column:
-    """For each interval, return the innermost other one of its group that holds it, or -1."""
-    return _native.parents(_wide(group), start, end)
+def around(group: Ids, start: Times, end: Times, query_group: Ids, time: Times) -> Rows:
+    """For each query, return the innermost interval that holds its time."""
+    return _native.innermost(_as_int64(group), start, end, _as_int64(query_group), time, time)
 
 
-def latest(group: Column, time: Column, query_group: Column, query_time: Column) -> Column:
-    """For each query, return the last row of its group at or before its time, or -1."""
+def parents(group: Ids, start: Times, end: Times) -> Rows:
+    """For each interval, return the innermost other one that holds it."""
+    return _native.parents(_as_int64(group), start, end)
+
+
+def latest(group: Ids, time: Times, query_group: Ids, query_time: Times) -> Rows:
+    """For each query, return the last row at or before its time."""
     return around(group, time, np.full(len(time), FOREVER), query_group, query_time)
 
 
-def earliest(group: Column, time: Column, query_group: Column, query_time: Column) -> Column:
-    """For each query, return the first row of its group at or after its time, or -1."""
+def earliest(group: Ids, time: Times, query_group: Ids, query_time: Times) -> Rows:
+    """For each query, return the first row at or after its time: the latest, with time running backwards."""
     found = latest(group[::-1], -time[::-1], query_group, -query_time)
     return np.where(found < 0, -1, len(time) - 1 - found)
 
 
-def nearest(group: Column, time: Column, query_group: Column, query_time: Column) -> Column:
-    """For each query, return the row of its group that is nearest in time, or -1."""
-    before, after = (search(group, time, query_group, query_time) for search in (latest, earliest))
-    closer = pick(time, after) - query_time < query_time - pick(time, before)
-    return np.where((before < 0) | ((after >= 0) & closer), after, before)
+def nearest(group: Ids, time: Times, query_group: Ids, query_time: Times) -> Rows:
+    """For each query, return the row that is nearest in time."""
+    before = latest(group, time, query_group, query_time)
+    after = earliest(group, time, query_group, query_time)
+    after_is_closer = (after >= 0) & (pick(time, after) - query_time < query_time - pick(time, before))
+    return np.where((before < 0) | after_is_closer, after, before)
 
 
-def pick(values: Column, found: Column) -> Column:
-    """Index `values` with the result of a search, keeping its -1s."""
-    return np.append(values, -1)[found]
-
-
-def _wide(group: Column) -> Column:
+def _as_int64(group: Ids) -> Times:
     return np.ascontiguousarray(group, np.int64)

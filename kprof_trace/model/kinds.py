@@ -1,4 +1,4 @@
-"""What an event is. Its category decides, so every file that keeps categories keeps kinds."""
+"""What an event is. Its reader says so once, and every later stage takes its word."""
 
 from __future__ import annotations
 
@@ -6,24 +6,46 @@ from enum import IntFlag
 
 
 class Kind(IntFlag):
+    """An event has exactly one. The values are saved in files, so they never change."""
+
     OTHER = 1
-    OPERATOR = 2
-    RANGE = 4
-    PYTHON = 8
+    OPERATOR = 2  # a framework's operation, on the host
+    RANGE = 4  # a span that the program named
+    PYTHON = 8  # a Python frame
     RUNTIME = 16  # a call into a device's runtime or driver
     KERNEL = 32
     COPY = 64
     MEMSET = 128
     DEVICE_RANGE = 256
     GRAPH = 512  # one replay
-    WAIT = 1024  # a device synchronising
+    WAIT = 1024  # a device or a stream synchronising
     GC = 2048
 
-    WORK = KERNEL | COPY | MEMSET
-    ON_DEVICE = WORK | DEVICE_RANGE | GRAPH | WAIT
+    DEVICE_WORK = KERNEL | COPY | MEMSET
+    ON_DEVICE = DEVICE_WORK | DEVICE_RANGE | GRAPH | WAIT
 
 
-# The category that we give to events of our own making. Most are Kineto's.
+KIND_COUNT = len(Kind)
+
+
+class Trait(IntFlag):
+    """What else is known of an event. It may have any number of these. They are saved too."""
+
+    NONE = 0
+    STEP = 1  # it marks out a step
+    BACKWARD = 2  # it runs a node of a backward pass
+    COMPILED_GRAPH = 4  # it runs a compiled graph
+    COMPILING = 8  # a compiler runs in it, so its operators are traced and not computed
+    COLLECTIVE_CALL = 16  # a range in which the host runs or issues a collective
+    STARTS_WORK = 32  # a runtime call for which the device should have a record
+    STARTS_GRAPH = 64  # a runtime call that replays a graph
+    LAUNCHED_EARLIER = 128  # device work whose launch came before the capture began
+    IMPLAUSIBLE = 256  # its duration is wrong, and stays out of every figure
+    ESTIMATED = 512  # its bytes and FLOPs are not measured
+    COST_ELSEWHERE = 1024  # its bytes and FLOPs are counted on another kernel of its operator
+
+
+# The category shown for events of our own making. People select by these, so they are as stable as a flag.
 CATEGORY = {
     Kind.OPERATOR: "cpu_op",
     Kind.RANGE: "user_annotation",
@@ -37,40 +59,3 @@ CATEGORY = {
     Kind.WAIT: "cuda_sync",
     Kind.GC: "python_gc",
 }
-MTIA_CATEGORY = "mtia_ccp_events"
-KIND_OF_CATEGORY = {category: kind for kind, category in CATEGORY.items()} | {
-    "cuda_driver": Kind.RUNTIME,
-    "tinygrad_runtime": Kind.RUNTIME,
-    "mtia_runtime": Kind.RUNTIME,
-    "xpu_runtime": Kind.RUNTIME,
-    "xpu_driver": Kind.RUNTIME,
-    "privateuse1_runtime": Kind.RUNTIME,
-    "privateuse1_driver": Kind.RUNTIME,
-    MTIA_CATEGORY: Kind.KERNEL,
-}
-# MTIA puts everything that its device does in one category.
-KIND_OF_MTIA_NAME = {"dma_request": Kind.COPY, "event_record": Kind.WAIT, "event_wait": Kind.WAIT}
-
-# Kineto's categories before 2022, and what they are called now.
-RENAMED_CATEGORIES = {
-    "Operator": "cpu_op",
-    "Runtime": "cuda_runtime",
-    "Kernel": "kernel",
-    "Memcpy": "gpu_memcpy",
-    "Memset": "gpu_memset",
-}
-
-# Arguments with which we mark what is not a plain measurement.
-REPAIRED = "kprof_repaired"
-DERIVED = "kprof_derived"
-ESTIMATED = "kprof_estimated"
-IMPLAUSIBLE = "kprof_implausible"
-MARKS = (REPAIRED, DERIVED, ESTIMATED, IMPLAUSIBLE)
-
-FULL_NAME = "full name"  # of a kernel whose name was shortened
-REPLAY = "graph replay"  # a number that a graph's slice shares with its entries, unique within a rank
-BANDWIDTH = "memory bandwidth (GB/s)"  # of a copy, under Kineto's name
-COUNTED_ELSEWHERE = "counted on its operator's longest kernel"  # a value of ESTIMATED
-
-# What `ops=True` adds to each dispatched operator.
-OP_NUMBER, OP_INPUTS, OP_OUTPUTS, OP_SCALARS = "op number", "op inputs", "op outputs", "op scalars"

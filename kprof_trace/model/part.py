@@ -1,107 +1,44 @@
 """A part: the events of one rank between two flushes, as columns.
 
-Rows are in no particular order. Parts are never changed: an edit returns a new part that shares
-the pool and the untouched columns.
+Parts are never changed. An edit returns a new part that shares the pool and the untouched columns.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kprof_trace._native import Pool
 from kprof_trace.model import args as arguments
+from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Column, Table, distinct
-from kprof_trace.model.kinds import KIND_OF_CATEGORY, KIND_OF_MTIA_NAME, MTIA_CATEGORY, Kind
+from kprof_trace.model.columns import Column, Holds, Ids, Mask, Rows, Table, Times, distinct, pick, spread
+from kprof_trace.model.fields import Field, Mark
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.tables import (
+    Arrows,
+    Collectives,
+    Costs,
+    Events,
+    GraphEntries,
+    Launches,
+    Links,
+    Samples,
+    Step,
+    Waits,
+    Work,
+)
 from kprof_trace.model.tracks import Track, TrackList
 
-LINK_ID_LIMIT = 1 << 40  # the arrows within a part are numbered from here
+_Table = TypeVar("_Table", bound=Table)
 
-Cells = Column | Sequence[float] | float
-
-
-def _columns(*typed: tuple[Cells, type]) -> list[Column]:
-    """Convert to contiguous columns of the first one's length, repeating single values."""
-    count = len(np.asarray(typed[0][0]))
-    return [np.ascontiguousarray(np.broadcast_to(np.asarray(cells, dtype), count)) for cells, dtype in typed]
-
-
-@dataclass(frozen=True, eq=False)
-class Events(Table):
-    """Slices and instants. Names and categories are text ids, and args are handles, in the part's pool."""
-
-    start: Column
-    end: Column
-    name: Column
-    category: Column
-    track: Column
-    args: Column
-    instant: Column
-
-    @classmethod
-    def of(
-        cls,
-        start: Cells = (),
-        end: Cells = 0,
-        name: Cells = 0,
-        category: Cells = 0,
-        track: Cells = 0,
-        args: Cells = 0,
-        instant: Cells = False,
-    ) -> Events:
-        ids = [(cells, np.uint32) for cells in (name, category, track, args)]
-        return cls(*_columns((start, np.int64), (end, np.int64), *ids, (instant, np.bool_)))
-
-
-@dataclass(frozen=True, eq=False)
-class Arrows(Table):
-    """Pairs of event rows."""
-
-    source: Column
-    target: Column
-
-    @classmethod
-    def of(cls, source: Cells = (), target: Cells = 0) -> Arrows:
-        return cls(*_columns((source, np.int32), (target, np.int32)))
-
-
-@dataclass(frozen=True, eq=False)
-class Links(Table):
-    """Ends of arrows between parts. The two ends of one share an id."""
-
-    row: Column
-    id: Column
-    outgoing: Column
-
-    @classmethod
-    def of(cls, row: Cells = (), id: Cells = 0, outgoing: Cells = False) -> Links:
-        return cls(*_columns((row, np.int32), (id, np.int64), (outgoing, np.bool_)))
-
-
-@dataclass(frozen=True, eq=False)
-class Samples(Table):
-    """Values of counters."""
-
-    time: Column
-    track: Column
-    value: Column
-
-    @classmethod
-    def of(cls, time: Cells = (), track: Cells = 0, value: Cells = 0) -> Samples:
-        return cls(*_columns((time, np.int64), (track, np.uint32), (value, np.float64)))
-
-
-class Step(NamedTuple):
-    number: int
-    start: int
-    end: int
-
-
+# The tables that say more about events. A table listed here is cut, joined and saved with them.
+MEANING_TABLES = ("launches", "work", "costs", "graph_entries", "collectives", "waits")
+_TABLES_ABOUT_EVENTS = ("arrows", "links", *MEANING_TABLES)
+# What the native core calls the columns of these tables.
 _NATIVE_PREFIXES = {"events": "", "arrows": "arrow_", "links": "link_", "samples": "sample_"}
 
 
@@ -114,67 +51,107 @@ class Part:
     links: Links = field(default_factory=Links.of)
     samples: Samples = field(default_factory=Samples.of)
     steps: tuple[Step, ...] = ()
+    launches: Launches = field(default_factory=Launches.of)
+    work: Work = field(default_factory=Work.of)
+    costs: Costs = field(default_factory=Costs.of)
+    graph_entries: GraphEntries = field(default_factory=GraphEntries.of)
+    collectives: Collectives = field(default_factory=Collectives.of)
+    waits: Waits = field(default_factory=Waits.of)
+    aliases: Mapping[Field, str] = field(default_factory=dict)
+    offloads: bool = False  # its operators launch their work on an accelerator, and so are no kernels themselves
+    settled: bool = False  # enrichment has worked out its work, its owners and its events' steps
 
     @classmethod
     def from_native(cls, pool: Pool, columns: Mapping[str, Column]) -> Part:
-        empty = cls(pool)
-        tables = {}
+        empty, tables = cls(pool), {}
         for name, prefix in _NATIVE_PREFIXES.items():
             table = getattr(empty, name)
-            tables[name] = type(table)(*(columns[prefix + column] for column in table.columns()))
-        return cls(pool, **tables)
+            tables[name] = table.of(**{key: columns[prefix + key] for key in vars(table) if prefix + key in columns})
+        return replace(empty, **tables)
 
     def to_native(self) -> dict[str, Column]:
         return {
-            prefix + name: column
+            prefix + name: cells
             for table, prefix in _NATIVE_PREFIXES.items()
-            for name, column in getattr(self, table).columns().items()
+            for name, cells in getattr(self, table).columns().items()
         }
 
-    @cached_property
-    def kind(self) -> Column:
-        kinds = self._look_up(KIND_OF_CATEGORY, self.events.category, Kind.OTHER)
-        if (mtia := self.pool.find(MTIA_CATEGORY)) >= 0:
-            rows = np.flatnonzero(self.events.category == mtia)
-            kinds[rows] = self._look_up(KIND_OF_MTIA_NAME, self.events.name[rows], Kind.KERNEL)
-        return kinds
+    # Finding events.
 
-    def _look_up(self, kinds: Mapping[str, Kind], ids: Column, default: Kind) -> Column:
-        table = np.full(len(self.pool) + 1, default, np.uint16)  # the last cell takes texts that are absent
-        for text, kind in kinds.items():
-            table[self.pool.find(text)] = kind
-        return table.take(ids)
+    def rows(self, kinds: Kind) -> Rows:
+        """Return the slices of these kinds. Instants, whose length is unknown, are left out."""
+        return np.flatnonzero(self.events.are(kinds) & ~self.events.instant)
 
-    def rows(self, kinds: Kind) -> Column:
-        """Return the rows of slices of these kinds. Instants, whose length is unknown, are left out."""
-        return np.flatnonzero((self.kind & np.uint16(kinds)).astype(bool) > self.events.instant)
+    def having(self, traits: Trait, rows: Rows) -> Rows:
+        return rows[self.events.have(traits, rows)]
 
-    def arg(self, key: str, rows: Column) -> Arg:
-        return arguments.read(self.pool, self.events.args[rows], key)
+    def lacking(self, traits: Trait, rows: Rows) -> Rows:
+        return rows[~self.events.have(traits, rows)]
+
+    def named(self, rows: Rows, test: Callable[[str], object]) -> Rows:
+        """Return the rows whose name passes a test."""
+        return rows.compress(self.map_names(rows, lambda name: bool(test(name)), bool))
+
+    def in_time_order(self, rows: Rows) -> Rows:
+        return rows[np.argsort(self.events.start[rows], kind="stable")]
+
+    def enclosing(self, rows: Rows) -> Rows:
+        """For each of these rows, return the index among them of the innermost other one around it on its track."""
+        events = self.events
+        return intervals.parents(events.track[rows], events.start[rows], events.end[rows])
+
+    def outermost(self, rows: Rows) -> Rows:
+        return rows.compress(self.enclosing(rows) < 0)
+
+    def holding(self, outer: Rows, inner: Rows) -> Rows:
+        """For each inner row, return the innermost of the outer ones on its track in which it starts, or -1."""
+        if not len(outer):
+            return np.full(len(inner), -1)
+        events = self.events
+        found = intervals.around(
+            events.track[outer], events.start[outer], events.end[outer], events.track[inner], events.start[inner]
+        )
+        return pick(outer, found)
+
+    # Reading them.
 
     def name(self, row: int) -> str:
         return self.pool.text(self.events.name[row])
 
-    def map_texts(self, ids: Column, function: Callable[[str], Any], dtype: type = object) -> Column:
+    def arg(self, key: str, rows: Rows) -> Arg:
+        """Read an argument by its name. This is for readers: later stages ask for a field."""
+        return arguments.read(self.pool, self.events.args[rows], key)
+
+    def field(self, wanted: Field, rows: Rows) -> Arg:
+        return self.arg(self.key_of(wanted), rows)
+
+    def key_of(self, wanted: Field) -> str:
+        return self.aliases.get(wanted, wanted.value)
+
+    def map_texts(self, ids: Ids, function: Callable[[str], Any], dtype: type = object) -> Column:
         """Apply a function to a column of text ids, once for each distinct text."""
         used = distinct(ids)
-        table: Column = np.zeros(used[-1] + 1 if used else 0, dtype)
+        results: Column = np.zeros(used[-1] + 1 if used else 0, dtype)
         for text in used:
-            table[text] = function(self.pool.text(text))
-        return table[ids]
+            results[text] = function(self.pool.text(text))
+        return results.take(ids)
 
-    def named(self, rows: Column, test: Callable[[str], object]) -> Column:
-        """Return the rows whose name passes a test."""
-        return rows.compress(self.map_texts(self.events.name[rows], lambda name: bool(test(name)), bool))
+    def map_names(self, rows: Rows, function: Callable[[str], Any], dtype: type = object) -> Column:
+        return self.map_texts(self.events.name[rows], function, dtype)
 
     def map_tracks(self, function: Callable[[Track], Any], dtype: type = object) -> Column:
         """Return a column with one cell for each track."""
         return np.fromiter(map(function, self.tracks), dtype, len(self.tracks))
 
-    def device_numbers(self) -> tuple[list[str], Column]:
+    def device_numbers(self) -> tuple[list[str], Ids]:
         """Return the devices' names, and each track's index among them (-1 on the host)."""
-        names = {name: index for index, name in enumerate(dict.fromkeys(t.group for t in self.tracks if t.on_device))}
-        return list(names), self.map_tracks(lambda track: names[track.group] if track.on_device else -1, np.int32)
+        names = dict.fromkeys(track.group for track in self.tracks if track.on_device)
+        numbers = {name: index for index, name in enumerate(names)}
+        return list(names), self.map_tracks(lambda track: numbers[track.group] if track.on_device else -1, np.int32)
+
+    def step_numbers(self, rows: Rows) -> Ids:
+        """Return the number of the step that owns each event, or -1."""
+        return pick(np.array([step.number for step in self.steps], np.int64), self.events.step[rows])
 
     def span(self) -> tuple[int, int] | None:
         """Return the first and last time."""
@@ -182,74 +159,109 @@ class Part:
         spans = [(int(start.min()), int(end.max())) for start, end in pairs if len(start)]
         return (min(start for start, _ in spans), max(end for _, end in spans)) if spans else None
 
-    def with_args(self, rows: Column, added: Mapping[str, Arg]) -> Part:
+    # Editing.
+
+    def with_events(self, **columns: Column) -> Part:
+        return replace(self, events=replace(self.events, **columns))
+
+    def with_args(self, rows: Rows, added: Mapping[str, Arg]) -> Part:
         if not len(rows):
             return self
         handles = self.events.args.copy()
         handles[rows] = arguments.with_args(self.pool, handles[rows], added)
-        return self.with_same_kinds(events=replace(self.events, args=handles))
+        return self.with_events(args=handles)
 
-    def with_same_kinds(self, **changes: Any) -> Part:
-        """Like `replace`, for changes that leave every row's kind as it is."""
-        changed = replace(self, **changes)
-        if "kind" in vars(self):
-            vars(changed)["kind"] = self.kind
-        return changed
+    def with_mark(self, rows: Rows, mark: Mark, text: str) -> Part:
+        return self.with_args(rows, {mark: Arg.repeated_text(self.pool, text, len(rows))})
 
-    def take(self, rows: Column) -> Part:
-        """Keep these event rows, in this order, and the arrows between them."""
-        moved = np.full(len(self.events), -1, np.int32)
-        moved[rows] = np.arange(len(rows))
-        arrows = Arrows(moved[self.arrows.source], moved[self.arrows.target])
-        links = replace(self.links, row=moved[self.links.row])
-        return replace(
-            self,
-            events=self.events.take(rows),
-            arrows=arrows.take((arrows.source >= 0) & (arrows.target >= 0)),
-            links=links.take(links.row >= 0),
-        )
+    def with_traits(self, rows: Rows, added: Trait | Column) -> Part:
+        if not len(rows):
+            return self
+        traits = self.events.traits.copy()
+        traits[rows] |= np.asarray(added, np.uint16)
+        return self.with_events(traits=traits)
 
-    def retimed(self, convert: Callable[[Column], Column]) -> Part:
+    def take(self, rows: Rows) -> Part:
+        """Keep these events, in this order, and whatever concerns only them."""
+        new_row = spread(rows, np.arange(len(rows), dtype=np.int32), len(self.events))
+        tables: dict[str, Any] = {name: renumbered(getattr(self, name), new_row) for name in _TABLES_ABOUT_EVENTS}
+        return replace(self, events=self.events.take(rows), **tables)
+
+    def take_steps(self, kept: Mask) -> Part:
+        """Keep these steps. An event of any other is left with none."""
+        indices = np.flatnonzero(kept)
+        new_index = spread(indices, np.arange(len(indices), dtype=np.int32), len(self.steps))
+        part = self.with_events(step=pick(new_index, self.events.step))
+        return replace(part, steps=tuple(self.steps[index] for index in indices))
+
+    def retimed(self, convert: Callable[[Times], Times]) -> Part:
         """Pass every time through a conversion."""
-        bounds = convert(np.array([step[1:] for step in self.steps], np.int64).reshape(-1, 2)).tolist()
-        return self.with_same_kinds(
-            events=replace(self.events, start=convert(self.events.start), end=convert(self.events.end)),
+        bounds = convert(np.array([(step.start, step.end) for step in self.steps], np.int64).reshape(-1, 2)).tolist()
+        return replace(
+            self.with_events(start=convert(self.events.start), end=convert(self.events.end)),
             samples=replace(self.samples, time=convert(self.samples.time)),
-            steps=tuple(Step(step.number, *times) for step, times in zip(self.steps, bounds, strict=True)),
+            steps=tuple(
+                step._replace(start=start, end=end) for step, (start, end) in zip(self.steps, bounds, strict=True)
+            ),
         )
 
     def retracked(self, tracks: Sequence[Track]) -> Part:
         """Replace each track with the one at its index. Tracks that become equal are joined."""
         listed = TrackList()
         numbers = np.array([listed.number(track) for track in tracks], np.uint32)
-        return self.with_same_kinds(
+        return replace(
+            self.with_events(track=numbers[self.events.track]),
             tracks=listed.freeze(),
-            events=replace(self.events, track=numbers[self.events.track]),
             samples=replace(self.samples, track=numbers[self.samples.track]),
         )
 
 
+def renumbered(table: _Table, new_row: Rows) -> _Table:
+    """Point a table at events' new rows, and drop what concerns an event whose new row is -1."""
+    moved = {name: new_row[vars(table)[name]] for name in table.holding(Holds.EVENTS)}
+    whole = np.logical_and.reduce([rows >= 0 for rows in moved.values()])
+    return replace(table, **moved).take(whole)
+
+
 def concat(parts: Sequence[Part]) -> Part:
-    """Join parts of one rank. The first one's pool and rows are kept, so put the largest first."""
-    pool, tracks = parts[0].pool, TrackList(parts[0].tracks)
-    moved, offset = [parts[0]], len(parts[0].events)
+    """Join parts of one rank that are not settled yet.
+
+    The first one's pool and rows are kept, so put the largest first.
+    """
+    first = parts[0]
+    tracks, moved, offset = TrackList(first.tracks), [first], len(first.events)
     for part in parts[1:]:
-        numbers = part.map_tracks(tracks.number, np.uint32)
-        events = replace(part.events, track=numbers[part.events.track])
-        if part.pool is not pool:
-            name, category = (pool.adopt_texts(part.pool, ids) for ids in (events.name, events.category))
-            events = replace(events, name=name, category=category, args=pool.adopt_args(part.pool, events.args))
-        arrows = Arrows(part.arrows.source + offset, part.arrows.target + offset)
-        links = replace(part.links, row=part.links.row + offset)
-        samples = replace(part.samples, track=numbers[part.samples.track])
-        moved.append(Part(pool, (), events, arrows, links, samples, part.steps))
-        offset += len(events)
+        moved.append(_moved(part, first.pool, tracks, offset))
+        offset += len(part.events)
+    tables = {
+        name: getattr(first, name).concat([getattr(part, name) for part in moved])
+        for name in ("events", "samples", *_TABLES_ABOUT_EVENTS)
+    }
     return Part(
-        pool,
+        first.pool,
         tracks.freeze(),
-        Events.concat([part.events for part in moved]),
-        Arrows.concat([part.arrows for part in moved]),
-        Links.concat([part.links for part in moved]),
-        Samples.concat([part.samples for part in moved]),
-        tuple(step for part in moved for step in part.steps),
+        steps=tuple(step for part in parts for step in part.steps),
+        aliases={field: key for part in parts for field, key in part.aliases.items()},
+        offloads=any(part.offloads for part in parts),
+        **tables,
+    )
+
+
+def _moved(part: Part, pool: Pool, tracks: TrackList, first_row: int) -> Part:
+    """Return the part as it is in another pool, on other tracks, and with its events starting at another row."""
+
+    def move(table: _Table) -> _Table:
+        columns = {name: vars(table)[name] + first_row for name in table.holding(Holds.EVENTS)}
+        if part.pool is not pool:
+            columns |= {name: pool.adopt_texts(part.pool, vars(table)[name]) for name in table.holding(Holds.TEXTS)}
+        return replace(table, **columns)
+
+    numbers = part.map_tracks(tracks.number, np.uint32)
+    handles = part.events.args if part.pool is pool else pool.adopt_args(part.pool, part.events.args)
+    tables: dict[str, Any] = {name: move(getattr(part, name)) for name in _TABLES_ABOUT_EVENTS}
+    return replace(
+        part,
+        events=replace(move(part.events), track=numbers[part.events.track], args=handles),
+        samples=replace(part.samples, track=numbers[part.samples.track]),
+        **tables,
     )

@@ -48,8 +48,7 @@ class Reason(Enum):
     LAUNCH_WITHOUT_RECORD = (
         "loss",
         "launches with no device record",
-        "The profiler dropped the work, it ran after profiling stopped, or it was captured into a graph. "
-        "Synchronise before stopping.",
+        "The profiler dropped the work, or it ran after profiling stopped. Synchronise before stopping.",
     )
     NO_DEVICE_RECORDS = (
         "warning",
@@ -73,8 +72,13 @@ class Reason(Enum):
     )
     IMPLAUSIBLE_DURATION = (
         "warning",
-        "slices far longer than the rest of the trace",
-        "They are kept and marked. Distrust any total that includes them.",
+        "slices whose duration cannot be right",
+        "They are drawn and marked, and their time is left out of the figures.",
+    )
+    IMPOSSIBLE_RATE = (
+        "warning",
+        "operators that ended sooner than any CPU could compute them",
+        "They are not counted as kernels. They ran on meta tensors, or on a device that was not recorded.",
     )
 
     # Cuts that the user asked for.
@@ -82,7 +86,7 @@ class Reason(Enum):
     ARGUMENTS_DROPPED = (
         "info",
         "events whose arguments were dropped",
-        "Reports need them for launches, bytes and FLOPs.",
+        "The operator log needs them. Other reports do not.",
     )
     NAMES_SHORTENED = "info", "kernels whose names were shortened", 'The argument "full name" has the original.'
     STREAMS_PACKED = "info", "streams packed into shared lanes", 'The argument "stream" says where an event ran.'

@@ -18,7 +18,7 @@ from isal import isal_zlib
 
 from kprof_trace.errors import file_error
 from kprof_trace.model.part import Part
-from kprof_trace.model.timeline import PartSource
+from kprof_trace.model.timeline import PartLoader, held
 
 _MEMORY_BYTES = 64 << 20
 
@@ -47,7 +47,7 @@ class Spool:
             self._file.seek(offset)
             return self._file.read(size)
 
-    def keep(self, frozen: bytes) -> PartSource:
+    def keep(self, frozen: bytes) -> PartLoader:
         """Store the result of `freeze`."""
         return partial(_thaw, self.put(frozen))
 
@@ -72,3 +72,26 @@ def freeze(part: Part) -> bytes:
 def _thaw(blob: Blob) -> Part:
     part: Part = pickle.loads(isal_zlib.decompress(blob()))
     return part
+
+
+class Shelf:
+    """Holds parts as they are made. The newest stays in memory, and the ones before it go to a spool."""
+
+    def __init__(self) -> None:
+        self._spool: Spool | None = None
+        self._stored: list[PartLoader] = []
+        self._newest: Part | None = None
+
+    def add(self, part: Part) -> None:
+        self.put_away()
+        self._newest = part
+
+    def put_away(self) -> None:
+        """Spool the newest part too."""
+        if self._newest is not None:
+            self._spool = self._spool or Spool()
+            self._stored.append(self._spool.keep(freeze(self._newest)))
+            self._newest = None
+
+    def loaders(self) -> list[PartLoader]:
+        return [*self._stored] if self._newest is None else [*self._stored, held(self._newest)]

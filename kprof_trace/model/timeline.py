@@ -4,48 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import partial
 
-import numpy as np
-
-from kprof_trace.model.columns import Column
+from kprof_trace.choices import Layout
+from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Ledger, Note
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 
 # Loads a part. It can be pickled, so that another process or machine can do the loading.
-PartSource = Callable[[], Part]
+PartLoader = Callable[[], Part]
 
 
-@dataclass(frozen=True)
-class ClockFit:
-    """A line from one clock to another. Only the small drift term passes through a float."""
+class DeviceKind(StrEnum):
+    CPU = "cpu"
+    ACCELERATOR = "accelerator"
 
-    offset_ns: int = 0
-    drift: float = 0.0
-    origin_ns: int = 0
-    error_ns: int | None = None
-    samples: int = 0
-    reference: str = ""
 
-    def __call__(self, times: Column) -> Column:
-        if not self.drift:
-            return times + self.offset_ns
-        return np.asarray(times + self.offset_ns + np.rint((times - self.origin_ns) * self.drift).astype(np.int64))
+class Clock(StrEnum):
+    UNIX = "unix"
+    LOCAL = "local"  # it starts anywhere
 
-    def offset_at(self, time: int) -> int:
-        return self.offset_ns + round((time - self.origin_ns) * self.drift)
 
-    def then(self, other: ClockFit) -> ClockFit:
-        """Return the fit that applies this one and then the other."""
-        offset = self.offset_ns + other.offset_at(self.origin_ns + self.offset_ns)
-        errors = [fit.error_ns for fit in (self, other) if fit.error_ns is not None]
-        drift = self.drift + other.drift + self.drift * other.drift
-        return replace(self, offset_ns=offset, drift=drift, error_ns=sum(errors) if errors else None)
-
-    def inverse(self) -> ClockFit:
-        origin = self.origin_ns + self.offset_ns
-        return replace(self, offset_ns=-self.offset_ns, drift=-self.drift / (1 + self.drift), origin_ns=origin)
+class AlignmentMethod(StrEnum):
+    REFERENCE = "reference"
+    MEASURED = "measured"
+    COLLECTIVES = "collectives"
+    MANUAL = "manual"
+    NONE = "none"
 
 
 @dataclass(frozen=True)
@@ -56,15 +43,18 @@ class Device:
     peak_bytes_per_s: float | None = None
     peak_flops: float | None = None
     fit: ClockFit | None = None
+    kind: DeviceKind = DeviceKind.ACCELERATOR
+    model_inferred: bool = False  # from the other devices of its machine
 
     @property
     def title(self) -> str:
-        return f"{self.name} · {self.model}" if self.model else self.name
+        model = f"{self.model} (inferred)" if self.model_inferred else self.model
+        return f"{self.name} · {model}" if model else self.name
 
 
 @dataclass(frozen=True)
 class Alignment:
-    method: str
+    method: AlignmentMethod
     fit: ClockFit
 
 
@@ -81,7 +71,7 @@ class Rank:
     metadata: str = ""
     measured: ClockFit | None = None
     alignment: Alignment | None = None
-    parts: tuple[PartSource, ...] = ()
+    parts: tuple[PartLoader, ...] = ()
 
     @property
     def title(self) -> str:
@@ -92,11 +82,11 @@ class Rank:
         return next((device for device in self.devices if device.name == name), Device(name))
 
     def load(self) -> Iterator[Part]:
-        return (source() for source in self.parts)
+        return (load() for load in self.parts)
 
     def mapped(self, change: Callable[[Part], Part]) -> Rank:
         """Return this rank with a change that is made to each part as it loads."""
-        return replace(self, parts=tuple(partial(_changed, source, change) for source in self.parts))
+        return replace(self, parts=tuple(partial(_changed, load, change) for load in self.parts))
 
     def retimed(self, fit: ClockFit) -> Rank:
         return self.mapped(partial(Part.retimed, convert=fit)) if fit.offset_ns or fit.drift else self
@@ -105,9 +95,9 @@ class Rank:
 @dataclass(frozen=True)
 class Timeline:
     ranks: tuple[Rank, ...]
-    clock: str = "local"
+    clock: Clock = Clock.LOCAL
     shift_ns: int = 0
-    layout: str = "ranks"
+    layout: Layout = Layout.RANKS
     notes: tuple[Note, ...] = ()
 
     def load(self) -> Iterator[tuple[Rank, Part]]:
@@ -127,19 +117,14 @@ class Timeline:
         return replace(self, ranks=ranks, shift_ns=self.shift_ns - start, notes=ledger.freeze())
 
 
-def held(part: Part) -> PartSource:
-    """Return a source for a part that stays in memory."""
+def held(part: Part) -> PartLoader:
+    """Return a loader for a part that stays in memory."""
     return partial(_same, part)
-
-
-def single_part(rank: Rank, part: Part, clock: str, ledger: Ledger) -> Timeline:
-    timeline = Timeline((replace(rank, parts=(held(part),)),), clock, notes=ledger.freeze())
-    return timeline.without_negative_times((part.span() or (0, 0))[0])
 
 
 def _same(part: Part) -> Part:
     return part
 
 
-def _changed(source: PartSource, change: Callable[[Part], Part]) -> Part:
-    return change(source())
+def _changed(load: PartLoader, change: Callable[[Part], Part]) -> Part:
+    return change(load())

@@ -1,13 +1,15 @@
-"""The rows of the timeline."""
+"""Tracks: the rows that a timeline shows."""
 
 from __future__ import annotations
 
 from enum import StrEnum
 from typing import NamedTuple
 
+RATE_UNIT = "GB/s"  # of the counters that are derived from the work under them
+
 
 class Role(StrEnum):
-    """What a row holds. Within a device or a process, rows are shown in this order."""
+    """What a track holds. Within a device or a process, tracks are shown in this order."""
 
     HEADING = "heading"  # the device's own row
     STREAM = "stream"
@@ -25,14 +27,18 @@ class Track(NamedTuple):
     role: Role
     on_device: bool = False
     unit: str = ""
+    stream: int | None = None  # where the track's work runs in order, on one numbered stream
+    thread: int | None = None
 
 
-def device_track(device: str, name: str, role: Role, unit: str = "") -> Track:
-    return Track(device, name, role, True, unit)
+def device_track(device: str, name: str, role: Role, unit: str = "", stream: int | None = None) -> Track:
+    return Track(device, name, role, True, unit, stream)
 
 
-def thread_title(tid: object, name: str = "") -> str:
-    return f"thread {tid} ({name})" if name else f"thread {tid}"
+def thread_track(tid: int, name: str = "", suffix: str = "") -> Track:
+    """Every source of a recording makes a thread's track here, so that their events share it."""
+    title = f"thread {tid} ({name})" if name else f"thread {tid}"
+    return Track("", title + suffix, Role.THREAD, thread=tid)
 
 
 class TrackList:

@@ -1,0 +1,36 @@
+"""The options that take one of a few words. This module imports next to nothing, so that `kprof --help` is quick."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import TypeVar
+
+from kprof_trace.errors import TraceError
+
+_Choice = TypeVar("_Choice", bound=StrEnum)
+
+
+class Align(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+
+
+class Layout(StrEnum):
+    """How the tracks of many ranks are grouped."""
+
+    RANKS = "ranks"
+    DEVICES = "devices"
+
+
+class Metric(StrEnum):
+    """What a comparison's gate measures."""
+
+    STEP = "step"
+    DEVICE = "device"
+
+
+def choose(choices: type[_Choice], given: str, option: str) -> _Choice:
+    try:
+        return choices(given)
+    except ValueError:
+        raise TraceError(f"{option}: {given!r} is not one of: {', '.join(choices)}") from None

@@ -1,0 +1,47 @@
+"""The arguments that mean something to us.
+
+Most of an event's meaning is in typed columns. What is too bulky to keep twice, such as an operator's shapes, stays
+among its arguments and is asked for as a `Field`. A profiler's own name for one is kept, and listed in `Part.aliases`.
+"""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+
+class Field(StrEnum):
+    """The value is the argument's name, unless the part has an alias for it."""
+
+    # An operator's inputs: JSON lists with one item for each.
+    INPUT_SHAPES = "input shapes"
+    INPUT_DTYPES = "input dtypes"
+    INPUT_STRIDES = "input strides"
+    INPUT_VALUES = "input values"
+
+    GRID = "grid"
+    BLOCK = "block"
+    GRAPH_ID = "graph id"
+    LAUNCH_ID = "correlation"
+    REPLAY = "graph replay"  # a number that a graph's slice shares with its entries, unique within a rank
+    FULL_NAME = "full name"  # of a kernel whose name was shortened
+
+    # What `ops=True` adds to each dispatched operator.
+    OP_NUMBER = "op number"
+    OP_INPUTS = "op inputs"
+    OP_OUTPUTS = "op outputs"
+    OP_SCALARS = "op scalars"
+
+
+INPUT_FIELDS = (Field.INPUT_SHAPES, Field.INPUT_DTYPES, Field.INPUT_STRIDES, Field.INPUT_VALUES)
+
+
+class Mark(StrEnum):
+    """Arguments that tell people what is not a plain measurement."""
+
+    REPAIRED = "kprof_repaired"
+    DERIVED = "kprof_derived"
+    ESTIMATED = "kprof_estimated"
+    IMPLAUSIBLE = "kprof_implausible"
+
+
+COUNTED_ELSEWHERE = "counted on its operator's longest kernel"  # a value of Mark.ESTIMATED

@@ -1,0 +1,138 @@
+"""The tables that a part is made of. Their rows are in no particular order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kprof_trace.model.columns import Amounts, Column, Holds, Ids, Mask, Rows, Table, Times, column
+from kprof_trace.model.kinds import Kind, Trait
+
+LINK_ID_LIMIT = 1 << 40  # the arrows within a part are numbered from here
+
+
+@dataclass(frozen=True, eq=False)
+class Events(Table):
+    """Slices and instants."""
+
+    start: Times = column(np.int64)
+    end: Times = column(np.int64)
+    name: Ids = column(np.uint32, holds=Holds.TEXTS)
+    category: Ids = column(np.uint32, holds=Holds.TEXTS)
+    track: Ids = column(np.uint32)
+    args: Column = column(np.uint32)  # handles in the part's pool
+    instant: Mask = column(np.bool_)
+    kind: Column = column(np.uint16, Kind.OTHER)
+    traits: Column = column(np.uint16)
+    step: Rows = column(np.int32, -1)  # an index into the part's steps
+
+    @property
+    def duration(self) -> Times:
+        return self.end - self.start
+
+    def are(self, kinds: Kind, rows: Rows | slice = slice(None)) -> Mask:
+        return (self.kind[rows] & np.uint16(kinds)).astype(bool)
+
+    def have(self, traits: Trait, rows: Rows | slice = slice(None)) -> Mask:
+        """Mark the events, of all or of these rows, that have any of these traits."""
+        return (self.traits[rows] & np.uint16(traits)).astype(bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples(Table):
+    """Values of counters."""
+
+    time: Times = column(np.int64)
+    track: Ids = column(np.uint32)
+    value: Column = column(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Arrows(Table):
+    source: Rows = column(np.int32, holds=Holds.EVENTS)
+    target: Rows = column(np.int32, holds=Holds.EVENTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Links(Table):
+    """Ends of arrows between parts. The two ends of one share an id."""
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    id: Ids = column(np.int64)
+    outgoing: Mask = column(np.bool_)
+
+
+@dataclass(frozen=True, eq=False)
+class Launches(Table):
+    """A device event, and the runtime call that asked for it."""
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    call: Rows = column(np.int32, holds=Holds.EVENTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Work(Table):
+    """What reports count: kernels, copies and memsets, and on a CPU the operators that compute.
+
+    The owning operator is held by name, so that it outlives a cut that takes the operator's own slice.
+    """
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    operator: Ids = column(np.uint32, holds=Holds.TEXTS)  # the empty text for none
+    operator_call: Ids = column(np.int32, -1, Holds.LABELS)  # equal for the work of one call
+
+
+@dataclass(frozen=True, eq=False)
+class Costs(Table):
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    bytes: Amounts = column(np.int64, -1)
+    flops: Amounts = column(np.int64, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class GraphEntries(Table):
+    """Work, and the slice of the replay or the compiled graph that it ran in. It may be in one of each."""
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    graph: Rows = column(np.int32, holds=Holds.EVENTS)
+    graph_size: Amounts = column(np.int64)  # of a replay: how many entries it had before any cut
+
+
+@dataclass(frozen=True, eq=False)
+class Collectives(Table):
+    """Communication: kernels, and the ranges in which a host library communicates by itself."""
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    operation: Ids = column(np.uint32, holds=Holds.TEXTS)  # as `knowledge.collectives.operation_of` spells it
+    group: Ids = column(np.int64)  # a hash that is equal on all its ranks, or 0 where the source names none
+    elements: Amounts = column(np.int64, -1)  # in the message that it sends
+    sequence: Ids = column(np.int64, -1)  # its number within its group
+
+
+@dataclass(frozen=True, eq=False)
+class Waits(Table):
+    """Collectives that a merge matched with those of other ranks."""
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    wait: Times = column(np.int64)  # from its start to the last rank's
+    last_rank: Ids = column(np.int64)
+
+
+class Step(NamedTuple):
+    """`start` and `end` are the host's.
+
+    A backlog is how long the devices then still needed for what they were given.
+    """
+
+    number: int
+    start: int
+    end: int
+    backlog_at_start: int = 0
+    backlog_at_end: int = 0
+
+    @property
+    def time(self) -> int:
+        """What the step adds to the job. Where the host runs ahead, the devices set this."""
+        return (self.end + self.backlog_at_end) - (self.start + self.backlog_at_start)
