@@ -12,13 +12,16 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kprof_trace.knowledge import operators
 from kprof_trace.knowledge.tensors import Tensor
-from kprof_trace.model import operators
 from kprof_trace.model.args import parse_json
 
 Cost = tuple[int | None, int | None]  # bytes and FLOPs
 Formula = Callable[[str, list[Any], Sequence[Any]], Cost]  # of the name, the inputs and their concrete values
 UNKNOWN: Cost = (None, None)
+
+# Far above any CPU, even in 8 bits and from its caches.
+CPU_LIMIT_FLOPS, CPU_LIMIT_BYTES_PER_S = 2e15, 1e14
 
 _GEMM_NAME = re.compile(r"gemm_m(\d{1,12})n(\d{1,12})k(\d{1,12})")
 _FUSED_LINEARS = ("mkldnn::_linear_pointwise", "mkl::_mkl_linear")
@@ -68,13 +71,13 @@ def _compiled(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:
 
 def _matmul(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:
     base = operators.base_name(name)
-    first = int(base.lstrip("_").startswith(("add", "badd")))
-    left, right = inputs[first : first + 2]
-    outputs = math.prod(left.shape[:-1]) * (right.shape[-1] if len(right.shape) > 1 else 1)
-    written = (
-        outputs // (left.shape[0] if base == "addbmm" else 1) * (4 if base == "_int_mm" else max(left.item_size, 2))
-    )
-    return _read(inputs[: first + 2]) + written, 2 * outputs * left.shape[-1]
+    has_bias = base.lstrip("_").startswith(("add", "badd"))
+    operands = inputs[: 3 if has_bias else 2]
+    left, right = operands[1:] if has_bias else operands
+    dot_products = math.prod(left.shape[:-1]) * (right.shape[-1] if len(right.shape) > 1 else 1)
+    outputs = dot_products // left.shape[0] if base == "addbmm" else dot_products  # it sums over the batch
+    item_size = 4 if base == "_int_mm" else max(left.item_size, 2)  # 8-bit inputs give wider results
+    return _read(operands) + outputs * item_size, 2 * dot_products * left.shape[-1]
 
 
 def _linear(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:
@@ -87,34 +90,43 @@ def _linear(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:
 
 def _convolution(name: str, inputs: list[Any], texts: Sequence[Any]) -> Cost:
     values = [parse_json(text.lower()) for text in texts]
-    if name.endswith("backward"):
-        gradient, x, weight = inputs[:3]
-        wanted = [bool(flag) for flag in values[10]]
-        positions = math.prod((x if values[7] is True else gradient).shape[2:])
-        written = x.bytes * wanted[0] + weight.bytes * wanted[1]
-        return _read(inputs[:3]) + written, 2 * x.shape[0] * positions * math.prod(weight.shape) * sum(wanted[:2])
+    return (_convolution_backward if name.endswith("backward") else _convolution_forward)(inputs, values)
+
+
+def _convolution_forward(inputs: list[Any], values: list[Any]) -> Cost:
     x, weight = inputs[:2]
-    transposed, groups = values[6] is True, int(values[8])
+    strides, paddings, dilations, transposed, output_paddings, groups = values[3:9]
+    transposed = transposed is True
     sizes = []
     for axis, (size, kernel) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
-        stride, padding, dilation, extra = (int(values[index][axis % len(values[index])]) for index in (3, 4, 5, 7))
+        # A setting with one value stands for every axis.
+        stride, padding, dilation, extra = (
+            int(setting[axis % len(setting)]) for setting in (strides, paddings, dilations, output_paddings)
+        )
         reach = dilation * (kernel - 1) + 1 - 2 * padding
         sizes.append((size - 1) * stride + reach + extra if transposed else (size - reach) // stride + 1)
-    channels = weight.shape[1] * groups if transposed else weight.shape[0]
+    channels = weight.shape[1] * int(groups) if transposed else weight.shape[0]
     written = x.shape[0] * channels * math.prod(sizes) * x.item_size
-    return _read(inputs[:3]) + written, 2 * x.shape[0] * math.prod(x.shape[2:] if transposed else sizes) * math.prod(
-        weight.shape
-    )
+    positions = math.prod(x.shape[2:] if transposed else sizes)
+    return _read(inputs[:3]) + written, 2 * x.shape[0] * positions * math.prod(weight.shape)
+
+
+def _convolution_backward(inputs: list[Any], values: list[Any]) -> Cost:
+    gradient, x, weight = inputs[:3]
+    transposed = values[7] is True
+    wanted = [tensor for tensor, flag in zip((x, weight), values[10], strict=False) if flag]
+    positions = math.prod((x if transposed else gradient).shape[2:])
+    return _read(inputs[:3]) + _read(wanted), 2 * x.shape[0] * positions * math.prod(weight.shape) * len(wanted)
 
 
 def _attention(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:
     """A causal mask is not discounted. The backward pass computes the scores again."""
     backward = name.endswith("backward")
-    query, key, value = inputs[backward : backward + 3]
+    query, key, value = inputs[1:4] if backward else inputs[:3]
     rows, key_width, value_width = math.prod(query.shape[:-1]), query.shape[-1], value.shape[-1]
     operands, output = _read([query, key, value]), rows * value_width * query.item_size
     widths = 3 * key_width + 2 * value_width if backward else key_width + value_width
-    return (operands + output) * (1 + backward), 2 * rows * key.shape[-2] * widths
+    return (operands + output) * (2 if backward else 1), 2 * rows * key.shape[-2] * widths
 
 
 def _elementwise(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:
@@ -123,10 +135,11 @@ def _elementwise(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:
     operands = _tensors(inputs[:count])
     shapes = itertools.zip_longest(*(tensor.shape[::-1] for tensor in operands), fillvalue=1)
     elements = math.prod(max(sizes) if min(sizes) else 0 for sizes in shapes)
-    # A scalar does not widen the result.
-    widest = max(tensor.item_size for tensor in [tensor for tensor in operands if tensor.shape] or operands)
+    # A scalar does not widen the result, and is not worth counting beside a tensor.
+    main = [tensor for tensor in operands if tensor.shape] or operands
+    widest = max(tensor.item_size for tensor in main)
     item_size = operands[0].item_size if name.endswith("_") else 1 if base in operators.COMPARISONS else widest
-    return _read([tensor for tensor in operands if tensor.shape] or operands) + elements * item_size, None
+    return _read(main) + elements * item_size, None
 
 
 def _copy(name: str, inputs: list[Any], _: Sequence[Any]) -> Cost:

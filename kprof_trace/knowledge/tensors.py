@@ -1,4 +1,4 @@
-"""Tensors as Kineto describes an operator's inputs."""
+"""An operator's input tensors, and torch's element types."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ _DTYPES = {
     "c10::complex<double>": ("complex128", 16),
     **{f"c10::Float8_{form}": (f"float8_{form}", 1) for form in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")},
 }
-INPUT_KEYS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _MAX_DIMS = 64
 
 
@@ -33,6 +32,7 @@ class Tensor(NamedTuple):
     dtype: str
     item_size: int
     stored: int  # distinct elements: an expanded dimension has only one
+    strided: bool  # a sparse tensor is not, and holds far less than its shape says
 
     @property
     def bytes(self) -> int:
@@ -52,15 +52,14 @@ def parse_inputs(dims: Any, types: Any, strides: Any) -> list[Tensor | None]:
 
 
 def _tensor(shape: Any, cpp_name: Any, strides: Any) -> Tensor | None:
-    if (
-        not isinstance(cpp_name, str)
-        or cpp_name not in _DTYPES
-        or not isinstance(shape, list)
-        or len(shape) > _MAX_DIMS
-    ):
+    if not (isinstance(cpp_name, str) and cpp_name in _DTYPES and _is_shape(shape)):
         return None
-    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-        return None
-    steps = strides if isinstance(strides, list) and len(strides) == len(shape) else [1] * len(shape)
+    has_strides = isinstance(strides, list) and len(strides) == len(shape)
+    steps = strides if has_strides else [1] * len(shape)
     stored = math.prod(size if step else min(size, 1) for size, step in zip(shape, steps, strict=True))
-    return Tensor(tuple(shape), *_DTYPES[cpp_name], stored)
+    return Tensor(tuple(shape), *_DTYPES[cpp_name], stored, strided=has_strides or strides is None)
+
+
+def _is_shape(shape: Any) -> bool:
+    is_short_list = isinstance(shape, list) and len(shape) <= _MAX_DIMS
+    return is_short_list and all(type(size) is int and 0 <= size < 2**63 for size in shape)

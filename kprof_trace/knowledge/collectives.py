@@ -1,0 +1,50 @@
+"""Which kernels communicate, and what is known of each collective operation."""
+
+from __future__ import annotations
+
+import re
+
+from kprof_trace.text import short_kernel_name
+
+_LIBRARY = re.compile(r"nccl|rccl|msccl|nvshmem|deep_ep|oneccl", re.IGNORECASE)
+# The collectives of symmetric memory, vLLM and TensorRT-LLM do not say whose they are.
+_COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce", re.IGNORECASE)
+# Expert parallelism sends tokens out ("dispatch") and back ("combine"). DeepEP's kernels are copied into many
+# namespaces. Attention and cub use those two words too, so neither counts without a second sign.
+_EXPERT_EXCHANGE = re.compile(
+    r"(inter|intra)_?node|\b(notify_(dispatch|combine)|cached_notify)"
+    r"|(\b|_)(ep|a2a)(::|_)?(\w+::)*(dispatch|combine)|moe_?a2a",
+    re.IGNORECASE,
+)
+# A compiler names a fused kernel after the operators around it, so it may mention a collective that it does not run.
+_GENERATED = re.compile(r"(triton|cpp)_(\w+_)?fused")
+
+_OPERATION = re.compile(
+    "allreduce|allgather|reducescatter|alltoall|sendrecv|barrier|broadcast|reduce|gather|scatter|send|recv"
+)
+# Every rank gives these a message of the same size.
+SAME_SIZE = frozenset({"allreduce", "allgather", "reducescatter"})
+# These end at one moment on every rank. In the others a rank can be done, and leave, while the rest go on.
+END_TOGETHER = SAME_SIZE | {"alltoall", "sendrecv", "barrier"}
+
+
+def before_templates(kernel_name: str) -> str:
+    """Return the part of a name that says what the kernel does. cub has an "AllReduce" among its template arguments."""
+    return kernel_name.partition("<")[0]
+
+
+def is_communication(kernel_name: str) -> bool:
+    name = before_templates(kernel_name)
+    if _GENERATED.match(name):
+        return False
+    return any(pattern.search(name) for pattern in (_LIBRARY, _COLLECTIVE, _EXPERT_EXCHANGE))
+
+
+def operation_of(name: str) -> str:
+    """Spell the operation in a kernel's or a collective's name in one way, such as "allreduce".
+
+    Else shorten the name.
+    """
+    short = short_kernel_name(name)
+    found = _OPERATION.search(short.lower().replace("_", ""))
+    return found[0] if found else short

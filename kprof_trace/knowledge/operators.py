@@ -1,0 +1,132 @@
+"""What torch's operators do, judged by name."""
+
+from __future__ import annotations
+
+import re
+from enum import IntEnum
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+COMPILED_KERNEL = re.compile(r"cpp_|triton_|graph_\d+_")
+
+# Names are without "aten::" and without the underscore of an in-place form.
+VIEWS = _names("""
+    alias as_strided broadcast_tensors broadcast_to chunk detach diagonal expand expand_as flatten lift_fresh movedim
+    narrow numpy_T mT permute reshape reshape_as _reshape_alias select slice split split_with_sizes squeeze t transpose
+    unbind unflatten unfold unsafe_split unsafe_chunk unsqueeze _unsafe_view view view_as view_as_real view_as_complex
+""")
+_NO_WORK = VIEWS | _names("""
+    empty empty_like empty_strided new_empty new_empty_strided resize resize_as set resolve_conj resolve_neg item
+    _local_scalar_dense is_nonzero result_type size stride is_same_size is_pinned record_stream _nnpack_available
+    _has_compatible_shallow_copy_type _fused_sdp_choice cudnn_is_acceptable dropout _assert_tensor_metadata
+    to _to_copy type_as contiguous clone
+""")
+# Other operators call these on the way to their own work.
+_HELPERS = _names("copy fill zero zeros zeros_like new_zeros ones ones_like full scalar_tensor arange")
+COPIES = _names("copy _to_copy clone contiguous to cat stack")
+MATMULS = _names("mm bmm addmm baddbmm addbmm _addmm_activation mv addmv dot _int_mm _scaled_mm")
+CONVOLUTIONS = _names("convolution _convolution convolution_backward")
+ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?$")
+UNARY = _names("""
+    abs acos asin atan ceil clamp clamp_max clamp_min cos cosh elu erf exp exp2 expm1 floor gelu hardsigmoid hardswish
+    hardtanh leaky_relu log log10 log1p log2 mish neg reciprocal relu round rsqrt sigmoid sign silu sin sinh softplus
+    sqrt tan tanh threshold tril triu bitwise_not _softmax _log_softmax
+""")
+COMPARISONS = _names("eq ne lt le gt ge logical_and logical_or")
+BINARY = COMPARISONS | _names("""
+    add sub mul div pow maximum minimum remainder fmod atan2 bitwise_and bitwise_or bitwise_xor lerp masked_fill
+    threshold_backward gelu_backward silu_backward sigmoid_backward tanh_backward
+    _softmax_backward_data _log_softmax_backward_data
+""")
+TERNARY = _names("addcmul addcdiv where")
+REDUCTIONS = _names("sum mean amax amin max min argmax argmin prod any all var std var_mean linalg_vector_norm")
+NORMS = _names("native_layer_norm native_batch_norm native_group_norm cudnn_batch_norm _fused_rms_norm")
+# These call other operators, but do their main work themselves.
+_WHOLE = (MATMULS | CONVOLUTIONS | UNARY | BINARY | TERNARY | REDUCTIONS | NORMS) | _names("""
+    cat sort topk index index_select index_put _index_put_impl index_add gather scatter scatter_add cumsum multinomial
+    embedding_dense_backward _embedding_bag native_layer_norm_backward native_batch_norm_backward native_dropout
+    bernoulli _unique2 nonzero max_pool2d_with_indices mkldnn_rnn_layer mkldnn_rnn_layer_backward
+""")
+_BOOKKEEPING_NAMESPACES = ("autograd::", "torch::", "c10d::", "profiler::", "_c10d")
+# What torch records inside an operator that it hands to a dispatch mode or a tensor subclass.
+_PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")
+# For meta and fake tensors, these operators only make a result of the right shape, with `new_empty`.
+_META_ALLOCATES = MATMULS | CONVOLUTIONS | NORMS | _names("cat index index_select gather max_pool2d_with_indices")
+
+
+class Activity(IntEnum):
+    """How much of an operator's slice is computation. Those from MAYBE on make an enclosing MAYBE a mere wrapper."""
+
+    NONE = 0  # a view, an allocation or bookkeeping
+    PYTHON_DISPATCH = 1  # the operator around it is handed to Python, which may run it again, run others or run none
+    SHAPED_ALLOCATION = 2  # `new_empty`
+    HELPER = 3  # it computes, but other operators call it on the way to their own work
+    MAYBE = 4  # it computes if no operator inside it does
+    DELEGATE = 5  # it leaves any computation to the operators inside it
+    PRIMITIVE = 6  # a delegate that stands inside other operators only when those are run for their shapes
+    WHOLE = 7  # it computes, whatever it calls
+
+
+def base_name(name: str) -> str:
+    """Return an ATen operator's name as the sets above have it, and the empty text for any other."""
+    return name.removeprefix("aten::").removesuffix("_") if name.startswith("aten::") else ""
+
+
+def activity_of(name: str) -> Activity:
+    base = base_name(name)
+    if COMPILED_KERNEL.match(name) or base in _WHOLE or ATTENTION.match(base):
+        return Activity.WHOLE
+    if name in _PYTHON_DISPATCH:
+        return Activity.PYTHON_DISPATCH
+    if base == "new_empty":
+        return Activity.SHAPED_ALLOCATION
+    if name.startswith("prims::"):
+        return Activity.PRIMITIVE
+    if base in _NO_WORK or "::" not in name or name.startswith(_BOOKKEEPING_NAMESPACES):
+        return Activity.NONE
+    return Activity.HELPER if base in _HELPERS else Activity.MAYBE
+
+
+def allocates_only_for_meta(name: str) -> bool:
+    """Whether a `new_empty` directly inside this operator shows that its tensors have no data."""
+    return base_name(name) in _META_ALLOCATES
+
+
+def is_view(name: str) -> bool:
+    return base_name(name) in VIEWS
+
+
+def common_name(name: str) -> str:
+    """Return the name under which an operator is compared, which is the same for every back end and compilation."""
+    if COMPILED_KERNEL.match(name):
+        return "compiled kernels"
+    if ATTENTION.match(base_name(name)):
+        suffix = "_backward" if name.endswith("backward") else ""
+        return f"aten::scaled_dot_product_attention{suffix}"
+    return name
+
+
+def compiled_graph_title(name: str) -> str:
+    return name.strip("# ").removeprefix("Call ")
+
+
+def without_cache_key(name: str) -> str:
+    """Return a compiled graph's name without the key that changes with any edit. Other names stay as they are."""
+    return re.sub(r"(?<=^## Call CompiledFxGraph) \S+", "", name)
+
+
+def family_of(name: str) -> str | None:
+    """Return what sort of computation an operator or a generated kernel is, if its name tells."""
+    base = base_name(name)
+    if base in MATMULS | CONVOLUTIONS or ATTENTION.match(base) or "gemm" in name.lower():
+        return "matmul"
+    if base in REDUCTIONS | NORMS or "softmax" in name or name.startswith(("r_", "triton_red", "triton_per")):
+        return "reduce"
+    if base in COPIES:
+        return "copy"
+    if base in UNARY | BINARY | TERNARY or name.startswith(("E_", "triton_poi")):
+        return "elementwise"
+    return None

@@ -1,0 +1,32 @@
+"""What the calls of CUDA, HIP, Level Zero and other device runtimes do, judged by name."""
+
+from __future__ import annotations
+
+import re
+
+from kprof_trace.model.kinds import Trait
+from kprof_trace.model.timeline import DeviceKind
+
+# Copies and memsets are left out: one of zero bytes rightly has no record, and its call does not give its size.
+_LAUNCH = re.compile(r"[a-z_]\w*(Launch|InvokeKernel|EnqueueNDRangeKernel)")
+_NO_DEVICE_WORK = re.compile(r"Launch(HostFunc|Attribute|Config)")
+
+# Between these two, launches are put into a graph, and nothing runs.
+BEGINS_CAPTURE = re.compile(r"\w+StreamBeginCapture")
+ENDS_CAPTURE = re.compile(r"\w+StreamEndCapture")
+
+
+def traits_of(call: str) -> Trait:
+    if not _LAUNCH.match(call) or _NO_DEVICE_WORK.search(call):
+        return Trait.NONE
+    return Trait.STARTS_WORK | Trait.STARTS_GRAPH if "GraphLaunch" in call else Trait.STARTS_WORK
+
+
+def graph_title(launch: str) -> str:
+    """Return what to call the graph that this call replays."""
+    return "HIP graph" if launch.startswith("hip") else "CUDA graph"
+
+
+def kind_of_device(name: str) -> DeviceKind:
+    """Judge a device that its runtime only names, such as "CPU:1" or "NPU:0"."""
+    return DeviceKind.CPU if name.partition(":")[0] in ("CPU", "PYTHON", "NPY") else DeviceKind.ACCELERATOR
