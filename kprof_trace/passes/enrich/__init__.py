@@ -1,38 +1,58 @@
-"""Adds to a freshly read part what follows from its events, and notes what its capture lacks.
+"""Enrichment: what follows from a part's events, worked out once, before any cut, and in one way for every reader.
 
-This runs once, on live and imported events alike. Files that we wrote already hold the result.
+It settles what each event means (which are work, whose work they are, and in which step), draws what helps a reader
+of the timeline, and notes what the capture lacks. Files that we wrote already hold the result.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
-import numpy as np
-
-from kprof_trace.model.arrows import with_arrows
-from kprof_trace.model.launches import find_launches
 from kprof_trace.model.notes import Ledger
-from kprof_trace.model.part import Arrows, Part, concat
-from kprof_trace.passes.enrich import bandwidth, capture_faults, costs, device_ranges, replays
+from kprof_trace.model.part import Part, concat
+from kprof_trace.passes.enrich import (
+    bandwidth,
+    capture_faults,
+    collectives,
+    costs,
+    device_ranges,
+    implausible,
+    launch_arrows,
+    owners,
+    replays,
+    steps,
+)
 
 
-def enrich(part: Part, ledger: Ledger, since: int | None = None, numbers: Iterator[int] | None = None) -> Part:
-    """`since` is when the part's capture began, if ranges may have begun before it. `numbers` are for replays."""
-    launches = find_launches(part)
-    part = capture_faults.check(part, launches, ledger)
-    drawn_from = np.full(len(part.events), -1, np.int32)
-    drawn_from[part.arrows.target] = part.arrows.source
-    start = part.events.start
-    timely = launches.take(
-        (start[launches.work] >= start[launches.call]) & (drawn_from[launches.work] != launches.call)
-    )
-    part, graphs = replays.build(part, launches, numbers or itertools.count())
-    part = costs.attach(part, launches)
-    part = concat([part, graphs, device_ranges.build(part, launches, since), bandwidth.build(part)])
-    return with_arrows(part, Arrows.of(timely.call, timely.work), ledger)
+class Enricher:
+    """Enriches the parts of one rank, in order."""
+
+    def __init__(self, ledger: Ledger, replay_numbers: Iterator[int] | None = None) -> None:
+        self._replay_numbers = replay_numbers or itertools.count()
+        self._ledger = ledger
+        self._offloads = False
+
+    def enrich(self, part: Part, since: int | None = None) -> Part:
+        """`since` is when the part's capture began, if some of its ranges began before that."""
+        ledger = self._ledger
+        self._offloads |= part.offloads  # a job does not become a CPU job by launching nothing for a while
+        part = replace(part, offloads=self._offloads)
+        capture_faults.note(part, ledger)
+        part = implausible.flag_and_mark(part, ledger)
+        part = costs.estimate(_with_work(part), ledger)
+        part = replays.draw(part, self._replay_numbers)
+        part = concat([part, device_ranges.draw(part, since), bandwidth.draw(part)])
+        return replace(launch_arrows.draw(steps.assign(part), ledger), settled=True)
 
 
-def add_rates(part: Part) -> Part:
-    """All that is needed by a part whose kernels came with their bytes."""
-    return concat([part, bandwidth.build(part)])
+def settle(part: Part) -> Part:
+    """Work out the meaning of a saved part that came without it. All that is drawn is there already."""
+    if part.settled:
+        return part
+    return replace(steps.assign(_with_work(implausible.flag(part))), settled=True)
+
+
+def _with_work(part: Part) -> Part:
+    return collectives.add_by_name(owners.assign(part))

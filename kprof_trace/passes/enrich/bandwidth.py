@@ -5,38 +5,48 @@ from __future__ import annotations
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.model.columns import Column, groups, run_starts
-from kprof_trace.model.kinds import Kind
-from kprof_trace.model.part import Part, Samples
-from kprof_trace.model.tracks import Role, Track, TrackList, device_track
+from kprof_trace.model.columns import Column, Times, groups, run_ends, run_starts
+from kprof_trace.model.kinds import Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Samples
+from kprof_trace.model.tracks import RATE_UNIT, Role, Track, TrackList, device_track
 
 # Work with unknown bytes adds nothing, so the name says what a zero means.
-_NAME, UNIT = "GB/s of known bytes", "GB/s"
+_NAME = "GB/s of known bytes"
 _SCALE = 2**20  # rates are summed as integers, so that the total returns to exactly zero
+_MAX_RATE = 2.0**30  # so that those integers cannot overflow
 
 
-def build(part: Part) -> Part:
+def draw(part: Part) -> Part:
     """Return a part of the samples."""
-    rows = part.rows(Kind.WORK | Kind.OPERATOR)
-    size = part.arg("bytes", rows).integers()
-    rows, size = rows[size >= 0], size[size >= 0]
-    start, end = part.events.start[rows], part.events.end[rows]
-    rate = np.rint(np.minimum(size / np.maximum(end - start, 1), 2.0**30) * _SCALE).astype(np.int64)
+    events = part.events
+    costs = part.costs.take((part.costs.bytes >= 0) & ~events.have(Trait.IMPLAUSIBLE, part.costs.row))
+    start, end = events.start[costs.row], events.end[costs.row]
+    rate = np.minimum(costs.bytes / np.maximum(end - start, 1), _MAX_RATE)
     devices, device_of_track = part.device_numbers()
     tracks, samples = TrackList(), [Samples.of()]
-    for device, members in groups(device_of_track[part.events.track[rows]]):
-        on_host = Track("", f"CPU {_NAME}", Role.COUNTER, unit=UNIT)
-        track = tracks.number(device_track(devices[device], _NAME, Role.COUNTER, UNIT) if device >= 0 else on_host)
-        times = np.concatenate([start[members], end[members]])
-        order = _native.time_order(times, times)
-        times, total = times[order], np.cumsum(np.concatenate([rate[members], -rate[members]])[order])
-        settled = np.roll(run_starts(times), -1)
-        times, total = times[settled], _rounded(total[settled] / _SCALE)
-        samples.append(Samples.of(times, track, total).take(run_starts(total)))
+    for device, members in groups(device_of_track[events.track[costs.row]]):
+        if device < 0:
+            track = Track("", f"CPU {_NAME}", Role.COUNTER, unit=RATE_UNIT)
+        else:
+            track = device_track(devices[device], _NAME, Role.COUNTER, RATE_UNIT)
+        times, total = _running_total(start[members], end[members], rate[members])
+        samples.append(Samples.of(times, tracks.number(track), total).take(run_starts(total)))
     return Part(part.pool, tracks.freeze(), samples=Samples.concat(samples))
+
+
+def _running_total(start: Times, end: Times, rate: Column) -> tuple[Times, Column]:
+    """Return each time at which work starts or ends, and the sum of the rates from then on."""
+    scaled = np.rint(rate * _SCALE).astype(np.int64)
+    times, changes = np.concatenate([start, end]), np.concatenate([scaled, -scaled])
+    order = _native.time_order(times, times)
+    times, total = times[order], np.cumsum(changes[order])
+    last_at_its_time = run_ends(times)
+    return times[last_at_its_time], _rounded(total[last_at_its_time] / _SCALE)
 
 
 def _rounded(rates: Column) -> Column:
     """Keep three digits, and whole numbers from 100 on. More would be noise, and would not compress."""
-    scale = 10.0 ** np.maximum(2 - np.floor(np.log10(np.maximum(rates, 1e-6))), 0)
+    decimals = np.maximum(2 - np.floor(np.log10(np.maximum(rates, 1e-6))), 0)
+    scale = 10.0**decimals
     return np.asarray(np.rint(rates * scale) / scale)

@@ -1,85 +1,136 @@
-"""Draws each host range on the devices too, over the work that it launched."""
+"""Draws each host range on the devices too, over the work that it launched.
+
+A profiler's own device ranges stay as they are. Ours is added only where those are absent, or miss a fair share of
+the work, as Kineto's do when autograd's thread launches it.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from kprof_trace.model import args, intervals
-from kprof_trace.model.columns import Column, distinct, groups
-from kprof_trace.model.kinds import CATEGORY, DERIVED, Kind
-from kprof_trace.model.launches import Launches
-from kprof_trace.model.part import Events, Part
+from kprof_trace.model.columns import Amounts, Mask, Rows, Times, distinct, groups, reduce_by
+from kprof_trace.model.fields import Mark
+from kprof_trace.model.kinds import CATEGORY, Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Events, Launches
 from kprof_trace.model.tracks import Role, TrackList, device_track
 
-_KINETO_PADDING_NS = 1000  # it widens its own device ranges by up to this
+_MISSED_SHARE = 0.05
+_PAIRS_AT_ONCE = 1 << 20  # of a range and a piece of its work, which bounds the memory that deep nesting takes
+
+# For each thread that runs backward passes: the threads that it works for, or None where nothing says which.
+_Helpers = dict[int, set[int] | None]
 
 
-def build(part: Part, launches: Launches, since: int | None) -> Part:
+@dataclass(frozen=True)
+class _Launched:
+    """Some ranges, and the work on one device that each launched: `work[first[i]:stop[i]]` is that of `ranges[i]`."""
+
+    ranges: Rows
+    work: Rows
+    first: Rows
+    stop: Rows
+
+    def take(self, chosen: Mask | Rows) -> _Launched:
+        return _Launched(self.ranges[chosen], self.work, self.first[chosen], self.stop[chosen])
+
+    def reduce(self, operation: np.ufunc, of_events: Times) -> Times:
+        """Fold a column of the events over each range's work."""
+        # reduceat folds from each index to the next, so every other result is of a gap between two ranges.
+        bounds = np.column_stack([self.first, self.stop]).ravel()
+        return np.asarray(operation.reduceat(np.append(of_events[self.work], 0), bounds)[::2])
+
+
+def draw(part: Part, since: int | None) -> Part:
     """Return a part of the new slices."""
-    events = part.events
-    launches = launches.take((part.kind[launches.work] & np.uint16(Kind.WORK)) != 0)
-    ranges = part.rows(Kind.RANGE)
+    events, launches = part.events, part.launches
+    launches = launches.take(events.are(Kind.DEVICE_WORK, launches.row) & ~events.have(Trait.IMPLAUSIBLE, launches.row))
+    ranges = part.in_time_order(part.rows(Kind.RANGE))
     if since is not None:
         ranges = ranges[events.start[ranges] >= since]  # the rest launched work that is in earlier parts
     if not len(launches) or not len(ranges):
         return Part(part.pool)
+    launches = launches.take(np.argsort(events.start[launches.call], kind="stable"))
     devices, device_of_track = part.device_numbers()
-    helpers = _autograd_threads(part)
-    tracks, built = TrackList(), [Events.of()]
-    category = part.pool.intern(CATEGORY[Kind.DEVICE_RANGE])
-    for device, members in groups(device_of_track[events.track[launches.work]]):
-        rows, start, end = _extents(part, ranges, launches.take(members), helpers)
-        new = ~_drawn_by_source(part, device_of_track == device, events.name[rows], start, end)
-        rows = rows[new]
-        mark = args.Arg.text(part.pool, "from the launches inside the host range", np.ones(len(rows), bool))
-        handles = args.with_args(part.pool, events.args[rows], {DERIVED: mark})
+    helpers, all_theirs = _backward_threads(part), part.rows(Kind.DEVICE_RANGE)
+    tracks, drawn = TrackList(), [Events.of()]
+    for device, members in groups(device_of_track[events.track[launches.row]]):
+        theirs = all_theirs[device_of_track[events.track[all_theirs]] == device]
         track = tracks.number(device_track(devices[device], "ranges", Role.RANGES))
-        built.append(Events.of(start[new], end[new], events.name[rows], category, track, handles))
-    return Part(part.pool, tracks.freeze(), Events.concat(built))
+        for launched in _by_thread(part, ranges, launches.take(members), helpers):
+            drawn.append(_slices(part, launched.take(~_drawn_by_profiler(part, launched, theirs)), track))
+    return Part(part.pool, tracks.freeze(), Events.concat(drawn))
 
 
-def _autograd_threads(part: Part) -> dict[int, set[int] | None]:
-    """Map each thread that runs backward passes to the threads that it works for, or None for any."""
+def _backward_threads(part: Part) -> _Helpers:
     events = part.events
-    backward = part.named(part.rows(Kind.OPERATOR), lambda name: name.startswith("autograd::engine::evaluate_function"))
+    backward = part.having(Trait.BACKWARD, part.rows(Kind.OPERATOR))
     sources, targets = events.track[part.arrows.source], events.track[part.arrows.target]
     clients = {thread: set(distinct(sources[targets == thread])) for thread in distinct(events.track[backward])}
     # A thread that only runs its own backward pass is a user's thread.
     return {thread: served or None for thread, served in clients.items() if served != {thread}}
 
 
-def _extents(
-    part: Part, ranges: Column, launches: Launches, helpers: dict[int, set[int] | None]
-) -> tuple[Column, Column, Column]:
-    """Return the ranges that launched some of this work, and when their work starts and ends."""
+def _by_thread(part: Part, ranges: Rows, launches: Launches, helpers: _Helpers) -> Iterator[_Launched]:
+    """A step owns the launches of every thread. Any other range owns those of its thread, and of autograd's."""
     events = part.events
-    launches = launches.take(np.argsort(events.start[launches.call], kind="stable"))
-    launcher = events.track[launches.call]
-    found: list[tuple[Column, Column, Column]] = []
+    is_step = events.have(Trait.STEP, ranges)
+    yield _launched_in(part, ranges[is_step], launches)
+    ranges, launcher = ranges[~is_step], events.track[launches.call]
     for thread, members in groups(events.track[ranges]):
         working_for_it = [helper for helper, served in helpers.items() if served is None or thread in served]
-        whole_step = part.tracks[thread].role == Role.STEPS
-        own = launches if whole_step else launches.take(np.isin(launcher, [thread, *working_for_it]))
-        rows = ranges[members]
-        rows = rows[np.argsort(events.start[rows], kind="stable")]
-        times = events.start[own.call]
-        first, last = np.searchsorted(times, events.start[rows]), np.searchsorted(times, events.end[rows])
-        bounds = np.column_stack([first, last])[last > first].ravel()
-        start = np.minimum.reduceat(np.append(events.start[own.work], 0), bounds)[::2]
-        end = np.maximum.reduceat(np.append(events.end[own.work], 0), bounds)[::2]
-        found.append((rows[last > first], start, end))
-    rows, start, end = (np.concatenate(column) for column in zip(*found, strict=True))
-    return rows, start, end
+        yield _launched_in(part, ranges[members], launches.take(np.isin(launcher, [thread, *working_for_it])))
 
 
-def _drawn_by_source(part: Part, on_device: Column, name: Column, start: Column, end: Column) -> Column:
-    """Mark the ranges that Kineto has drawn already, over the same work."""
+def _launched_in(part: Part, ranges: Rows, launches: Launches) -> _Launched:
+    events, times = part.events, part.events.start[launches.call]
+    first, stop = np.searchsorted(times, events.start[ranges]), np.searchsorted(times, events.end[ranges])
+    return _Launched(ranges, launches.row, first, stop).take(stop > first)
+
+
+def _drawn_by_profiler(part: Part, launched: _Launched, theirs: Rows) -> Mask:
+    """Mark the ranges whose work the profiler's device ranges of the same name cover, all but a small share."""
     events = part.events
-    theirs = part.rows(Kind.DEVICE_RANGE)
-    theirs = theirs[on_device[events.track[theirs]]]
-    found = intervals.latest(events.name[theirs], events.start[theirs], name, start)
-    gaps = (
-        np.abs(intervals.pick(column[theirs], found) - ours)
-        for column, ours in ((events.start, start), (events.end, end))
+    drawn = np.zeros(len(launched.ranges), bool)
+    candidates = np.flatnonzero(np.isin(events.name[launched.ranges], events.name[theirs]))
+    pairs_so_far = np.cumsum((launched.stop - launched.first)[candidates])
+    for _, batch in groups(pairs_so_far // _PAIRS_AT_ONCE):
+        missed, total = _missed_time(part, launched.take(candidates[batch]), theirs)
+        drawn[candidates[batch]] = missed <= _MISSED_SHARE * total
+    return drawn
+
+
+def _missed_time(part: Part, launched: _Launched, theirs: Rows) -> tuple[Amounts, Amounts]:
+    """Return how much of each range's work lies outside their ranges of its name, and how much there is in all."""
+    events, sizes = part.events, launched.stop - launched.first
+    owner = np.repeat(np.arange(len(sizes)), sizes)
+    place_within_range = np.arange(len(owner)) - (np.cumsum(sizes) - sizes)[owner]
+    work = launched.work[launched.first[owner] + place_within_range]
+    duration = events.end[work] - events.start[work]
+    middle, name = events.start[work] + duration // 2, events.name[launched.ranges[owner]]
+    is_missed = intervals.around(events.name[theirs], events.start[theirs], events.end[theirs], name, middle) < 0
+    weight = np.maximum(duration, 1)
+    return reduce_by(np.add, owner[is_missed], weight[is_missed], len(sizes)), reduce_by(
+        np.add, owner, weight, len(sizes)
     )
-    return np.where(found >= 0, np.maximum(*gaps) <= _KINETO_PADDING_NS, False)
+
+
+def _slices(part: Part, launched: _Launched, track: int) -> Events:
+    events, rows = part.events, launched.ranges
+    if not len(rows):
+        return Events.of()
+    mark = args.Arg.repeated_text(part.pool, "from the launches inside the host range", len(rows))
+    return Events.of(
+        start=launched.reduce(np.minimum, events.start),
+        end=launched.reduce(np.maximum, events.end),
+        name=events.name[rows],
+        category=part.pool.intern(CATEGORY[Kind.DEVICE_RANGE]),
+        track=track,
+        args=args.with_args(part.pool, events.args[rows], {Mark.DERIVED: mark}),
+        kind=Kind.DEVICE_RANGE,
+        traits=events.traits[rows] & np.uint16(Trait.STEP),
+    )

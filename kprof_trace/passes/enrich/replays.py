@@ -4,51 +4,60 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from kprof_trace.knowledge.runtimes import graph_title
 from kprof_trace.model import args
 from kprof_trace.model.args import Arg
 from kprof_trace.model.columns import FOREVER, group_ids, reduce_by
-from kprof_trace.model.kinds import CATEGORY, DERIVED, REPLAY, Kind
-from kprof_trace.model.launches import Launches
-from kprof_trace.model.part import Events, Part
+from kprof_trace.model.fields import Field, Mark
+from kprof_trace.model.kinds import CATEGORY, Kind, Trait
+from kprof_trace.model.part import Part, concat
+from kprof_trace.model.tables import Events, GraphEntries
 from kprof_trace.model.tracks import Role, TrackList, device_track
 
 
-def build(part: Part, launches: Launches, numbers: Iterator[int]) -> tuple[Part, Part]:
-    """Return the part with its graphs' work numbered, and a part of one slice for each replay."""
-    events = part.events
-    graph_launch = part.map_texts(events.name[launches.call], lambda name: "GraphLaunch" in name, bool)
-    launches = launches.take(graph_launch & (part.kind[launches.work] & np.uint16(Kind.WORK) != 0))
+def draw(part: Part, numbers: Iterator[int]) -> Part:
+    """Return the part with a slice for each replay, and with that replay's number on its work."""
+    events, launches = part.events, part.launches
+    launches = launches.take(
+        events.have(Trait.STARTS_GRAPH, launches.call) & events.are(Kind.DEVICE_WORK, launches.row)
+    )
     if not len(launches):
-        return part, Part(part.pool)
-    launches = launches.take(np.argsort(events.start[launches.work], kind="stable"))
+        return part
+    launches = launches.take(np.argsort(events.start[launches.row], kind="stable"))
     replay, firsts = group_ids(events.start[launches.call], launches.call)
-    count, first = len(firsts), launches.take(firsts)
+    count, first, size = len(firsts), launches.take(firsts), np.bincount(replay)
     number = np.fromiter(itertools.islice(numbers, count), np.int64, count)
 
-    graph_ids = part.arg("graph id", first.work)
-    graph_ids = Arg.of(graph_ids.values, graph_ids.integers(0) > 0)
+    graph_ids = part.field(Field.GRAPH_ID, first.row).integers(0)
     values = {
-        REPLAY: Arg.of(number),
-        "graph id": graph_ids,
-        "entries": Arg.of(np.bincount(replay)),
-        "correlation": part.arg("correlation", first.call),
-        DERIVED: Arg.text(part.pool, "from the work of one graph launch", np.ones(count, bool)),
+        Field.REPLAY: Arg.of(number),
+        Field.GRAPH_ID: Arg.of(graph_ids, graph_ids > 0),
+        "entries": Arg.of(size),
+        Field.LAUNCH_ID: part.field(Field.LAUNCH_ID, first.call),
+        Mark.DERIVED: Arg.repeated_text(part.pool, "from the work of one graph launch", count),
     }
-    runtimes = part.map_texts(events.name[first.call], lambda name: "HIP" if name.startswith("hip") else "CUDA")
-    titles = (
-        f"{runtime} graph {id or ''}".strip() for runtime, id in zip(runtimes, graph_ids.integers(0), strict=True)
-    )
+    titles = zip(part.map_names(first.call, graph_title), graph_ids.tolist(), strict=True)
     tracks = TrackList()
-    rows = part.map_tracks(lambda track: tracks.number(device_track(track.group, "graphs", Role.RANGES)), np.uint32)
-    slices = Events.of(
-        reduce_by(np.minimum, replay, events.start[launches.work], count, FOREVER),
-        reduce_by(np.maximum, replay, events.end[launches.work], count, -FOREVER),
-        list(map(part.pool.intern, titles)),
-        part.pool.intern(CATEGORY[Kind.GRAPH]),
-        rows[events.track[first.work]],
-        args.with_args(part.pool, np.zeros(count, np.uint32), values),
+    graph_track = part.map_tracks(
+        lambda track: tracks.number(device_track(track.group, "graphs", Role.RANGES)), np.uint32
     )
-    return part.with_args(launches.work, {REPLAY: Arg.of(number[replay])}), Part(part.pool, tracks.freeze(), slices)
+    trusted_end = np.where(
+        events.have(Trait.IMPLAUSIBLE, launches.row), events.start[launches.row], events.end[launches.row]
+    )
+    slices = Events.of(
+        start=events.start[first.row],
+        end=reduce_by(np.maximum, replay, trusted_end, count, -FOREVER),
+        name=[part.pool.intern(f"{title} {graph_id}" if graph_id else title) for title, graph_id in titles],
+        category=part.pool.intern(CATEGORY[Kind.GRAPH]),
+        track=graph_track[events.track[first.row]],
+        args=args.with_args(part.pool, np.zeros(count, np.uint32), values),
+        kind=Kind.GRAPH,
+    )
+    entries = GraphEntries.of(launches.row, len(events) + replay, size[replay])  # the new slices go after the others
+    part = part.with_args(launches.row, {Field.REPLAY: Arg.of(number[replay])})
+    part = concat([part, Part(part.pool, tracks.freeze(), slices)])
+    return replace(part, graph_entries=GraphEntries.concat([part.graph_entries, entries]))

@@ -1,0 +1,45 @@
+"""Finds the communication kernels that their profiler did not declare."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.errors import TraceError
+from kprof_trace.knowledge.collectives import before_templates, is_communication, operation_of
+from kprof_trace.model.columns import marked
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Collectives
+
+
+def add_by_name(part: Part, communicates: Callable[[str], bool] = is_communication) -> Part:
+    """Add the kernels whose full name passes a test to the part's collectives."""
+    kernels = part.rows(Kind.KERNEL)
+    kernels = kernels[~marked(part.collectives.row, len(part.events))[kernels]]
+    full_names = part.field(Field.FULL_NAME, kernels).text_ids()
+    names = np.where(full_names > 0, full_names, part.events.name[kernels])
+    found = part.map_texts(names, communicates, bool)
+    operations = part.map_texts(names[found], lambda name: part.pool.intern(operation_of(name)), np.uint32)
+    return replace(part, collectives=Collectives.concat([part.collectives, Collectives.of(kernels[found], operations)]))
+
+
+def users_patterns(more: Iterable[str] | str = ()) -> tuple[re.Pattern[str], ...]:
+    """Compile the user's own names for communication kernels: these, and the environment's."""
+    given = [os.environ.get("KPROF_COMM", ""), *([more] if isinstance(more, str) else more)]
+    try:
+        return tuple(re.compile(pattern, re.IGNORECASE) for pattern in given if pattern)
+    except re.error as error:
+        raise TraceError(f"the names of communication kernels are no regular expression: {error}") from None
+
+
+def add_users(part: Part, patterns: Sequence[re.Pattern[str]]) -> Part:
+    """These count for one report or merge, and are not saved."""
+    if not patterns:
+        return part
+    return add_by_name(part, lambda name: any(pattern.search(before_templates(name)) for pattern in patterns))

@@ -1,0 +1,57 @@
+"""Tells the operators that compute from those that only wrap, trace or describe a computation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kprof_trace.knowledge.operators import Activity, activity_of, allocates_only_for_meta
+from kprof_trace.model.columns import Column, Rows, marked
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+
+
+def computing(part: Part) -> Rows:
+    """Return the operators that compute. None of them overlaps another on its thread.
+
+    That is `aten::mm`, and neither the `aten::matmul` around it nor the `aten::copy_` inside it.
+    """
+    rows = part.rows(Kind.OPERATOR)
+    activity = activities(part, rows)
+    candidates = np.flatnonzero(activity >= Activity.MAYBE)
+    around_a_candidate = part.enclosing(rows[candidates])
+    is_wrapper = marked(candidates[around_a_candidate[around_a_candidate >= 0]], len(rows))
+    computes = (activity == Activity.WHOLE) | (activity == Activity.HELPER)
+    computes |= (activity == Activity.MAYBE) & ~is_wrapper
+    return part.outermost(rows.compress(computes))
+
+
+def activities(part: Part, rows: Rows) -> Column:
+    """Return the activity of each of a part's operators. One that is handed to Python is a delegate, whatever its name.
+
+    Under a mode such as a FLOP counter, the operator then runs again inside. For fake tensors it does not.
+    """
+    activity = part.map_names(rows, activity_of, np.uint8)
+    dispatches = activity == Activity.PYTHON_DISPATCH
+    if dispatches.any():
+        handed_over = part.enclosing(rows)[dispatches]
+        activity[handed_over[handed_over >= 0]] = Activity.DELEGATE
+    return activity
+
+
+def on_real_tensors(part: Part, operators: Rows) -> Rows:
+    """Of the computing operators, leave out those that a compiler traced or that ran on tensors with no data.
+
+    A profiler does not record a tensor's device. But for meta and fake tensors, torch runs functions that only work out
+    shapes, and those leave signs inside the operator: primitives, or a `new_empty` where the real kernel has none.
+    """
+    compilations = part.having(Trait.COMPILING, part.rows(Kind.OPERATOR | Kind.RANGE))
+    operators = operators[part.holding(compilations, operators) < 0]
+
+    rows = part.rows(Kind.OPERATOR)
+    activity = part.map_names(rows, activity_of, np.uint8)
+    shape_only = [part.holding(operators, rows[activity == Activity.PRIMITIVE])]
+    allocations = activity == Activity.SHAPED_ALLOCATION
+    if allocations.any():
+        parents = part.enclosing(rows)[allocations]
+        shape_only.append(part.named(rows[parents[parents >= 0]], allocates_only_for_meta))
+    return operators[~np.isin(operators, np.concatenate(shape_only))]

@@ -1,0 +1,40 @@
+"""Lists a part's work, with the operator and the compiled graph that each piece belongs to."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.model.columns import Rows, spread
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import GraphEntries, Work
+from kprof_trace.passes.enrich import operators
+
+
+def assign(part: Part) -> Part:
+    computing = operators.computing(part)
+    cpu_kernels = computing[:0] if part.offloads else operators.on_real_tensors(part, computing)
+    device_work = part.rows(Kind.DEVICE_WORK)
+    calls = spread(part.launches.row, part.launches.call, len(part.events))[device_work]
+    launched = calls >= 0
+
+    rows = np.concatenate([device_work, cpu_kernels])
+    device_owners = spread(np.flatnonzero(launched), _launching_operators(part, computing, calls[launched]), len(calls))
+    owners = np.concatenate([device_owners, cpu_kernels])
+    work = Work.of(rows, np.where(owners >= 0, part.events.name[owners], 0), owners)
+
+    graphs = part.having(Trait.COMPILED_GRAPH, part.rows(Kind.RANGE | Kind.OPERATOR))
+    graph = part.holding(graphs, np.concatenate([calls[launched], cpu_kernels]))
+    entries = GraphEntries.of(np.concatenate([device_work[launched], cpu_kernels]), graph).take(graph >= 0)
+    return replace(part, work=work, graph_entries=GraphEntries.concat([part.graph_entries, entries]))
+
+
+def _launching_operators(part: Part, computing: Rows, calls: Rows) -> Rows:
+    """Return the computing operator around each call, or else the innermost operator of any sort, or -1."""
+    owners = part.holding(computing, calls)
+    elsewhere = owners < 0
+    if elsewhere.any():
+        owners[elsewhere] = part.holding(part.rows(Kind.OPERATOR), calls[elsewhere])
+    return owners

@@ -1,0 +1,115 @@
+"""Gives each event its step, and each step its true time.
+
+A step owns what the host asked for during it, whenever a device gets round to that. The host may run several steps
+ahead of its devices, so its own durations say little. What a step adds to the job is the time between two moments:
+when all that was asked for before it is done, and when all that it asked for is done too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import FOREVER, Rows, Times, pick, reduce_by
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Step
+
+
+def assign(part: Part) -> Part:
+    if not part.steps:
+        return part
+    issued = _issue_times(part)
+    step = step_at(part.steps, issued)
+    # A range or a replay on a device belongs with the work under it.
+    covers = part.rows(Kind.DEVICE_RANGE | Kind.GRAPH)
+    first_work = _first_work_under(part, covers)
+    step[covers[first_work >= 0]] = step[first_work[first_work >= 0]]
+    part = part.with_events(step=step)
+    return replace(part, steps=_with_backlogs(part, issued))
+
+
+def step_at(steps: Sequence[Step], times: Times) -> Rows:
+    """Return the index of the innermost step that holds each time, or -1. A step's end belongs to the next."""
+    start, end = _bounds(steps)
+    # The answer changes only where a step starts or ends, so it is found once for each of those.
+    changes = np.sort(np.concatenate([start, end]))
+    from_each_change = intervals.around(np.zeros_like(start), start, end - 1, np.zeros_like(changes), changes)
+    return pick(from_each_change, np.searchsorted(changes, times, "right") - 1)
+
+
+def _bounds(steps: Sequence[Step]) -> tuple[Times, Times]:
+    return np.array([step.start for step in steps], np.int64), np.array([step.end for step in steps], np.int64)
+
+
+def _issue_times(part: Part) -> Times:
+    """Return when the host asked for each event: its launch's start, or where that is unknown its own."""
+    times = part.events.start.copy()
+    times[part.events.have(Trait.LAUNCHED_EARLIER)] = -FOREVER
+    times[part.launches.row] = part.events.start[part.launches.call]
+    return times
+
+
+def _first_work_under(part: Part, covers: Rows) -> Rows:
+    if not len(covers):
+        return covers
+    events, work = part.events, part.rows(Kind.DEVICE_WORK)
+    device = part.device_numbers()[1]
+    found = intervals.earliest(
+        device[events.track[work]], events.start[work], device[events.track[covers]], events.start[covers]
+    )
+    first = pick(work, found)
+    return np.where(events.start[first] <= events.end[covers], first, -1)
+
+
+def _with_backlogs(part: Part, issued: Times) -> tuple[Step, ...]:
+    work = _in_the_foreground(part, part.lacking(Trait.IMPLAUSIBLE, part.rows(Kind.DEVICE_WORK)), issued)
+    if not len(work):
+        return part.steps
+    work = work[np.argsort(issued[work], kind="stable")]
+    all_done = np.maximum.accumulate(part.events.end[work])  # when each piece, and all that came before it, is done
+
+    def backlog(moments: Times) -> Times:
+        last_issued = np.searchsorted(issued[work], moments) - 1
+        done = np.where(last_issued >= 0, all_done[last_issued], moments)
+        return np.maximum(done - moments, 0)
+
+    start, end = _bounds(part.steps)
+    at_start, at_end = backlog(start), backlog(end)
+    at_start[0] += min(_hidden_lead_in(part, work, at_start), max(at_end[0] - at_start[0], 0))
+    backlogs = zip(part.steps, at_start.tolist(), at_end.tolist(), strict=True)
+    return tuple(step._replace(backlog_at_start=before, backlog_at_end=after) for step, before, after in backlogs)
+
+
+def _in_the_foreground(part: Part, work: Rows, issued: Times) -> Rows:
+    """Leave out work that holds no step up, such as a checkpoint's copy or a kernel that polls for the whole run.
+
+    Such work is still running when a later step, and all that this step launched, is over.
+    """
+    events, (start, end) = part.events, _bounds(part.steps)
+    owned = work[events.step[work] >= 0]
+    work_done = reduce_by(np.maximum, events.step[owned], events.end[owned], len(start), -FOREVER)
+    over = np.where(work_done > -FOREVER, np.maximum(work_done, end), FOREVER)  # a step with no work shows nothing
+    order = np.argsort(start, kind="stable")
+    soonest_over_from = np.minimum.accumulate(np.append(over[order], FOREVER)[::-1])[::-1]
+    next_step = np.searchsorted(start[order], issued[work], "right")
+    return work[events.end[work] <= soonest_over_from[next_step]]
+
+
+def _hidden_lead_in(part: Part, work: Rows, backlog_at_start: Times) -> int:
+    """Return how much of the first step's wait for its first work a running job would not have had.
+
+    Starting or flushing a profiler stalls the host, so the devices begin with nothing to do. In a job whose host runs
+    ahead they would still have been busy with the step before, as the second step shows.
+    """
+    events, step = part.events, part.events.step[work]
+    if not ((step == 0).any() and (step == 1).any()):
+        return 0
+    lead_in, usual_lead_in = (
+        max(int(events.start[work[step == index]].min()) - part.steps[index].start - int(backlog_at_start[index]), 0)
+        for index in (0, 1)
+    )
+    return min(max(lead_in - usual_lead_in, 0), int(backlog_at_start[1]))
