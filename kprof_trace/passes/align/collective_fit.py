@@ -11,9 +11,9 @@ import math
 import numpy as np
 
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Column, combine
-from kprof_trace.model.communication import Collectives
-from kprof_trace.model.timeline import ClockFit
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.columns import Column, Ids, Mask, Rows, Times, hash_together
+from kprof_trace.passes.align.shares import Shares
 from kprof_trace.text import counted, duration
 
 MIN_PAIRS = 3
@@ -31,7 +31,7 @@ class NoFitError(Exception):
     """The message says what is wrong with the evidence."""
 
 
-def fit(ours: Collectives, theirs: Collectives) -> ClockFit:
+def fit(ours: Shares, theirs: Shares) -> ClockFit:
     """Return the fit from our clock to theirs."""
     ours, theirs = (
         side.take(side.evidence & np.isin(side.key, other.key)) for side, other in ((ours, theirs), (theirs, ours))
@@ -47,47 +47,64 @@ def fit(ours: Collectives, theirs: Collectives) -> ClockFit:
     # Step numbers tell one step's collectives from the next one's, which look just the same.
     if (ours.step >= 0).any() and (theirs.step >= 0).any():
         try:
-            return _by_consensus(combine(ours.key, ours.step), ours.end, combine(theirs.key, theirs.step), theirs.end)
+            return _by_consensus(
+                hash_together(ours.key, ours.step), ours.end, hash_together(theirs.key, theirs.step), theirs.end
+            )
         except NoFitError:
             if not np.isin(ours.step[ours.step >= 0], theirs.step).any():
                 raise NoFitError("it recorded other steps") from None
     return _by_consensus(ours.key, ours.end, theirs.key, theirs.end)
 
 
-def _by_sequence(ours: Collectives, theirs: Collectives) -> ClockFit:
-    keys = (combine(side.key, side.sequence) for side in (ours, theirs))
-    _, mine, other = np.intersect1d(next(keys), next(keys), return_indices=True)
+def _by_sequence(ours: Shares, theirs: Shares) -> ClockFit:
+    our_keys, their_keys = (hash_together(side.key, side.sequence) for side in (ours, theirs))
+    _, mine, other = np.intersect1d(our_keys, their_keys, return_indices=True)
     if len(mine) < MIN_PAIRS:
         raise NoFitError(f"only {counted(len(mine), 'sequence number')} match")
     order = np.argsort(mine)
     return _checked(ours.end[mine[order]], theirs.end[other[order]])
 
 
-def _by_consensus(keys: Column, ends: Column, their_keys: Column, their_ends: Column) -> ClockFit:
+def _by_consensus(keys: Ids, ends: Times, their_keys: Ids, their_ends: Times) -> ClockFit:
     """Find the one offset under which many ends coincide, over a stretch too short for drift, and then widen it."""
-    for middle in (0.5, 0.1, 0.9)[: 1 if len(keys) <= _SEED_COLLECTIVES else 3]:
-        first = max(min(int(middle * len(keys)) - _SEED_COLLECTIVES // 2, len(keys) - _SEED_COLLECTIVES), 0)
-        seeds = np.arange(first, min(first + _SEED_COLLECTIVES, len(keys)))
+    for seeds in _seed_stretches(len(keys)):
+        # Every offset that would make one of our seeds end with a like collective of theirs.
         offsets = np.sort(np.concatenate([their_ends[their_keys == keys[seed]] - ends[seed] for seed in seeds]))
         for tolerance in _TOLERANCES_NS if len(offsets) else ():
-            # Support: how many of our collectives find a partner. Close neighbours must not vote twice.
-            votes = np.searchsorted(offsets, offsets + 2 * tolerance, "right") - np.arange(len(offsets))
-            centres = offsets[np.minimum(np.arange(len(offsets)) + votes // 2, len(offsets) - 1)]
-            best = int(centres[votes.argmax()])
-            rivals = np.abs(centres - best) > 3 * tolerance
-            rival = int(votes[rivals].max(initial=0))
+            best, rival_votes = _vote(offsets, tolerance)
             mine, other = _nearest(keys[seeds], ends[seeds] + best, their_keys, their_ends, 2 * tolerance)
-            complete = len(mine) == len(keys) == len(their_keys) > rival
-            if len(mine) < MIN_PAIRS or not (complete or len(mine) >= max(2 * rival, rival + 2)):
+            matches_everything = len(mine) == len(keys) == len(their_keys) > rival_votes
+            wins_clearly = len(mine) >= max(2 * rival_votes, rival_votes + 2)
+            if len(mine) < MIN_PAIRS or not (matches_everything or wins_clearly):
                 continue
             spread = int(np.ptp(their_ends[other] - ends[seeds[mine]]))
             if _chance(len(mine), len(seeds), len(offsets), spread, int(np.ptp(their_ends))) < _MAX_CHANCE:
                 return _widened(keys, ends, their_keys, their_ends, seeds[mine], other, tolerance)
+        # Long, regular runs have many rival offsets. Two identical sequences may still agree, pair by pair.
         if len(keys) == len(their_keys) > _SEED_COLLECTIVES and np.array_equal(keys, their_keys):
             line, inliers = _robust_line(ends, their_ends)
             if inliers.all() and (line.error_ns or 0) <= 3 * _BIAS_NS:
                 return line
     raise NoFitError("no one offset makes its collectives end with the others'")
+
+
+def _seed_stretches(count: int) -> list[Rows]:
+    """Return the stretches of collectives to try: all of a short run, or the middle and then each end of a long one."""
+    if count <= _SEED_COLLECTIVES:
+        return [np.arange(count)]
+    centres = (int(share * count) for share in (0.5, 0.1, 0.9))
+    firsts = (max(min(centre - _SEED_COLLECTIVES // 2, count - _SEED_COLLECTIVES), 0) for centre in centres)
+    return [np.arange(first, first + _SEED_COLLECTIVES) for first in firsts]
+
+
+def _vote(offsets: Times, tolerance: int) -> tuple[int, int]:
+    """Return the middle of the densest cluster of sorted offsets, and the size of the densest one elsewhere."""
+    places = np.arange(len(offsets))
+    votes = np.searchsorted(offsets, offsets + 2 * tolerance, "right") - places
+    centres = offsets[np.minimum(places + votes // 2, len(offsets) - 1)]
+    best = int(centres[votes.argmax()])
+    is_rival = np.abs(centres - best) > 3 * tolerance
+    return best, int(votes[is_rival].max(initial=0))
 
 
 def _chance(agreeing: int, seeds: int, offsets: int, spread: int, span: int) -> float:
@@ -97,8 +114,9 @@ def _chance(agreeing: int, seeds: int, offsets: int, spread: int, span: int) -> 
 
 
 def _widened(
-    keys: Column, ends: Column, their_keys: Column, their_ends: Column, mine: Column, other: Column, tolerance: int
+    keys: Ids, ends: Times, their_keys: Ids, their_ends: Times, mine: Rows, other: Rows, tolerance: int
 ) -> ClockFit:
+    """Grow the first pairs to the whole run. Each round looks twice as far, along the line fitted so far."""
     reach = max(int(ends[mine[-1]] - ends[mine[0]]), 10**7)
     centre = int(ends[mine[len(mine) // 2]])
     while True:
@@ -121,7 +139,7 @@ def _widened(
     return _checked(ends[mine], their_ends[other])
 
 
-def _refuse_a_jump(ends: Column, their_ends: Column, mine: Column, other: Column) -> None:
+def _refuse_a_jump(ends: Times, their_ends: Times, mine: Rows, other: Rows) -> None:
     """A long run at either end that matches nothing on both sides means that a clock jumped."""
     before = min(int(mine[0]), int(other.min()))
     after = min(len(ends) - 1 - int(mine[-1]), len(their_ends) - 1 - int(other.max()))
@@ -129,17 +147,18 @@ def _refuse_a_jump(ends: Column, their_ends: Column, mine: Column, other: Column
         raise NoFitError("its collectives agree on an offset for only a part of the run")
 
 
-def _nearest(keys: Column, times: Column, their_keys: Column, their_times: Column, slack: int) -> tuple[Column, Column]:
+def _nearest(keys: Ids, times: Times, their_keys: Ids, their_times: Times, slack: int) -> tuple[Rows, Rows]:
     """Pair each time with the nearest of its key, if that is near enough and has no nearer partner."""
     other = intervals.nearest(their_keys, their_times, keys, times)
     mine = np.flatnonzero(other >= 0)
     gaps = np.abs(their_times[other[mine]] - times[mine])
-    mine = mine[np.argsort(gaps, kind="stable")][: int((gaps <= slack).sum())]
-    mine = np.sort(mine[np.unique(other[mine], return_index=True)[1]])
+    closest_first = mine[np.argsort(gaps, kind="stable")][: int((gaps <= slack).sum())]
+    _, first_claims = np.unique(other[closest_first], return_index=True)
+    mine = np.sort(closest_first[first_claims])
     return mine, other[mine]
 
 
-def _checked(ends: Column, their_ends: Column) -> ClockFit:
+def _checked(ends: Times, their_ends: Times) -> ClockFit:
     line, inliers = _robust_line(ends, their_ends)
     residuals = np.abs(their_ends - line(ends))
     if np.median(residuals) > _MAX_SCATTER_NS or inliers.sum() < max(MIN_PAIRS, 0.75 * len(ends)):
@@ -147,7 +166,7 @@ def _checked(ends: Column, their_ends: Column) -> ClockFit:
     return line
 
 
-def _robust_line(ends: Column, their_ends: Column) -> tuple[ClockFit, Column]:
+def _robust_line(ends: Times, their_ends: Times) -> tuple[ClockFit, Mask]:
     """Fit by medians. Drift is fitted only where it stands clear of the scatter. Returns the inliers too."""
     origin, base = int(ends[0]), int(their_ends[0] - ends[0])
     times, gaps = (ends - origin).astype(float), (their_ends - ends - base).astype(float)

@@ -8,26 +8,36 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kprof_trace.model.communication import Collectives
+from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.timeline import Alignment, ClockFit, Rank
+from kprof_trace.model.timeline import Alignment, AlignmentMethod, Rank
 from kprof_trace.passes.align import collective_fit
+from kprof_trace.passes.align.shares import Shares
 
 _MAX_PARTNERS = 4
 
 
 @dataclass
 class Member:
-    """What alignment needs to know of one rank."""
+    """One rank of a merge."""
 
     rank: Rank
     file: str
     clock: str  # ranks with the same name here can be compared as they are
     start: int
-    collectives: Collectives
+    shares: Shares
+    shares_per_part: list[int]
     manual_ns: int | None = None
     alignment: Alignment | None = None
+
+    @property
+    def number(self) -> int:
+        return self.rank.number or 0
+
+    @property
+    def fit(self) -> ClockFit:
+        return self.alignment.fit if self.alignment else ClockFit()
 
     @property
     def title(self) -> str:
@@ -37,31 +47,34 @@ class Member:
 def align(members: Sequence[Member], automatic: bool, ledger: Ledger) -> None:
     """Give each member its alignment. They are in order of rank."""
     reference = members[0]
-    reference.alignment = Alignment("reference", ClockFit(error_ns=0))
+    reference.alignment = Alignment(AlignmentMethod.REFERENCE, ClockFit(error_ns=0))
     for member in members:
         if member.manual_ns is not None and (member is not reference or member.manual_ns):
-            member.alignment = Alignment("manual", ClockFit(member.manual_ns))
-    excuses = _spread(members) if automatic else {}
+            member.alignment = Alignment(AlignmentMethod.MANUAL, ClockFit(member.manual_ns))
+    failures = _align_by_evidence(members) if automatic else {}
     for index, member in enumerate(members):
         if member.alignment is None:
             together = automatic and member.clock != reference.clock
             start = reference.start + reference.alignment.fit.offset_ns
-            member.alignment = Alignment("none", ClockFit(start - member.start if together else 0))
+            member.alignment = Alignment(AlignmentMethod.NONE, ClockFit(start - member.start if together else 0))
             if together:
                 ledger.add(Reason.UNRELATED_CLOCKS, detail=member.title)
             elif automatic:
-                ledger.add(Reason.RANK_NOT_ALIGNED, detail=f"{member.title}: {excuses[index]}")
+                ledger.add(Reason.RANK_NOT_ALIGNED, detail=f"{member.title}: {failures[index]}")
         # State the shift where the rank starts.
         fit = member.alignment.fit
         moved = replace(fit, offset_ns=fit.offset_at(member.start), origin_ns=member.start, reference="")
         member.alignment = replace(member.alignment, fit=moved)
 
 
-def _spread(members: Sequence[Member]) -> dict[int, str]:
-    """Align ranks to those already aligned, since some share a group only with their neighbours."""
-    excuses: dict[int, str] = {}
+def _align_by_evidence(members: Sequence[Member]) -> dict[int, str]:
+    """Align ranks to those already aligned, since some share a group only with their neighbours.
+
+    Returns why the evidence failed, for each member for which it did.
+    """
+    failures: dict[int, str] = {}
     tried: set[tuple[int, int]] = set()
-    groups = [set(np.unique(member.collectives.group[member.collectives.evidence]).tolist()) for member in members]
+    groups = [set(np.unique(member.shares.group[member.shares.evidence]).tolist()) for member in members]
     aligned = [0]
     while True:
         before = len(aligned)
@@ -75,14 +88,14 @@ def _spread(members: Sequence[Member]) -> dict[int, str]:
                 if member.alignment is None and (index, other) not in tried:
                     tried.add((index, other))
                     try:
-                        fit = collective_fit.fit(member.collectives, members[other].collectives)
-                        member.alignment = _through(members[other], "collectives", fit)
-                    except collective_fit.NoFitError as excuse:
-                        excuses.setdefault(index, str(excuse))
+                        fit = collective_fit.fit(member.shares, members[other].shares)
+                        member.alignment = _through(members[other], AlignmentMethod.COLLECTIVES, fit)
+                    except collective_fit.NoFitError as failure:
+                        failures.setdefault(index, str(failure))
             if member.alignment is not None:
                 aligned.append(index)
         if len(aligned) == before:
-            return excuses
+            return failures
 
 
 def _measured(member: Member, partner: Member) -> Alignment | None:
@@ -90,12 +103,12 @@ def _measured(member: Member, partner: Member) -> Alignment | None:
     if ours is None or theirs is None or ours.reference != theirs.reference:
         return None
     # Ranks that come from one merged file keep the method that put them together.
-    method = member.rank.alignment.method if member.rank.alignment else "measured"
+    method = member.rank.alignment.method if member.rank.alignment else AlignmentMethod.MEASURED
+    method = AlignmentMethod.MEASURED if method == AlignmentMethod.REFERENCE else method
     with contextlib.suppress(ZeroDivisionError):
-        return _through(partner, method.replace("reference", "measured"), ours.then(theirs.inverse()))
+        return _through(partner, method, ours.then(theirs.inverse()))
     return None
 
 
-def _through(partner: Member, method: str, fit: ClockFit) -> Alignment:
-    assert partner.alignment is not None
-    return Alignment(method, fit.then(partner.alignment.fit))
+def _through(partner: Member, method: AlignmentMethod, fit: ClockFit) -> Alignment:
+    return Alignment(method, fit.then(partner.fit))

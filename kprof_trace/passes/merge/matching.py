@@ -3,84 +3,94 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Column, Table, combine, run_starts
-from kprof_trace.model.communication import COLLECTIVE, LAST_RANK, TRANSFER, WAITING, Collectives
-from kprof_trace.model.part import Links, Part
+from kprof_trace.model.columns import Ids, Rows, Table, Times, hash_together, run_ends, run_starts
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Links, Waits
+from kprof_trace.passes.align.shares import Shares
 
 
 @dataclass(frozen=True, eq=False)
 class Matches(Table):
     """One row for each rank's share of a matched collective."""
 
-    member: Column
-    index: Column  # into that member's collectives
-    collective: Column
-    waiting: Column
-    transfer: Column
-    last_rank: Column
-    arrow_in: Column  # link ids, or 0
-    arrow_out: Column
+    member: Rows
+    share: Rows  # among that member's shares
+    collective: Ids
+    wait: Times
+    transfer: Times
+    last_rank: Ids
+    arrow_in: Ids  # link ids, or 0
+    arrow_out: Ids
 
 
-def match(members: Sequence[Collectives], numbers: Sequence[int], slack: Sequence[int]) -> Matches:
-    """Shares of one collective are alike, end nearest each other, and overlap to within the clocks' `slack`."""
-    keys, starts, ends = (np.zeros(0, np.int64) for _ in range(3))  # of each collective's first share
-    found = []
-    for ours, allowed in zip(members, slack, strict=True):
-        key = combine(ours.key, ours.sequence)
-        collective = intervals.nearest(keys, ends, key, ours.end)
+class _Catalogue:
+    """The collectives seen so far, each described by its first share."""
+
+    def __init__(self) -> None:
+        self.key, self.start, self.end = (np.zeros(0, np.int64) for _ in range(3))
+
+    def enter(self, shares: Shares, slack: int) -> Rows:
+        """Return each share's collective. Shares of one are alike, end nearest each other, and overlap."""
+        key = hash_together(shares.key, shares.sequence)
+        collective = intervals.nearest(self.key, self.end, key, shares.end)
         rows = np.flatnonzero(collective >= 0)
-        mutual = intervals.nearest(key, ours.end, keys[collective[rows]], ends[collective[rows]]) == rows
-        overlap = np.minimum(ours.end[rows], ends[collective[rows]]) - np.maximum(
-            ours.start[rows], starts[collective[rows]]
-        )
-        collective[rows[~mutual | (overlap < -allowed)]] = -1
-        new = collective < 0
-        collective[new] = len(keys) + np.arange(new.sum())
-        keys, starts, ends = (
-            np.append(keys, key[new]),
-            np.append(starts, ours.start[new]),
-            np.append(ends, ours.end[new]),
-        )
-        found.append(collective)
+        found = collective[rows]
+        is_mutual = intervals.nearest(key, shares.end, self.key[found], self.end[found]) == rows
+        overlap = np.minimum(shares.end[rows], self.end[found]) - np.maximum(shares.start[rows], self.start[found])
+        collective[rows[~is_mutual | (overlap < -slack)]] = -1
 
-    collective, start, end = (np.concatenate(c) for c in (found, [m.start for m in members], [m.end for m in members]))
-    member = np.repeat(np.arange(len(members)), [len(ours) for ours in members])
-    index = np.concatenate([np.arange(len(ours)) for ours in members])
-    # Arrows follow the order of arrival, so each chain ends at the rank that came last.
-    order = np.lexsort((member, start, collective, starts[collective]))
-    order = order[np.bincount(collective)[collective[order]] > 1]
-    first = run_starts(collective[order])
-    number, final = np.cumsum(first) - 1, np.roll(first, -1)
-    last = order[final][number]
-    waiting = np.minimum(start[last], end[order]) - start[order]
-    links = np.arange(1, len(order) + 1)
+        new = collective < 0
+        collective[new] = len(self.key) + np.arange(new.sum())
+        self.key = np.append(self.key, key[new])
+        self.start, self.end = np.append(self.start, shares.start[new]), np.append(self.end, shares.end[new])
+        return collective
+
+
+def match(members: Sequence[Shares], rank_numbers: Sequence[int], clock_errors: Sequence[int]) -> Matches:
+    catalogue = _Catalogue()
+    collective = np.concatenate(list(map(catalogue.enter, members, clock_errors)))
+    start, end = np.concatenate([own.start for own in members]), np.concatenate([own.end for own in members])
+    member = np.repeat(np.arange(len(members)), list(map(len, members)))
+    share = np.concatenate([np.arange(len(own)) for own in members])
+
+    # Collectives go in time order, and their shares in order of arrival. Arrows follow that, to the rank that came
+    # last.
+    order = np.lexsort((member, start, collective, catalogue.start[collective]))
+    has_partners = np.bincount(collective)[collective[order]] > 1
+    order = order[has_partners]
+    arrives_first, arrives_last = run_starts(collective[order]), run_ends(collective[order])
+    number = np.cumsum(arrives_first) - 1
+    last_arrival = order[arrives_last][number]
+    wait = np.minimum(start[last_arrival], end[order]) - start[order]
+    link = np.arange(1, len(order) + 1)
     return Matches(
-        member[order],
-        index[order],
-        number,
-        waiting,
-        end[order] - start[order] - waiting,
-        np.array(numbers, np.int64)[member[last]],
-        np.where(first, 0, links - 1),
-        np.where(final, 0, links),
+        member=member[order],
+        share=share[order],
+        collective=number,
+        wait=wait,
+        transfer=end[order] - start[order] - wait,
+        last_rank=np.array(rank_numbers, np.int64)[member[last_arrival]],
+        arrow_in=np.where(arrives_first, 0, link - 1),
+        arrow_out=np.where(arrives_last, 0, link),
     )
 
 
-def show(part: Part, rows: Column, matches: Matches) -> Part:
+def with_matches(part: Part, rows: Rows, matches: Matches) -> Part:
     """Put matches on these rows, in place of any from an earlier merge."""
-    columns = {
-        COLLECTIVE: matches.collective,
-        WAITING: matches.waiting,
-        TRANSFER: matches.transfer,
-        LAST_RANK: matches.last_rank,
+    shown = {
+        "collective": matches.collective,
+        "wait_ns": matches.wait,
+        "transfer_ns": matches.transfer,
+        "last rank": matches.last_rank,
     }
-    part = part.with_args(rows, {key: Arg.of(values) for key, values in columns.items()})
+    part = part.with_args(rows, {key: Arg.of(values) for key, values in shown.items()})
     links = Links.concat([Links.of(rows, matches.arrow_in, False), Links.of(rows, matches.arrow_out, True)])
-    return part.with_same_kinds(links=links.take(links.id > 0))
+    earlier = part.waits.take(~np.isin(part.waits.row, rows))
+    waits = Waits.concat([earlier, Waits.of(rows, matches.wait, matches.last_rank)])
+    return replace(part, links=links.take(links.id > 0), waits=waits)

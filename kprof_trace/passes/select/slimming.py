@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 
 from kprof_trace.model import args
 from kprof_trace.model.columns import distinct
-from kprof_trace.model.kinds import FULL_NAME, MARKS, Kind
+from kprof_trace.model.fields import Field, Mark
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tracks import Role
+from kprof_trace.passes.select.selection import Selection
 from kprof_trace.text import short_kernel_name
 
 _SPARSE_SHARE = 0.05  # a stream with less of its device's events than this is packed
 
 
-def slim(part: Part, drop_args: bool, short_names: bool, pack_streams: bool, ledger: Ledger) -> Part:
-    for wanted, change in ((drop_args, _drop_args), (short_names, _shorten_names), (pack_streams, _pack_streams)):
-        if wanted:
-            part = change(part, ledger)
-    return part
+def slim(part: Part, selection: Selection, ledger: Ledger) -> Part:
+    if selection.drop_args:
+        part = _drop_args(part, ledger)
+    if selection.short_names:
+        part = _shorten_names(part, ledger)
+    return _pack_streams(part, ledger) if selection.pack_streams else part
 
 
 def _drop_args(part: Part, ledger: Ledger) -> Part:
     """Our marks stay: without them a repair would pass for a measurement."""
     handles = part.events.args
     ledger.add(Reason.ARGUMENTS_DROPPED, int(np.count_nonzero(handles)))
-    marks = {key: args.read(part.pool, handles, key) for key in MARKS}
+    marks = {mark.value: args.read(part.pool, handles, mark) for mark in Mark}
     kept = args.with_args(part.pool, np.zeros_like(handles), marks)
-    return part.with_same_kinds(events=replace(part.events, args=kept))
+    return part.with_events(args=kept)
 
 
 def _shorten_names(part: Part, ledger: Ledger) -> Part:
@@ -42,19 +44,19 @@ def _shorten_names(part: Part, ledger: Ledger) -> Part:
     names = part.events.name.copy()
     names[rows] = short
     ledger.add(Reason.NAMES_SHORTENED, int((short != full).sum()))
-    part = part.with_args(rows, {FULL_NAME: args.Arg.of(full, short != full, args.TEXT)})
-    return part.with_same_kinds(events=replace(part.events, name=names))
+    part = part.with_args(rows, {Field.FULL_NAME: args.Arg.of(full, short != full, args.TEXT)})
+    return part.with_events(name=names)
 
 
 def _pack_streams(part: Part, ledger: Ledger) -> Part:
-    """Join each device's sparse streams into one row. The writer spreads it over as few lanes as it needs."""
+    """Join each device's sparse streams into one track. The writer spreads it over as few lanes as it needs."""
     sizes = np.bincount(part.events.track, minlength=len(part.tracks))
-    rows = [index for index in distinct(part.events.track) if part.tracks[index].on_device]
+    used = [index for index in distinct(part.events.track) if part.tracks[index].on_device]
     totals: Counter[str] = Counter()
-    for index in rows:
+    for index in used:
         totals[part.tracks[index].group] += sizes[index]
     sparse: dict[tuple[str, Role], list[int]] = {}
-    for index in rows:
+    for index in used:
         track = part.tracks[index]
         if sizes[index] < _SPARSE_SHARE * totals[track.group]:
             sparse.setdefault((track.group, track.role), []).append(index)
@@ -67,5 +69,6 @@ def _pack_streams(part: Part, ledger: Ledger) -> Part:
     tracks = list(part.tracks)
     for index in packed:
         role = tracks[index].role
-        tracks[index] = tracks[index]._replace(name="other streams" + (role != Role.STREAM) * f" · {role}")
+        name = "other streams" if role == Role.STREAM else f"other streams · {role}"
+        tracks[index] = tracks[index]._replace(name=name, stream=None)
     return part.retracked(tracks)

@@ -1,0 +1,52 @@
+"""A rank's shares in collectives, in a form that can be compared across files."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kprof_trace.knowledge.collectives import END_TOGETHER, SAME_SIZE
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.columns import Ids, Mask, Rows, Table, Times, count_earlier_equals, hash_together
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.part import Part
+
+_NOT_NEGATIVE = 2**62 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Shares(Table):
+    row: Rows
+    start: Times
+    end: Times
+    key: Ids  # a hash of the operation, its group and, where all ranks agree on it, its size
+    group: Ids  # 0 where the source names none
+    sequence: Ids  # -1 where the source has none
+    step: Ids  # its step's number, or -1
+    evidence: Mask  # whether it ends at the same moment on every rank, and so says what time it is
+
+    def retimed(self, fit: ClockFit) -> Shares:
+        return replace(self, start=fit(self.start), end=fit(self.end))
+
+
+def shares_of(part: Part) -> Shares:
+    events, found = part.events, part.collectives
+    found = found.take(np.lexsort((found.row, events.start[found.row])))
+    rows, on_device = found.row, events.are(Kind.KERNEL, found.row)
+    operation = part.map_texts(found.operation, lambda name: zlib.crc32(name.encode()), np.int64)
+    size = np.where(part.map_texts(found.operation, SAME_SIZE.__contains__, bool), np.maximum(found.elements, 0), 0)
+    key, step = hash_together(operation, found.group, size), part.step_numbers(rows)
+    # Host collectives overlap each other and end far apart, but every rank issues them in one order.
+    place_in_step = hash_together(step, count_earlier_equals(key, step)) & _NOT_NEGATIVE
+    return Shares(
+        row=rows,
+        start=events.start[rows],
+        end=events.end[rows],
+        key=key,
+        group=found.group,
+        sequence=np.where(on_device, found.sequence, place_in_step),
+        step=step,
+        evidence=on_device & part.map_texts(found.operation, END_TOGETHER.__contains__, bool),
+    )

@@ -1,0 +1,79 @@
+"""Makes one timeline of many ranks: numbers them, aligns them and matches their collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from kprof_trace.choices import Align, Layout
+from kprof_trace.model.columns import NO_ROWS, Rows, groups
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+from kprof_trace.model.timeline import AlignmentMethod, Clock, PartLoader, Rank, Timeline
+from kprof_trace.passes.align import ranks
+from kprof_trace.passes.align.ranks import Member
+from kprof_trace.passes.align.shares import Shares
+from kprof_trace.passes.merge import matching, numbering
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions:
+    align: Align = Align.AUTO
+    offsets: numbering.Offsets | None = None
+    layout: Layout = Layout.RANKS
+
+
+def join(members: Sequence[Member], options: MergeOptions, ledger: Ledger) -> Timeline:
+    numbering.number(members, ledger)
+    numbering.set_offsets(members, options.offsets)
+    members = sorted(members, key=lambda member: member.number)
+    ranks.align(members, options.align == Align.AUTO, ledger)
+
+    numbers, errors = [member.number for member in members], [member.fit.error_ns or 0 for member in members]
+    matches = matching.match(_shares_to_match(members), numbers, errors)
+    of_member = dict(groups(matches.member))
+    merged = tuple(_merged(member, matches.take(of_member.get(index, NO_ROWS))) for index, member in enumerate(members))
+    clock = Clock.UNIX if members[0].clock == Clock.UNIX else Clock.LOCAL
+    start = min(member.start + member.fit.offset_ns for member in members)
+    return Timeline(merged, clock, layout=options.layout, notes=ledger.freeze()).without_negative_times(start)
+
+
+def _shares_to_match(members: Sequence[Member]) -> list[Shares]:
+    """A rank that is doubled, or whose clock is unrelated, did not wait for the others, so it brings no shares.
+
+    Files of one rank from successive profiling cycles are no doubles: they do not overlap, and each has its own
+    partners.
+    """
+    found: list[Shares] = []
+    earlier: dict[int, list[Shares]] = {}
+    for member in members:
+        shares, twins = member.shares.retimed(member.fit), earlier.setdefault(member.number, [])
+        is_unaligned = member.alignment is not None and member.alignment.method == AlignmentMethod.NONE
+        if (is_unaligned and member.clock != members[0].clock) or any(_overlap(shares, twin) for twin in twins):
+            shares = shares.take(NO_ROWS)
+        twins.append(shares)
+        found.append(shares)
+    return found
+
+
+def _overlap(first: Shares, second: Shares) -> bool:
+    if not len(first) or not len(second):
+        return False
+    return bool(first.start.min() < second.end.max() and second.start.min() < first.end.max())
+
+
+def _merged(member: Member, matches: matching.Matches) -> Rank:
+    part_of_share = np.repeat(np.arange(len(member.shares_per_part)), member.shares_per_part)
+    of_part = dict(groups(part_of_share[matches.share]))
+    loaders = []
+    for index, load in enumerate(member.rank.parts):
+        own = matches.take(of_part.get(index, NO_ROWS))
+        loaders.append(partial(_load_with_matches, load, member.shares.row[own.share], own))
+    return replace(member.rank, parts=tuple(loaders), measured=None, alignment=member.alignment).retimed(member.fit)
+
+
+def _load_with_matches(load: PartLoader, rows: Rows, matches: matching.Matches) -> Part:
+    return matching.with_matches(load(), rows, matches)

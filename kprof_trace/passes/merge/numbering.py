@@ -1,0 +1,66 @@
+"""Gives each trace of a merge its rank number, and any offset that the user set for it."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from kprof_trace.errors import TraceError
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.number_sets import spell_runs
+from kprof_trace.model.reasons import Reason
+from kprof_trace.passes.align.ranks import Member
+from kprof_trace.text import listing
+
+Offsets = Mapping[int, int] | Sequence[int]
+_RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_ ]?(\d{1,9})", re.IGNORECASE)
+_MAX_OFFSET = 2**61
+_MAX_WORLD_SIZE = 10**6
+
+
+def number(members: Sequence[Member], ledger: Ledger) -> None:
+    """Take each rank's number from its metadata, else its file's name, else its place among the inputs."""
+    numbers = [_number_in_name(m.file) if m.rank.number is None else m.rank.number for m in members]
+    for index, member in enumerate(members):
+        if numbers[index] is None:
+            numbers[index] = next(free for free in range(index, 2 * len(members) + 1) if free not in numbers)
+        member.rank = replace(member.rank, number=numbers[index])
+    _label_doubles(members, ledger)
+    present = {member.number for member in members}
+    size = max((member.rank.world_size or 0 for member in members), default=0) or max(present) + 1
+    missing = [number for number in range(min(size, _MAX_WORLD_SIZE)) if number not in present]
+    if not ledger.count(Reason.RANK_MISSING):
+        ledger.add(Reason.RANK_MISSING, len(missing), detail=listing(spell_runs(missing)))
+
+
+def set_offsets(members: Sequence[Member], offsets: Offsets | None) -> None:
+    numbers = [member.number for member in members]
+    if offsets is not None and not isinstance(offsets, Mapping):
+        if len(offsets) != len(members):
+            raise TraceError(f"offsets: there are {len(offsets)} for {len(members)} ranks")
+        offsets = dict(zip(numbers, offsets, strict=True))
+    for wanted, offset in (offsets or {}).items():
+        if wanted not in numbers:
+            raise TraceError(f"offsets: there is no rank {wanted!r}; the ranks are: {listing(spell_runs(numbers))}")
+        if not hasattr(offset, "__index__") or abs(offset) > _MAX_OFFSET:
+            raise TraceError(f"offsets: {offset!r} is not a whole number of nanoseconds that fits")
+        for member in members:
+            if member.number == wanted:
+                member.manual_ns = operator.index(offset)
+
+
+def _number_in_name(file: str) -> int | None:
+    found = _RANK_IN_NAME.findall(file)
+    return int(found[-1]) if found else None
+
+
+def _label_doubles(members: Sequence[Member], ledger: Ledger) -> None:
+    for doubled, count in Counter(member.number for member in members).items():
+        twins = [member for member in members if member.number == doubled] if count > 1 else []
+        if twins and len({member.rank.label for member in twins}) < count:
+            ledger.add(Reason.RANK_DOUBLED, detail=f"rank {doubled} in {listing(member.file for member in twins)}")
+            for copy, member in enumerate(twins, 1):
+                member.rank = replace(member.rank, label=f"{member.file} ({copy})")
