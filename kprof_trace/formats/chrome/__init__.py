@@ -1,1 +1,44 @@
-"""Chrome's JSON trace format."""
+"""Chrome's JSON trace format. What a profiler adds to it is a dialect, and `reader.DIALECTS` lists those."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.protocol import Format, Imported, Match
+from kprof_trace.formats.written import Written
+from kprof_trace.model.timeline import Timeline
+
+_SIGNS = re.compile(r'"(traceEvents|ph|schemaVersion|deviceProperties|baseTimeNanoseconds)"\s*:')
+
+
+def _recognise(file: InputFile) -> Match:
+    text = file.head_text()
+    if _SIGNS.search(text):
+        return Match.YES
+    if not text.lstrip().startswith(("{", "[")):
+        return Match.NO
+    # Metadata can push the first sign of a trace past the head.
+    return Match.YES if file.is_longer_than_its_head and file.is_named_as_a_trace else Match.POSSIBLE
+
+
+def _read(file: InputFile) -> Imported | Timeline:
+    from kprof_trace.formats.chrome import reader
+
+    return reader.read(file)
+
+
+def _encode(timeline: Timeline, written: Written, _executor: object) -> Iterator[bytes]:
+    from kprof_trace.formats.chrome import writer
+
+    return writer.encode(timeline, written)
+
+
+def _encode_gzipped(timeline: Timeline, written: Written, _executor: object) -> Iterator[bytes]:
+    from kprof_trace.formats.chrome import writer
+
+    return writer.gzipped(writer.encode(timeline, written))
+
+
+FORMAT = Format("Chrome or Kineto JSON", _recognise, _read, {".json": _encode, ".json.gz": _encode_gzipped})

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
+from kprof_trace._native import Pool
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
 from kprof_trace.formats.chrome.tracks import Placer
 from kprof_trace.model import args
 from kprof_trace.model.columns import group_ids
-from kprof_trace.model.part import Part, Samples
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Samples
 
 
 def add(scanned: Scan, counters: Records, part: Part, placer: Placer) -> Part:
@@ -27,18 +31,20 @@ def add(scanned: Scan, counters: Records, part: Part, placer: Placer) -> Part:
 
     samples, keys = counters.take(rows[usable]), keys[usable]
     series, firsts = group_ids(samples.thread, samples.name, samples.value, keys)
-    tracks = []
-    for row in firsts.tolist():
-        words = [pool.text(samples.name[row])]
-        if samples.flags[row] & Flag.HAS_ID:
-            words.append(
-                pool.text(samples.value[row]) if samples.flags[row] & Flag.TEXT_ID else str(samples.value[row])
-            )
-        if (key := pool.text(keys[row])) not in ("value", words[0]):
-            words.append(key)
-        tracks.append(placer.counter(samples.thread[row], " ".join(filter(None, words)) or "counter"))
+    tracks = [placer.counter(samples.thread[row], _title(pool, samples, row, keys[row])) for row in firsts.tolist()]
     added = Samples.of(samples.time, np.array(tracks, np.uint32)[series], values[usable])
-    return part.with_same_kinds(tracks=placer.tracks.freeze(), samples=Samples.concat([part.samples, added]))
+    return replace(part, tracks=placer.tracks.freeze(), samples=Samples.concat([part.samples, added]))
+
+
+def _title(pool: Pool, samples: Records, row: int, key: int) -> str:
+    """Name a series after its counter, its id if it has one, and its argument unless that says nothing more."""
+    name, flags, counter_id = pool.text(samples.name[row]), samples.flags[row], samples.value[row]
+    words = [name]
+    if flags & Flag.HAS_ID:
+        words.append(pool.text(counter_id) if flags & Flag.TEXT_ID else str(counter_id))
+    if pool.text(key) not in ("value", name):
+        words.append(pool.text(key))
+    return " ".join(filter(None, words)) or "counter"
 
 
 def _number(text: str) -> float:

@@ -6,11 +6,13 @@ import numpy as np
 
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Column, group_ids
-from kprof_trace.model.part import Arrows, Part
+from kprof_trace.model.columns import Rows, group_ids, marked, pick
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Arrows
 
 PHASES = "stf"
+_START, _STEP, _END = range(3)  # in which order those of one flow and one time are taken
 
 
 def build(scanned: Scan, flows: Records, part: Part, thread_rows: int) -> Arrows:
@@ -21,24 +23,22 @@ def build(scanned: Scan, flows: Records, part: Part, thread_rows: int) -> Arrows
 def _from_flow_events(scanned: Scan, flows: Records, part: Part, thread_rows: int) -> Arrows:
     if not len(flows):
         return Arrows.of()
-    # Order each flow's events by time, a start before a step before an end.
-    stage = flows.in_phases("t") + 2 * flows.in_phases("f")
+    stage = np.select([flows.in_phases("s"), flows.in_phases("t")], [_START, _STEP], _END)
     flow = group_ids(flows.category, flows.value, flows.has(Flag.TEXT_ID), flows.name)[0]
     order = np.lexsort((stage, flows.time, flow))
     flows, flow, stage = flows.take(order), flow[order], stage[order]
     # Each step or end follows the latest start or step before it.
-    previous = np.roll(np.maximum.accumulate(np.where(stage < 2, np.arange(len(flows)), -1)), 1)
-    previous[0] = -1
+    latest_origin = np.maximum.accumulate(np.where(stage != _END, np.arange(len(flows)), -1))
+    previous = np.append(-1, latest_origin[:-1])
     slices = _bind(flows, part, thread_rows)
-    ends = np.flatnonzero((stage > 0) & (previous >= 0) & (flow[previous] == flow) & (slices >= 0))
-    ends = ends[slices[previous[ends]] >= 0]
-    unused = np.ones(len(flows), bool)
-    unused[ends] = unused[previous[ends]] = False
-    scanned.note(Reason.UNMATCHED_FLOW, flows.take(unused))
+    continues_a_flow = (stage != _START) & (previous >= 0) & (flow[previous] == flow)
+    ends = np.flatnonzero(continues_a_flow & (slices >= 0) & (slices[previous] >= 0))
+    used = marked(np.concatenate([ends, previous[ends]]), len(flows))
+    scanned.note(Reason.UNMATCHED_FLOW, flows.take(~used))
     return Arrows.of(slices[previous[ends]], slices[ends])
 
 
-def _bind(flows: Records, part: Part, thread_rows: int) -> Column:
+def _bind(flows: Records, part: Part, thread_rows: int) -> Rows:
     """A flow event belongs to the slice around it, but a plain end to the next one that begins."""
     events = part.events
     rows = np.flatnonzero(~events.instant[:thread_rows])
@@ -47,7 +47,7 @@ def _bind(flows: Records, part: Part, thread_rows: int) -> Column:
     ahead = np.flatnonzero(flows.in_phases("f") & ~flows.has(Flag.BINDS_ENCLOSING))
     if len(ahead):
         found[ahead] = intervals.earliest(thread, start, flows.thread[ahead], flows.time[ahead])
-    return intervals.pick(rows, found)
+    return pick(rows, found)
 
 
 def _from_bind_ids(part: Part) -> Arrows:

@@ -1,82 +1,71 @@
-"""Reads Chrome's JSON trace format, of which Kineto's is a dialect."""
+"""Reads a Chrome trace, in whichever dialect it is."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import importlib
 
 import numpy as np
 
 from kprof_trace.formats.chrome import counters, flows, slices
+from kprof_trace.formats.chrome.dialect import OWN_MEMBER, Dialect
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan, scan
-from kprof_trace.formats.chrome.tracks import Placer
-from kprof_trace.formats.input_file import Source
-from kprof_trace.formats.kineto import dialect
-from kprof_trace.formats.schema import header
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.protocol import Imported
 from kprof_trace.model.arrows import with_arrows
 from kprof_trace.model.columns import distinct
-from kprof_trace.model.kinds import Kind
-from kprof_trace.model.part import Events, Part
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.timeline import Rank, Timeline, single_part
-from kprof_trace.passes import enrich
+from kprof_trace.model.tables import Events
+from kprof_trace.model.timeline import Rank, Timeline
 from kprof_trace.text import listing
 
+# Modules with a subclass of Dialect, named DIALECT. The first that recognises a trace reads it.
+DIALECTS = [
+    "kprof_trace.formats.kineto.dialect",
+]
 _KNOWN_PHASES = slices.PHASES + flows.PHASES + "CM"
-_YEAR_2001, _TIME_LIMIT = 10**18, 2**62
+_TIME_LIMIT = 2**62
 
 
-def read(source: Source) -> Timeline:
-    scanned = scan(source)
+def read(file: InputFile) -> Imported | Timeline:
+    scanned = scan(file)
     if not len(scanned.complete) and not scanned.records.in_phases(_KNOWN_PHASES).any():
-        causes = [note.message for note in scanned.ledger.freeze() if note.severity == "loss"]
-        raise source.error("has no trace events" + "".join(f" ({cause})" for cause in causes[:1]))
-    if header.JSON_KEY in scanned.members:
+        losses = [note.message for note in scanned.ledger.freeze() if note.severity == "loss"]
+        raise file.error(f"has no trace events ({losses[0]})" if losses else "has no trace events")
+    if OWN_MEMBER in scanned.members:
         from kprof_trace.formats.chrome import own_json
 
-        if restored := own_json.restore(scanned, source):
+        if restored := own_json.restore(scanned, file):
             return restored
-    ledger = scanned.ledger
-    rank, part = interpret(scanned)
-    if dialect.lists_gpus(scanned) and not len(part.rows(Kind.WORK | Kind.RUNTIME)):
-        ledger.add(Reason.NO_DEVICE_RECORDS, detail="the machine has GPUs")
-    del scanned  # its columns are as large as the part's
-    if rank.producer == "kineto":
-        part = enrich.enrich(part, ledger)
-    clock = "unix" if (part.span() or (0, 0))[0] >= _YEAR_2001 else "local"
-    return single_part(rank, part, clock, ledger)
+    candidates = (importlib.import_module(module).DIALECT(scanned) for module in DIALECTS)
+    dialect = next((candidate for candidate in candidates if candidate.recognise()), Dialect(scanned))
+    return Imported([translate(dialect)], scanned.ledger)
 
 
-def interpret(scanned: Scan, thread_names: Mapping[str, str] | None = None) -> tuple[Rank, Part]:
-    """Turn scanned events into a part, using them up. `thread_names`, by tid, replace the file's."""
-    pool = scanned.pool
-    is_kineto = dialect.recognise(scanned)
-    if is_kineto:
-        dialect.normalise(scanned)
+def translate(dialect: Dialect) -> tuple[Rank, Part]:
+    """Turn a dialect's scanned events into a part, using them up."""
+    dialect.normalise()
+    scanned = dialect.scanned
     records = _drawable(scanned)
-    placer = Placer(scanned, records.take(records.in_phases("M")), is_kineto, thread_names or {})
-    timed = ~records.in_phases("M")
-    scanned.note(Reason.UNTIMED_EVENT, records.take(timed & records.has(Flag.NO_TIME)))
-    timed &= ~records.has(Flag.NO_TIME)
+    is_metadata = records.in_phases("M")
+    placer = dialect.placer(records.take(is_metadata))
+    scanned.note(Reason.UNTIMED_EVENT, records.take(~is_metadata & records.has(Flag.NO_TIME)))
+    timed = ~is_metadata & ~records.has(Flag.NO_TIME)
 
     def in_phases(phases: str) -> Records:
         return records.take(timed & records.in_phases(phases))
 
-    last = max(
-        int(scanned.complete.end.max(initial=-_TIME_LIMIT)), int(records.time.max(where=timed, initial=-_TIME_LIMIT))
-    )
-    on_threads, on_processes = slices.build(scanned, in_phases(slices.PHASES), last)
-    part = Part(pool, events=Events.concat([scanned.complete, on_threads, on_processes]))
+    ends = scanned.complete.end.max(initial=-_TIME_LIMIT), records.time.max(where=timed, initial=-_TIME_LIMIT)
+    on_threads, on_processes = slices.build(scanned, in_phases(slices.PHASES), last_time=int(max(ends)))
+    part = Part(scanned.pool, events=Events.concat([scanned.complete, on_threads, on_processes]))
     scanned.complete = Events.of()
     thread_rows = len(part.events) - len(on_processes)
 
     arrows = flows.build(scanned, in_phases(flows.PHASES), part, thread_rows)
-    part = placer.place(part, thread_rows)
-    part = counters.add(scanned, in_phases("C"), part, placer)
-    if is_kineto:
-        part = dialect.add_steps(dialect.add_memory_counters(part, placer))
-    part = with_arrows(part, arrows, scanned.ledger)
-    part = _with_base_time(part, scanned)
-    return dialect.describe_rank(scanned, part, "kineto" if is_kineto else "chrome"), part
+    part = placer.place(dialect.classify(part), thread_rows)
+    part = dialect.describe(counters.add(scanned, in_phases("C"), part, placer))
+    part = _with_base_time(with_arrows(part, arrows, scanned.ledger), scanned)
+    return dialect.rank(part), part
 
 
 def _drawable(scanned: Scan) -> Records:

@@ -1,8 +1,9 @@
-"""Runs the native JSON scanner over a source, and counts what it had to mend."""
+"""Runs the native JSON scanner over a file, and counts what it had to mend."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import IntFlag
@@ -10,13 +11,14 @@ from enum import IntFlag
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.formats.input_file import Source
+from kprof_trace.errors import TraceError
+from kprof_trace.formats.input_file import InputFile
 from kprof_trace.model import args
-from kprof_trace.model.columns import Column, Table
-from kprof_trace.model.kinds import REPAIRED
+from kprof_trace.model.columns import Column, Mask, Table, Times
+from kprof_trace.model.fields import Mark
 from kprof_trace.model.notes import Ledger
-from kprof_trace.model.part import Events
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Events
 from kprof_trace.text import listing
 
 _WHOLE = re.compile(r"^(-?\d+)\.0$")
@@ -59,16 +61,16 @@ class Records(Table):
     flags: Column
     preceding: Column  # how many plain complete events come before it
 
-    def has(self, flags: Flag) -> Column:
+    def has(self, flags: Flag) -> Mask:
         return (self.flags & np.uint32(flags)).astype(bool)
 
-    def in_phases(self, phases: str) -> Column:
+    def in_phases(self, phases: str) -> Mask:
         table = np.zeros(256, bool)
         table[list(phases.encode())] = True
         return table.take(self.phase)
 
-    def as_events(self, end: Column, instant: Column | bool = False) -> Events:
-        """The track column holds threads until they are given their rows."""
+    def as_events(self, end: Times, instant: Mask | bool = False) -> Events:
+        """The track column holds threads until they are given their tracks."""
         return Events.of(self.time.copy(), end.copy(), self.name, self.category, self.thread, self.args, instant)
 
 
@@ -90,6 +92,10 @@ class Scan:
         except ArithmeticError:
             return None
 
+    def ids(self, texts: Iterable[str]) -> list[int]:
+        """Return the ids of those of these texts that the file has."""
+        return [found for found in map(self.pool.find, texts) if found >= 0]
+
     def note(self, reason: Reason, records: Records, detail: str | None = None) -> None:
         """Count records under a reason, with some of their names unless there is a better detail."""
         if len(records):
@@ -100,23 +106,23 @@ class Scan:
     def marked(self, records: Records, reason: Reason) -> Records:
         """Count a repair, and mark each record with it."""
         self.note(reason, records)
-        mark = args.Arg.text(self.pool, reason.name.lower(), np.ones(len(records), bool))
-        return replace(records, args=args.with_args(self.pool, records.args, {REPAIRED: mark}))
+        mark = args.Arg.repeated_text(self.pool, reason.name.lower(), len(records))
+        return replace(records, args=args.with_args(self.pool, records.args, {Mark.REPAIRED: mark}))
 
 
-def scan(source: Source) -> Scan:
+def scan(file: InputFile) -> Scan:
     pool = _native.Pool()
-    first_line = args.parse_json(source.head_text().partition("\n")[0].rstrip().rstrip(","))
-    scanner = _native.JsonScanner(pool, isinstance(first_line, dict) and "ph" in first_line)
-    for chunk in source.utf8_chunks():
-        try:
-            scanner.feed(chunk)
-        except ValueError as limit:
-            raise source.error(limit) from None
+    first_line = args.parse_json(file.head_text().partition("\n")[0].rstrip().rstrip(","))
+    has_one_event_a_line = isinstance(first_line, dict) and "ph" in first_line
+    scanner = _native.JsonScanner(pool, has_one_event_a_line)
     try:
+        for chunk in file.utf8_chunks():
+            scanner.feed(chunk)
         found = scanner.finish()
+    except TraceError:
+        raise
     except ValueError as limit:
-        raise source.error(limit) from None
+        raise file.error(limit) from None
 
     ledger = Ledger()
     for reason, (count, position) in (
@@ -127,16 +133,15 @@ def scan(source: Source) -> Scan:
         (Reason.CUT_SHORT, found["cut"]),
     ):
         ledger.add(reason, count, position=position)
-    if source.damage and not (source.damage is Reason.CUT_SHORT and found["cut"][0]):
-        ledger.add(source.damage, position=source.size)
+    if file.damage and not ledger.count(file.damage):
+        ledger.add(file.damage, position=file.size)
     members: dict[str, str] = {}
     for key, text, flags, position in found["members"]:
         members.setdefault(key, text)
         for repair in Flag(flags):
             ledger.add(Reason[str(repair.name)], position=position, detail=key)
 
-    complete = found["complete"]
-    events = Events(*complete, np.zeros(len(complete[0]), bool))
+    events = Events.of(*found["complete"])
     threads = [(_WHOLE.sub(r"\1", pid), _WHOLE.sub(r"\1", tid)) for pid, tid in found["threads"]]
     scanned = Scan(pool, events, Records(*found["other"]), threads, members, ledger)
     _mark_repairs(scanned)

@@ -8,9 +8,9 @@ import numpy as np
 
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
 from kprof_trace.model import args
-from kprof_trace.model.columns import Column, group_ids, run_starts
-from kprof_trace.model.part import Events
+from kprof_trace.model.columns import NO_ROWS, Ids, Mask, Rows, Times, group_ids, marked, run_starts
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Events
 
 _ASYNC_BEGINS, _ASYNC_ENDS, _ASYNC_INSTANTS = "bS", "eF", "nTp"
 PHASES = "XBEiIR" + _ASYNC_BEGINS + _ASYNC_ENDS + _ASYNC_INSTANTS
@@ -37,23 +37,29 @@ def _instants(records: Records) -> Events:
     return records.as_events(records.time, instant=True)
 
 
-def _pair(group: Column, time: Column, is_begin: Column) -> tuple[Column, Column]:
-    """Match each end with the latest open begin of its group. Returns the rows of both."""
+def _pair(group: Ids, time: Times, is_begin: Mask) -> tuple[Rows, Rows]:
+    """Match each end with the latest open begin of its group. Returns the rows of both.
+
+    A begin and its end are at the same depth, and nothing else at that depth comes between them. So once rows are
+    sorted by depth, and otherwise left in time order, each pair is a begin directly followed by an end.
+    """
     order = np.lexsort((time, group))
     begins = is_begin[order]
-    # A running count of open slices. Each group starts far below the last, so that none pairs
-    # with another: a begin and its end are then neighbours among the rows of their level.
-    level = np.cumsum(np.where(begins, 1, -1) - run_starts(group[order]) * 2 * (len(order) + 1)) + ~begins
-    by_level = np.argsort(level, kind="stable")
-    level, begins, order = level[by_level], begins[by_level], order[by_level]
-    opening = np.flatnonzero(begins[:-1] & ~begins[1:] & (level[:-1] == level[1:]))
+    change_in_depth = np.where(begins, 1, -1)
+    # Each group starts further down than any depth can reach, so that no two groups share a depth.
+    change_in_depth[run_starts(group[order])] -= 2 * (len(order) + 1)
+    depth_after = np.cumsum(change_in_depth)
+    depth = np.where(begins, depth_after, depth_after + 1)  # an end has the depth of the slice that it closes
+
+    by_depth = np.argsort(depth, kind="stable")
+    depth, begins, order = depth[by_depth], begins[by_depth], order[by_depth]
+    opening = np.flatnonzero(begins[:-1] & ~begins[1:] & (depth[:-1] == depth[1:]))
     return order[opening], order[opening + 1]
 
 
-def _join(scanned: Scan, edges: Records, begins: Column, ends: Column, last_time: int) -> Events:
+def _join(scanned: Scan, edges: Records, begins: Rows, ends: Rows, last_time: int) -> Events:
     """Make slices of paired rows and of begins that never end, in the order of the file."""
-    alone = np.ones(len(edges), bool)
-    alone[begins] = alone[ends] = False
+    alone = ~marked(np.concatenate([begins, ends]), len(edges))
     is_begin = edges.in_phases("B" + _ASYNC_BEGINS)
     scanned.note(Reason.END_WITHOUT_BEGIN, edges.take(alone & ~is_begin))
     end, handles = np.full(len(edges), last_time), edges.args.copy()
@@ -70,18 +76,15 @@ def _async_slices(scanned: Scan, edges: Records, last_time: int) -> Events:
     scope = args.read(scanned.pool, edges.args, "scope").values
     tree = (edges.category, edges.value, edges.has(Flag.TEXT_ID), scope)
     is_begin = edges.in_phases(_ASYNC_BEGINS)
-    begins, ends = np.zeros(0, int), np.zeros(0, int)
+    begins, ends = NO_ROWS, NO_ROWS
     rest = np.arange(len(edges))
-    # An id may be used again by another process, or ended by one; and an end may have no name.
-    for keys in (
-        (*tree, process, edges.name),
-        (*tree, process * edges.has(Flag.LOCAL_ID), edges.name),
-        (*tree, process),
-    ):
+    # Pair within a process first, since another may use the same id. Then across processes, and then whatever the name.
+    process_if_local = np.where(edges.has(Flag.LOCAL_ID), process, 0)
+    for keys in ((*tree, process, edges.name), (*tree, process_if_local, edges.name), (*tree, process)):
         opened, closed = _pair(group_ids(*(key[rest] for key in keys))[0], edges.time[rest], is_begin[rest])
         begins, ends = np.append(begins, rest[opened]), np.append(ends, rest[closed])
         rest = np.delete(rest, np.append(opened, closed))
-    types = np.where(edges.has(Flag.TEXT_ID), args.TEXT, args.INT) * (edges.has(Flag.HAS_ID) & is_begin)
-    types[args.read(scanned.pool, edges.args, "id").present] = args.ABSENT
+    shows_id = is_begin & edges.has(Flag.HAS_ID) & ~args.read(scanned.pool, edges.args, "id").present
+    types = np.where(shows_id, np.where(edges.has(Flag.TEXT_ID), args.TEXT, args.INT), args.ABSENT)
     handles = args.with_args(scanned.pool, edges.args, {"id": args.Arg(types.astype(np.uint8), edges.value)})
     return _join(scanned, replace(edges, args=handles), begins, ends, last_time)

@@ -1,150 +1,162 @@
-"""What Kineto, PyTorch's profiler, adds to the Chrome trace format."""
+"""Recognises Kineto's traces, and brings those of every version to one form."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kprof_trace.formats.chrome.scan import Flag, Scan
-from kprof_trace.formats.chrome.tracks import Placer
+from kprof_trace.formats.chrome.dialect import Dialect, natural_number
+from kprof_trace.formats.chrome.scan import Flag, Records, Scan
+from kprof_trace.formats.kineto import categories, meaning, memory
+from kprof_trace.formats.kineto.tracks import KinetoPlacer
 from kprof_trace.model import args
-from kprof_trace.model.columns import FOREVER, Column, distinct, groups
-from kprof_trace.model.kinds import KIND_OF_CATEGORY, RENAMED_CATEGORIES, Kind
-from kprof_trace.model.part import Part, Samples, Step
+from kprof_trace.model.columns import FOREVER, Ids, Mask, distinct
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Device, Rank
-from kprof_trace.model.tracks import Role, Track, device_track
-from kprof_trace.text import listing, valid_unicode
 
 _LAUNCH_FLOW_CATEGORIES = ("ac2g", "async", "async_cpu_to_gpu", "async_gpu")
-_WINDOW_MARKERS = re.compile("Iteration Start: |Record Window End$")
-_STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
+_OWN_SPAN = re.compile(r"PyTorch Profiler|.* \(\d+\)$")  # a span's name ends with its iteration
+_OWN_MARKER = re.compile("Iteration Start: |Record Window End$")
+_TYPICAL_ARGUMENTS = ("correlation", "External id", "external id", "registers per thread")
 _HOUR = 3600 * 10**9
-_MAX_METADATA_BYTES = 1 << 14
-_USED_MEMBERS = ("baseTimeNanoseconds", "deviceProperties", "displayTimeUnit", "kprofTrace")
 
 
-def recognise(scanned: Scan) -> bool:
-    if "schemaVersion" in scanned.members:
-        return True
-    ids = _ids(scanned, [*KIND_OF_CATEGORY, *RENAMED_CATEGORIES])
-    return bool(np.isin(scanned.complete.category, ids).any() or np.isin(scanned.records.category, ids).any())
+class Kineto(Dialect):
+    producer = "kineto"
+
+    def __init__(self, scanned: Scan, live_threads: Mapping[int, str] | None = None) -> None:
+        """`live_threads` names the threads of this process, if the trace is of it."""
+        super().__init__(scanned)
+        self._live_threads = live_threads
+
+    def recognise(self) -> bool:
+        """A file that was cut down by hand may have lost its top-level entries, so categories count too."""
+        scanned, pool = self.scanned, self.scanned.pool
+        if "schemaVersion" in scanned.members or "deviceProperties" in scanned.members:
+            return True
+        category = np.concatenate([scanned.complete.category, scanned.records.category])
+        used = set(map(pool.text, distinct(category))) - {""}
+        if not used.isdisjoint(categories.DISTINCTIVE) or used == {"kernel"}:
+            return True
+        common = np.isin(category, scanned.ids(categories.COMMON_WORDS))
+        handles = np.concatenate([scanned.complete.args, scanned.records.args])[common]
+        names = distinct(np.concatenate([scanned.complete.name, scanned.records.name])[common])
+        has_arguments = any(args.read(pool, handles, key).present.any() for key in _TYPICAL_ARGUMENTS)
+        return has_arguments or any(pool.text(name).startswith("aten::") for name in names)
+
+    def normalise(self) -> None:
+        scanned, pool = self.scanned, self.scanned.pool
+        for old, new in categories.RENAMED.items():
+            if pool.find(old) >= 0:
+                for category in (scanned.complete.category, scanned.records.category):
+                    category[category == pool.find(old)] = pool.intern(new)
+        self._drop_what_is_not_drawn()
+        self._flag_untimed()
+
+    def classify(self, part: Part) -> Part:
+        return categories.with_kinds(part)
+
+    def placer(self, metadata: Records) -> KinetoPlacer:
+        self._placer = KinetoPlacer(self.scanned, metadata, self._live_threads)
+        return self._placer
+
+    def describe(self, part: Part) -> Part:
+        part = meaning.describe(memory.add_counters(_with_mtia_sizes(part), self._placer))
+        if (
+            self._live_threads is None
+            and self._listed_devices()
+            and not len(part.rows(Kind.DEVICE_WORK | Kind.RUNTIME))
+        ):
+            self.scanned.ledger.add(Reason.NO_DEVICE_RECORDS, detail="the machine has GPUs")
+        # Even a kernel with no duration shows that the operators launch their work.
+        offloads = part.offloads or bool(part.events.are(Kind.DEVICE_WORK).any())
+        return replace(meaning.with_costs(part), steps=_steps(part), offloads=offloads)
+
+    def rank(self, part: Part) -> Rank:
+        used = (part.tracks[track] for track in {*distinct(part.events.track), *distinct(part.samples.track)})
+        names = sorted({track.group for track in used if track.on_device})
+        listed = self._listed_devices()
+        return replace(super().rank(part), devices=tuple(_device(name, listed) for name in names))
+
+    def _listed_devices(self) -> dict[str, dict[str, Any]]:
+        """Return each device's properties, by its number."""
+        entries = [entry for entry in self.member("deviceProperties", list) if isinstance(entry, dict)]
+        return {str(natural_number(entry.get("id", index))): entry for index, entry in enumerate(entries)}
+
+    def _drop_what_is_not_drawn(self) -> None:
+        scanned, complete, records = self.scanned, self.scanned.complete, self.scanned.records
+        spans = np.flatnonzero(self._named(complete.category == scanned.pool.find("Trace"), complete.name, _OWN_SPAN))
+        own = self._named(records.category == scanned.pool.find("Trace"), records.name, _OWN_SPAN)
+        own |= self._named(records.in_phases("i") & records.has(Flag.GLOBAL_SCOPE), records.name, _OWN_MARKER)
+        scanned.ledger.add(Reason.PROFILER_BOOKKEEPING, int(own.sum()) + len(spans))
+        scanned.complete = complete.without(spans)
+
+        # Most ends of launch flows have no start, and one graph launch has hundreds of ends. Correlation ids are
+        # better.
+        redrawn = np.zeros(len(records), bool)
+        if scanned.pool.find("correlation") >= 0:
+            for category in scanned.ids(_LAUNCH_FLOW_CATEGORIES):
+                redrawn |= records.category == category
+            redrawn &= records.in_phases("stf")
+        scanned.ledger.add(Reason.LAUNCH_FLOWS, int(redrawn.sum()))
+        scanned.records = records.take(~(own | redrawn))
+
+    def _named(self, chosen: Mask, names: Ids, pattern: re.Pattern[str]) -> Mask:
+        """Narrow a mask to the rows whose name matches."""
+        matching = [name for name in distinct(names[chosen]) if pattern.match(self.scanned.pool.text(name))]
+        chosen[chosen] = np.isin(names[chosen], matching)
+        return chosen
+
+    def _flag_untimed(self) -> None:
+        """Kineto stamps 0 on a record whose time it never got."""
+        scanned, records = self.scanned, self.scanned.records
+        is_event = ~records.in_phases("M") & ~records.has(Flag.NO_TIME)
+        at_zero = is_event & (records.time == 0)
+        if not at_zero.any():
+            return
+        others = records.time.min(where=is_event & ~at_zero, initial=FOREVER)
+        first = min(scanned.complete.start.min(initial=FOREVER), others)
+        if not _HOUR < first < FOREVER:
+            # This trace may really start at 0, so only device work with no length is doubted.
+            kinds = Part(scanned.pool).map_texts(records.category, categories.kind_of, np.uint16)
+            is_work = (kinds & np.uint16(Kind.DEVICE_WORK)) != 0
+            at_zero &= is_work & records.in_phases("X") & (records.value == 0)
+        records.flags[at_zero] |= np.uint32(Flag.NO_TIME)
 
 
-def normalise(scanned: Scan) -> None:
-    """Bring every version's events to today's form, and count the ones that are not to be drawn."""
-    pool, records = scanned.pool, scanned.records
-    for old, new in RENAMED_CATEGORIES.items():
-        for column in (scanned.complete.category, records.category) if pool.find(old) >= 0 else ():
-            column[column == pool.find(old)] = pool.intern(new)
-
-    own = records.category == pool.find("Trace")
-    markers = np.flatnonzero(records.in_phases("i") & records.has(Flag.GLOBAL_SCOPE))
-    own[markers] |= Part(pool).map_texts(records.name[markers], lambda name: bool(_WINDOW_MARKERS.match(name)), bool)
-    spans = np.flatnonzero(scanned.complete.category == pool.find("Trace"))
-    scanned.ledger.add(Reason.PROFILER_BOOKKEEPING, int(own.sum()) + len(spans))
-    scanned.complete = scanned.complete.without(spans)
-
-    # Most of these ends have no start, and one graph launch has hundreds of ends.
-    redrawn = np.zeros(len(records), bool)
-    if pool.find("correlation") >= 0:
-        for category in _ids(scanned, _LAUNCH_FLOW_CATEGORIES):
-            redrawn |= records.category == category
-        redrawn &= records.in_phases("stf")
-    scanned.ledger.add(Reason.LAUNCH_FLOWS, int(redrawn.sum()))
-    scanned.records = records.take(~(own | redrawn))
-    _flag_untimed(scanned)
+DIALECT = Kineto
 
 
-def _flag_untimed(scanned: Scan) -> None:
-    """Kineto stamps 0 on a record whose time it never got. A trace may also really start at 0."""
-    records = scanned.records
-    events = ~records.in_phases("M") & ~records.has(Flag.NO_TIME)
-    zero = events & (records.time == 0)
-    if not zero.any():
-        return
-    first = min(scanned.complete.start.min(initial=FOREVER), records.time.min(where=events & ~zero, initial=FOREVER))
-    if not _HOUR < first < FOREVER:
-        work = _ids(scanned, [category for category, kind in KIND_OF_CATEGORY.items() if kind & Kind.WORK])
-        zero &= records.in_phases("X") & (records.value == 0) & np.isin(records.category, work)
-    records.flags[zero] |= np.uint32(Flag.NO_TIME)
+def _steps(part: Part) -> tuple[Step, ...]:
+    events, steps = part.events, set()
+    for row in part.having(Trait.STEP, part.rows(Kind.RANGE | Kind.OPERATOR)).tolist():
+        steps.add(Step(int(part.name(row).partition("#")[2]), int(events.start[row]), int(events.end[row])))
+    return tuple(sorted(steps, key=lambda step: (step.start, step.number)))
 
 
-def _ids(scanned: Scan, texts: Any) -> list[int]:
-    return [found for found in map(scanned.pool.find, texts) if found >= 0]
-
-
-def add_steps(part: Part) -> Part:
-    steps = set()
-    for row in part.named(part.rows(Kind.RANGE | Kind.OPERATOR), _STEP.fullmatch).tolist():
-        number = int(part.name(row).partition("#")[2])
-        steps.add(Step(number, int(part.events.start[row]), int(part.events.end[row])))
-    return part.with_same_kinds(steps=tuple(sorted(steps, key=lambda step: (step.start, step.number))))
-
-
-def add_memory_counters(part: Part, placer: Placer) -> Part:
-    """Draw the totals that come with each allocation."""
-    if (name := part.pool.find("[memory]")) < 0:
+def _with_mtia_sizes(part: Part) -> Part:
+    if part.pool.find(categories.MTIA) < 0:
         return part
-    rows = np.flatnonzero((part.events.name == name) & part.events.instant)
-    rows = rows[np.argsort(part.events.start[rows], kind="stable")]
-    on_host = part.arg("Device Type", rows).integers(0) == 0
-    added = [part.samples]
-    for device, members in groups(np.where(on_host, -1, part.arg("Device Id", rows).integers())):
-        for title, values in _memory_series(part, rows[members]).items():
-            if device < 0:
-                track = Track("", f"CPU {title}", Role.COUNTER, unit="bytes")
-            else:
-                track = device_track(placer.device_name(str(device)), title, Role.COUNTER, "bytes")
-            known = np.isfinite(values)
-            times = part.events.start[rows[members][known]]
-            added.append(Samples.of(times, placer.tracks.number(track), values[known]))
-    return part.with_same_kinds(tracks=placer.tracks.freeze(), samples=Samples.concat(added))
+    copies = part.rows(Kind.COPY)
+    size = part.arg("size", copies).integers()
+    return part.with_args(copies, {"bytes": args.Arg.of(size, size >= 0)})
 
 
-def _memory_series(part: Part, rows: Column) -> dict[str, Column]:
-    allocated, reserved = (part.arg(key, rows).numbers() for key in ("Total Allocated", "Total Reserved"))
-    if np.isnan(allocated).all():
-        return {"memory allocated since the start": np.nancumsum(part.arg("Bytes", rows).numbers())}
-    return {"memory allocated": allocated} | ({"memory reserved": reserved} if (reserved > 0).any() else {})
+def _device(name: str, listed: dict[str, dict[str, Any]]) -> Device:
+    """Some versions describe only the first device.
 
-
-def describe_rank(scanned: Scan, part: Part, producer: str) -> Rank:
-    """Read the top-level entries. Any of them may be missing or of the wrong type."""
-    members = {key: text for key, text in scanned.members.items() if key not in _USED_MEMBERS}
-    large = [key for key, text in members.items() if len(text) > _MAX_METADATA_BYTES]
-    scanned.ledger.add(Reason.METADATA_DROPPED, len(large), detail=listing(large))
-    kept = ",".join(f"{args.to_json(key)}:{text}" for key, text in members.items() if key not in large)
-    distributed = _entry(scanned, "distributedInfo", dict)
-    listed = [entry for entry in _entry(scanned, "deviceProperties", list) if isinstance(entry, dict)]
-    properties = {str(_natural(entry.get("id", index))): entry for index, entry in enumerate(listed)}
-    used = (part.tracks[track] for track in {*distinct(part.events.track), *distinct(part.samples.track)})
-    names = sorted({track.group for track in used if track.on_device})
-    return Rank(
-        number=_natural(distributed.get("rank")),
-        world_size=_natural(distributed.get("world_size")),
-        host=valid_unicode(_entry(scanned, "host_name", str)),
-        producer=producer,
-        devices=tuple(_device(name, properties.get(name.rpartition(" ")[2], {})) for name in names),
-        metadata=f"{{{kept}}}",
-    )
-
-
-def lists_gpus(scanned: Scan) -> bool:
-    return bool(_entry(scanned, "deviceProperties", list))
-
-
-def _device(name: str, properties: dict[str, Any]) -> Device:
-    return Device(name, str(properties.get("name") or ""), args.to_json(properties) if properties else "")
-
-
-def _entry(scanned: Scan, key: str, kind: type) -> Any:
-    value = args.parse_json(scanned.members.get(key, "null"))
-    return value if isinstance(value, kind) else kind()
-
-
-def _natural(value: object) -> int | None:
-    match = re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value))
-    return int(match[1]) if match else None
+    One that they leave out is taken to be like the others, if all are alike.
+    """
+    properties = listed.get(name.rpartition(" ")[2])
+    if properties is not None:
+        return Device(name, str(properties.get("name") or ""), args.to_json(properties) if properties else "")
+    models = {str(entry.get("name") or "") for entry in listed.values()}
+    model = models.pop() if len(models) == 1 else ""
+    return Device(name, model, model_inferred=bool(model))

@@ -1,0 +1,89 @@
+"""Joins each device event to the runtime call with its correlation id."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.knowledge import runtimes
+from kprof_trace.model import intervals
+from kprof_trace.model.args import FLOAT
+from kprof_trace.model.columns import FOREVER, Column, Ids, Mask, Rows, Times, marked, pick
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Launches
+
+
+def describe(part: Part) -> Part:
+    """Fill in the part's launches, what each call does, and which work was launched before the capture."""
+    events, calls = part.events, part.rows(Kind.RUNTIME)
+    calls = calls[part.map_tracks(lambda track: not track.on_device, bool)[events.track[calls]]]
+    traits = part.map_names(calls, runtimes.traits_of, np.uint16)
+    work = part.rows(Kind.DEVICE_WORK | Kind.WAIT)
+    (call_ids, call_has_id), (work_ids, work_has_id) = _correlations(part, calls), _correlations(part, work)
+    if not _zero_is_an_id(traits[call_has_id & (call_ids == 0)], int((work_has_id & (work_ids == 0)).sum())):
+        # Such work is placed by its own time, unless it began before any launch that could be its own.
+        lost = work[work_has_id & (work_ids == 0) & events.are(Kind.DEVICE_WORK, work)]
+        first_call = events.start[calls].min() if len(calls) else -FOREVER
+        part = part.with_traits(lost[events.start[lost] < first_call], Trait.LAUNCHED_EARLIER)
+        call_has_id, work_has_id = call_has_id & (call_ids != 0), work_has_id & (work_ids != 0)
+
+    work, work_ids = work[work_has_id], work_ids[work_has_id]
+    found = _nearest_call(call_ids[call_has_id], events.start[calls[call_has_id]], work_ids, events.start[work])
+    launches = Launches.of(work, pick(calls[call_has_id], found)).take(found >= 0)
+    joined_ids = work_ids[found >= 0]
+
+    # Ids rise, so one below that of every recorded launch is from before the capture.
+    if len(joined_ids):
+        earlier = (found < 0) & (work_ids < joined_ids.min()) & events.are(Kind.DEVICE_WORK, work)
+        part = part.with_traits(work[earlier], Trait.LAUNCHED_EARLIER)
+
+    offloads = bool(traits.any())
+    unanswered = np.flatnonzero((traits != 0) & ~marked(launches.call, len(events))[calls])
+    if len(unanswered):
+        # A runtime call and the driver call inside it can share one id, and one record.
+        shares_a_record = call_has_id[unanswered] & np.isin(call_ids[unanswered], joined_ids)
+        traits[unanswered[shares_a_record | _during_graph_capture(part, calls, calls[unanswered])]] = Trait.NONE
+    return replace(part.with_traits(calls, traits), launches=launches, offloads=offloads)
+
+
+def _correlations(part: Part, rows: Rows) -> tuple[Ids, Mask]:
+    """Return each row's id, and whether it has one. An id may be text, or may have been rewritten as a float."""
+    ids = part.arg("correlation", rows)
+    return np.where(ids.types == FLOAT, ids.integers(), ids.values), ids.present
+
+
+def _zero_is_an_id(call_traits: Column, work_count: int) -> bool:
+    """ROCm writes 0 where it lost the id.
+
+    So 0 counts only if one launch has it, and that could have started all its work.
+    """
+    launches = call_traits[call_traits != 0]
+    return len(launches) == 1 and (work_count == 1 or bool(launches[0] & Trait.STARTS_GRAPH))
+
+
+def _nearest_call(call_ids: Ids, call_times: Times, work_ids: Ids, work_times: Times) -> Rows:
+    """Ids repeat in some files, so the nearest earlier call wins; failing that, the nearest later one."""
+    found = intervals.latest(call_ids, call_times, work_ids, work_times)
+    missed = np.flatnonzero(found < 0)
+    if len(missed):
+        later = np.flatnonzero(np.isin(call_ids, work_ids[missed]))
+        ahead = intervals.earliest(call_ids[later], call_times[later], work_ids[missed], work_times[missed])
+        found[missed] = pick(later, ahead)
+    return found
+
+
+def _during_graph_capture(part: Part, calls: Rows, rows: Rows) -> Mask:
+    """Mark the rows that start while a graph is being captured. Any thread may launch into it, as autograd's does."""
+
+    def times(pattern: re.Pattern[str]) -> Times:
+        return np.sort(part.events.start[part.named(calls, pattern.match)])
+
+    begins, ends = times(runtimes.BEGINS_CAPTURE), times(runtimes.ENDS_CAPTURE)
+    # A capture may have begun before the profile did, or outlast it.
+    open_at_start = max([0, *(np.arange(1, len(ends) + 1) - np.searchsorted(begins, ends))])
+    begins = np.concatenate([np.full(open_at_start, -FOREVER), begins])
+    start = part.events.start[rows]
+    return np.greater(np.searchsorted(begins, start), np.searchsorted(ends, start))

@@ -1,0 +1,107 @@
+"""Translates the names and arguments of Kineto's events into the model's traits and tables."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.formats.kineto import launches
+from kprof_trace.knowledge.collectives import is_communication, operation_of
+from kprof_trace.model.columns import Amounts, Rows
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Collectives, Costs
+
+STEP_NAME = re.compile(r"ProfilerStep#([0-9]{1,18})$")
+_HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):\w")
+_TRAITS_BY_NAME = {
+    STEP_NAME: Trait.STEP,
+    re.compile("autograd::engine::evaluate_function"): Trait.BACKWARD,
+    re.compile("## Call CompiledFxGraph"): Trait.COMPILED_GRAPH,
+    re.compile(r"(gloo|mpi|ucc|nccl):\w"): Trait.COLLECTIVE_CALL,
+    # Dynamo times other things too, such as the recording of a CUDA graph, in which operators really run.
+    re.compile(
+        r"(dynamo|entire_frame_compile|entire_backward_compile|compile_fx_aot)$"
+        r"|(_compile\b|compile_fx|create_aot_dispatcher_function|backward\._backward_impl).* \(dynamo_timed\)$"
+    ): Trait.COMPILING,
+}
+_ALIASES = {
+    Field.INPUT_SHAPES: "Input Dims",
+    Field.INPUT_DTYPES: "Input type",
+    Field.INPUT_STRIDES: "Input Strides",
+    Field.INPUT_VALUES: "Concrete Inputs",
+}
+_GROUP_KEYS = ("Process Group Name", "Process Group Ranks")
+
+
+def describe(part: Part) -> Part:
+    """Take a part whose events have their kinds and tracks."""
+    named = part.rows(Kind.OPERATOR | Kind.RANGE | Kind.DEVICE_RANGE)
+    part = launches.describe(part.with_traits(named, part.map_names(named, _traits_of, np.uint16)))
+    on_host = part.named(
+        part.having(Trait.COLLECTIVE_CALL, part.rows(Kind.OPERATOR | Kind.RANGE)), _HOST_COLLECTIVE.match
+    )
+    return replace(
+        part,
+        collectives=Collectives.concat([declared_collectives(part), _collectives(part, on_host)]),
+        aliases={field: key for field, key in _ALIASES.items() if part.pool.find(key) >= 0},
+    )
+
+
+def stated_costs(part: Part) -> Costs:
+    rows = part.rows(Kind.DEVICE_WORK | Kind.OPERATOR)
+    size, flops = (np.maximum(part.arg(key, rows).integers(), -1) for key in ("bytes", "flops"))
+    return Costs.of(rows, size, flops).take((size >= 0) | (flops >= 0))
+
+
+def with_costs(part: Part) -> Part:
+    """Add the stated costs, and the estimates that Inductor gives for templates and for kernels that it benchmarks."""
+    stated = stated_costs(part)
+    if max(part.pool.find("kernel_num_gb"), part.pool.find("kernel_flop")) < 0:
+        return replace(part, costs=stated)
+    rows = np.setdiff1d(part.rows(Kind.OPERATOR), stated.row)
+    size, flops = _positive(part, "kernel_num_gb", rows, 1e9), _positive(part, "kernel_flop", rows, 1)
+    estimates = Costs.of(rows, size, flops).take((size >= 0) | (flops >= 0))
+    return replace(part.with_traits(estimates.row, Trait.ESTIMATED), costs=Costs.concat([stated, estimates]))
+
+
+def declared_collectives(part: Part) -> Collectives:
+    """Return the kernels that their arguments declare to be communication, or describe as such."""
+    kernels = part.rows(Kind.KERNEL)
+    is_declared = part.arg("Collective name", kernels).text_ids() > 0
+    is_described = np.logical_or.reduce(
+        [part.arg(key, kernels).present for key in (*_GROUP_KEYS, "Seq", "In msg nelems")]
+    )
+    rows = np.concatenate([kernels[is_declared], part.named(kernels[is_described & ~is_declared], is_communication)])
+    return _collectives(part, rows)
+
+
+def _traits_of(name: str) -> Trait:
+    return next((trait for pattern, trait in _TRAITS_BY_NAME.items() if pattern.match(name)), Trait.NONE)
+
+
+def _collectives(part: Part, rows: Rows) -> Collectives:
+    # One generic NCCL kernel runs any operation, so a declared name comes before the kernel's own.
+    declared = part.arg("Collective name", rows).text_ids()
+    names = np.where(declared > 0, declared, part.events.name[rows])
+    name_hash, ranks_hash = (
+        part.map_texts(part.arg(key, rows).text_ids(), lambda text: zlib.crc32(text.encode()), np.int64)
+        for key in _GROUP_KEYS
+    )
+    return Collectives.of(
+        row=rows,
+        operation=part.map_texts(names, lambda name: part.pool.intern(operation_of(name)), np.uint32),
+        group=name_hash + ranks_hash,
+        elements=part.arg("In msg nelems", rows).integers(),
+        sequence=part.arg("Seq", rows).integers(),
+    )
+
+
+def _positive(part: Part, key: str, rows: Rows, scale: float) -> Amounts:
+    values = part.arg(key, rows).numbers()
+    usable = (values > 0) & (values < 2**62 / scale)
+    return np.where(usable, np.rint(np.where(usable, values, 0) * scale), -1).astype(np.int64)
