@@ -9,15 +9,15 @@ import zlib
 from pathlib import Path
 
 import kprof_trace as kp
-from kprof_trace import _native, readers
+from kprof_trace import _native, loading
 from kprof_trace.formats.chrome import writer as chrome_json
 from kprof_trace.formats.pftrace import writer as pftrace
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.formats.written import Written
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "data"
-# In a pftrace input, what follows this is deflated into the last part, with a good checksum.
-_RAW_PACKETS = b"<packets>"
+# In a pftrace input, what follows each of these is deflated into the last part, with a good checksum.
+_RAW_MEANING, _RAW_PACKETS = b"<meaning>", b"<packets>"
 
 
 def run(target: str, data: bytes, folder: Path) -> None:
@@ -28,12 +28,12 @@ def run(target: str, data: bytes, folder: Path) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         try:
-            timeline = readers.read(path)
+            timeline = loading.read(path)
             parts = [part for _, part in timeline.load()]
         except kp.TraceError:
             return
         path.write_bytes(b"".join(pftrace.encode(timeline, Written())))
-        assert sum(len(part.events) for _, part in readers.read(path).load()) == sum(len(part.events) for part in parts)
+        assert sum(len(part.events) for _, part in loading.read(path).load()) == sum(len(part.events) for part in parts)
         if len(data) % 2:
             json.loads(b"".join(chrome_json.encode(timeline, Written())), parse_int=str)
         else:
@@ -57,9 +57,11 @@ def _scan(data: bytes, chunk_bytes: int) -> object:
 
 
 def _sealed(data: bytes) -> bytes:
-    head, marker, packets = data.partition(_RAW_PACKETS)
-    chunk = zlib.compress(packets, 0)
-    tail = [pb.Packet(compressed_packets=chunk), pb.Packet(part_end=pb.PartEnd(checksum=zlib.crc32(chunk)))]
+    rest, marker, packets = data.partition(_RAW_PACKETS)
+    head, has_meaning, meaning = rest.partition(_RAW_MEANING)
+    meaning, chunk = zlib.compress(meaning, 0) if has_meaning else b"", zlib.compress(packets, 0)
+    tail = [pb.Packet(meaning=meaning)] if has_meaning else []
+    tail += [pb.Packet(compressed_packets=chunk), pb.Packet(part_end=pb.PartEnd(checksum=zlib.crc32(meaning + chunk)))]
     return head + pb.File(packet=tail).SerializeToString() if marker else data
 
 
@@ -71,13 +73,11 @@ def seeds(target: str, folder: Path) -> list[bytes]:
         ours = kp.load(SAMPLES / "chrome.json").save(folder / "seed.json").read_bytes()
         damaged = b'[{"ph":"X","name":"a "b", c\\u\n","ts":"1.5e3","dur":2,"args":{"x":[inf,"\\ud800\xff"]}},'
         return [*sources, ours, damaged, gzip.compress(damaged), damaged.decode("latin-1").encode("utf-16")]
-    found = []
+    found = [(SAMPLES / "version1" / "slimmed.pftrace").read_bytes()]
     for name in ("kineto.json", "chrome.json"):
         whole = kp.load(SAMPLES / name).save(folder / "seed.pftrace").read_bytes()
-        *head, chunk, _ = pb.File.FromString(whole).packet
+        *head, meaning, chunk, _ = pb.File.FromString(whole).packet
         head[0].header.schema = b""
-        found += [
-            whole,
-            pb.File(packet=head).SerializeToString() + _RAW_PACKETS + zlib.decompress(chunk.compressed_packets),
-        ]
+        raw = _RAW_MEANING, zlib.decompress(meaning.meaning), _RAW_PACKETS, zlib.decompress(chunk.compressed_packets)
+        found += [whole, b"".join([pb.File(packet=head).SerializeToString(), *raw])]
     return found

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 _I64 = NDArray[np.int64]
 _I32 = NDArray[np.int32]
-_U32 = NDArray[np.uint32]
+_U32 = NDArray[np.integer[Any]]  # uint32. The model's types do not say how wide rows and ids are
 _U8 = NDArray[np.uint8]
 _Columns = dict[str, NDArray[Any]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])

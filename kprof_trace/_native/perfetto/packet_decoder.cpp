@@ -80,7 +80,8 @@ void PacketDecoder::read_definitions(std::string_view definitions) {
     std::string_view bytes;
     for (WireReader in(table.bytes); in.next();) {
       if (in.id == field::interned::kId) id = in.number;
-      if (in.id == field::interned::kText || in.id == field::interned::kOriginalText) bytes = in.bytes;
+      const bool is_original = in.id == field::interned::kOriginalText || in.id == field::interned::kOriginalTextInVersion1;
+      if (in.id == field::interned::kText || is_original) bytes = in.bytes;
     }
     valid.clear();
     if (!append_valid_utf8(valid, bytes)) throw std::invalid_argument("a text is not UTF-8");

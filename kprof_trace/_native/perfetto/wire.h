@@ -27,7 +27,8 @@ constexpr uint32_t kName = 1, kBool = 2, kUint = 3, kInt = 4, kDouble = 5, kStri
 namespace interned {
 constexpr uint32_t kCategories = 1, kNames = 2, kAnnotationNames = 3, kStrings = 29;
 constexpr uint32_t kId = 1, kText = 2;
-constexpr uint32_t kOriginalText = 1787;  // ours: a text whose NULs had to be replaced
+// Ours: a text whose NULs had to be replaced, and where format version 1 has it.
+constexpr uint32_t kOriginalText = 9999, kOriginalTextInVersion1 = 1787;
 }  // namespace interned
 namespace track {
 constexpr uint32_t kUuid = 1, kName = 2, kParent = 5, kCounter = 8, kChildOrdering = 11, kOrderRank = 12,

@@ -1,74 +1,91 @@
-"""Restores a Chrome JSON file that we wrote, with its rows, ranks, steps and notes."""
+"""Restores a Chrome JSON file that we wrote, with its tracks, ranks, parts, steps and notes."""
 
 from __future__ import annotations
 
+import base64
+import contextlib
+import zlib
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from google.protobuf import json_format
 
+from kprof_trace.formats.chrome.dialect import OWN_MEMBER
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
-from kprof_trace.formats.input_file import Source
-from kprof_trace.formats.schema import header
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.schema import header, meaning, version1
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.model import args
-from kprof_trace.model.columns import Column
-from kprof_trace.model.part import LINK_ID_LIMIT, Arrows, Events, Links, Part, Samples
-from kprof_trace.model.timeline import Timeline, held
+from kprof_trace.model.columns import NO_ROWS, Mask, Rows, Times, groups
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import LINK_ID_LIMIT, Arrows, Events, Links, Samples
+from kprof_trace.model.timeline import Rank, Timeline, held
+
+_MISFITS = (ValueError, LookupError, TypeError, OverflowError, json_format.Error)
 
 
-def restore(scanned: Scan, source: Source) -> Timeline | None:
+def describe_part(rank_index: int, part: Part, order: Rows) -> dict[str, Any]:
+    """Return what it takes to find a part among its rank's events again, and to give them their meaning."""
+    return {
+        "rank": rank_index,
+        "events": len(part.events),
+        "samples": len(part.samples),
+        "steps": len(part.steps),
+        "checksum": _checksum(part.events.start[order]),
+        "meaning": base64.b64encode(meaning.encode(part, order)).decode(),
+    }
+
+
+def restore(scanned: Scan, file: InputFile) -> Timeline | None:
     """Return None if the file was edited or damaged since: it is then read like any other."""
     try:
         return _restore(scanned)
     except header.NewerFormatError as error:
-        raise source.error(error) from None
-    except (ValueError, LookupError, TypeError, json_format.Error):
+        raise file.error(error) from None
+    except _MISFITS:
         return None
 
 
 def _restore(scanned: Scan) -> Timeline:
-    ours = args.parse_json(scanned.members[header.JSON_KEY])
+    ours = args.parse_json(scanned.members[OWN_MEMBER])
     timeline = header.decode(json_format.ParseDict(ours["header"], pb.Header(), ignore_unknown_fields=True))
+    everything = _all_events(scanned)
+    ranks, placed = [], 0
+    for index, (rank, entry) in enumerate(zip(timeline.ranks, ours["ranks"], strict=True)):
+        listed = header.decode_part(json_format.ParseDict(entry, pb.PartHeader(), ignore_unknown_fields=True))
+        whole = _of_rank(everything, listed, scanned)
+        placed += len(whole.events) + len(whole.samples)
+        described = [part for part in ours.get("parts", ()) if part["rank"] == index]
+        ranks.append(replace(rank, parts=tuple(map(held, _parts(whole, rank, described)))))
+    _require(placed == len(everything.events) + len(everything.samples))
+    return replace(timeline, ranks=tuple(ranks))
+
+
+def _all_events(scanned: Scan) -> Part:
+    """Return a part of the whole file, whose track columns hold threads."""
     records, base = scanned.records, scanned.base_time()
-    timed = ~records.in_phases("M")
     _require(not scanned.ledger.freeze() and base is not None and records.in_phases("XisfCM").all())
-    _require(not (timed & records.has(Flag.NO_TIME)).any())
+    _require(not (~records.in_phases("M") & records.has(Flag.NO_TIME)).any())
     _require(not (records.in_phases("X") & records.has(Flag.NO_DURATION)).any())
 
     events = _in_file_order(scanned.complete, records.take(records.in_phases("Xi")))
     arrows, links = _arrows(scanned, records.take(records.in_phases("sf")), events)
     counters = records.take(records.in_phases("C"))
-    values = args.read(scanned.pool, counters.args, "value").numbers()
-    whole = Part(scanned.pool, (), events, arrows, links, Samples.of(counters.time, counters.thread, values))
-    whole = whole.retimed(lambda times: times + base)
-    _require(np.isfinite(values).all() and (whole.span() or (0, 0))[0] >= 0)
-
-    ranks, found = [], 0
-    for rank, entry in zip(timeline.ranks, ours["ranks"], strict=True):
-        tracks, lanes, steps = header.decode_part(json_format.ParseDict(entry, pb.PartHeader(), True))
-        numbers = np.array([lanes.get(int(tid or 0), -1) for _, tid in scanned.threads])
-        part = whole.take(np.flatnonzero(numbers[events.track] >= 0))
-        samples = part.samples.take(numbers[part.samples.track] >= 0)
-        part = replace(
-            part,
-            tracks=tracks,
-            steps=steps,
-            events=replace(part.events, track=numbers[part.events.track].astype(np.uint32)),
-            samples=replace(samples, track=numbers[samples.track].astype(np.uint32)),
-        )
-        found += len(part.events) + len(samples)
-        ranks.append(replace(rank, parts=(held(part),)))
-    _require(found == len(events) + len(counters))
-    return replace(timeline, ranks=tuple(ranks))
+    samples = Samples.of(counters.time, counters.thread, args.read(scanned.pool, counters.args, "value").numbers())
+    part = Part(scanned.pool, (), events, arrows, links, samples).retimed(lambda times: times + (base or 0))
+    _require(np.isfinite(samples.value).all() and (part.span() or (0, 0))[0] >= 0)
+    return part
 
 
 def _in_file_order(complete: Events, others: Records) -> Events:
     instant = others.in_phases("i")
-    events = Events.concat([complete, others.as_events(others.time + others.value * ~instant, instant)])
-    return events.take(
-        np.insert(np.arange(len(complete)), others.preceding.astype(int), np.arange(len(complete), len(events)))
+    events = Events.concat(
+        [complete, others.as_events(np.where(instant, others.time, others.time + others.value), instant)]
     )
+    complete_rows, other_rows = np.split(np.arange(len(events)), [len(complete)])
+    return events.take(np.insert(complete_rows, others.preceding.astype(int), other_rows))
 
 
 def _arrows(scanned: Scan, flows: Records, events: Events) -> tuple[Arrows, Links]:
@@ -81,6 +98,56 @@ def _arrows(scanned: Scan, flows: Records, events: Events) -> tuple[Arrows, Link
     return Arrows.of(rows[local & outgoing], rows[local & ~outgoing]), links
 
 
-def _require(condition: bool | np.bool_ | Column) -> None:
+def _of_rank(everything: Part, listed: header.PartHeader, scanned: Scan) -> Part:
+    track_of_thread = np.array([listed.track_of_lane.get(int(tid or 0), -1) for _, tid in scanned.threads])
+    part = everything.take(np.flatnonzero(track_of_thread[everything.events.track] >= 0))
+    samples = part.samples.take(track_of_thread[part.samples.track] >= 0)
+    return replace(
+        part.with_events(track=track_of_thread[part.events.track].astype(np.uint32)),
+        tracks=listed.tracks,
+        steps=listed.steps,
+        samples=replace(samples, track=track_of_thread[samples.track].astype(np.uint32)),
+    )
+
+
+def _parts(whole: Part, rank: Rank, described: list[dict[str, Any]]) -> list[Part]:
+    """A file of version 1 describes no parts, and in an edited one they may not fit. The rank is then one part."""
+    with contextlib.suppress(*_MISFITS):
+        parts = []
+        for part, entry in zip(_split(whole, described), described, strict=True):
+            _require(_checksum(part.events.start) == entry["checksum"])
+            parts.append(meaning.decode(base64.b64decode(entry["meaning"]), part))
+        return parts
+    return [version1.translate(whole, rank)]
+
+
+def _split(whole: Part, described: list[dict[str, Any]]) -> Iterator[Part]:
+    """The parts' events, samples and steps follow each other in the file."""
+    sizes = np.array([[entry[key] for key in ("events", "samples", "steps")] for entry in described], np.int64)
+    totals = len(whole.events), len(whole.samples), len(whole.steps)
+    _require(len(sizes) > 0 and (sizes >= 0).all() and tuple(sizes.sum(axis=0)) == totals)
+    part_of_event = np.repeat(np.arange(len(sizes)), sizes[:, 0])
+    _require(np.array_equal(part_of_event[whole.arrows.source], part_of_event[whole.arrows.target]))
+    arrows_of, links_of = (dict(groups(part_of_event[rows])) for rows in (whole.arrows.source, whole.links.row))
+    stops = np.cumsum(sizes, axis=0)
+    for index, (first, stop) in enumerate(zip((stops - sizes).tolist(), stops.tolist(), strict=True)):
+        events, samples, steps = map(np.arange, first, stop)
+        arrows, links = whole.arrows.take(arrows_of.get(index, NO_ROWS)), whole.links.take(links_of.get(index, NO_ROWS))
+        yield replace(
+            whole,
+            events=whole.events.take(events),
+            arrows=Arrows(arrows.source - first[0], arrows.target - first[0]),
+            links=replace(links, row=links.row - first[0]),
+            samples=whole.samples.take(samples),
+            steps=tuple(whole.steps[step] for step in steps),
+        )
+
+
+def _checksum(starts: Times) -> int:
+    """Changes when events are moved, removed or put in another order."""
+    return zlib.crc32(starts.tobytes())
+
+
+def _require(condition: bool | np.bool_ | Mask) -> None:
     if not condition:
         raise ValueError("not as we wrote it")

@@ -14,10 +14,12 @@ from google.protobuf.json_format import MessageToDict
 from isal import isal_zlib
 
 from kprof_trace import _native
+from kprof_trace.formats.chrome.dialect import OWN_MEMBER
+from kprof_trace.formats.chrome.own_json import describe_part
 from kprof_trace.formats.lanes import LaneBook
 from kprof_trace.formats.schema import header
 from kprof_trace.formats.written import Written
-from kprof_trace.model.part import LINK_ID_LIMIT, Step
+from kprof_trace.model.tables import LINK_ID_LIMIT, Step
 from kprof_trace.model.timeline import Rank, Timeline
 from kprof_trace.model.tracks import Role, Track
 
@@ -30,7 +32,7 @@ def encode(timeline: Timeline, written: Written) -> Iterator[bytes]:
     yield b'{"baseTimeNanoseconds":%d,"displayTimeUnit":"ns","traceEvents":[\n' % base
     yield b'{"ph":"M","name":"process_sort_index","pid":1,"args":{"sort_index":1}}'
     threads = _Threads()
-    arrows, ranks = LINK_ID_LIMIT, []
+    arrows, ranks, parts = LINK_ID_LIMIT, [], []
     for index, rank in enumerate(timeline.ranks):
         book = LaneBook(partial(threads.open_lane, index, rank))
         lanes: dict[Track, set[int]] = {}
@@ -49,9 +51,10 @@ def encode(timeline: Timeline, written: Written) -> Iterator[bytes]:
             written.count(part)
             arrows += len(part.arrows)
             steps += part.steps
+            parts.append(describe_part(index, part, placed.order))
         ranks.append(header.encode_part(index, {track: sorted(tids) for track, tids in lanes.items()}, steps))
-    ours = {"header": MessageToDict(header.encode(timeline)), "ranks": [MessageToDict(rank) for rank in ranks]}
-    yield f'\n],"{header.JSON_KEY}":{json.dumps(ours, sort_keys=True)}}}\n'.encode()
+    ours = {"header": MessageToDict(header.encode(timeline)), "ranks": list(map(MessageToDict, ranks)), "parts": parts}
+    yield f'\n],"{OWN_MEMBER}":{json.dumps(ours, sort_keys=True)}}}\n'.encode()
 
 
 def gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:

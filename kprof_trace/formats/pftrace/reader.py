@@ -6,85 +6,94 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import numpy as np
 from google.protobuf.message import DecodeError
 from isal import isal_zlib
 
 from kprof_trace import _native
 from kprof_trace.errors import TraceError
-from kprof_trace.formats.input_file import InflateError, Source
-from kprof_trace.formats.schema import header
+from kprof_trace.formats.input_file import InputFile, inflate
+from kprof_trace.formats.schema import header, meaning
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
-from kprof_trace.model.args import Arg
-from kprof_trace.model.kinds import REPAIRED
+from kprof_trace.model.fields import Mark
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.spool import Blob, Spool
-from kprof_trace.model.timeline import PartSource, Timeline
+from kprof_trace.model.timeline import PartLoader, Rank, Timeline
 
 _MAX_PACKET_BYTES = 1 << 30
+_PACKET_TAG = 0x0A
 
 
 @dataclass
 class _StoredPart:
-    header: pb.PartHeader
+    header: bytes
     position: int
-    chunks: list[Blob] = field(default_factory=list)
+    meaning: list[Blob] = field(default_factory=list)
+    events: list[Blob] = field(default_factory=list)
     checksum: int = 0
-    verdict: Reason | None = Reason.CUT_SHORT  # until its end turns up
+    damage: Reason | None = Reason.CUT_SHORT  # until its end turns up
 
 
-def read(source: Source) -> Timeline:
-    ledger, spool = Ledger(), Spool()
-    timeline: Timeline | None = None
-    parts: list[_StoredPart] = []
-    for position, packet in _packets(source, ledger):
-        if packet.HasField("header"):
-            try:
-                timeline = header.decode(packet.header)
-            except header.NewerFormatError as error:
-                raise source.error(error) from None
-            except (ValueError, TypeError):
-                ledger.add(Reason.DAMAGED_BYTES, position=position)
-        elif packet.HasField("part"):
-            parts.append(_StoredPart(packet.part, position))
-        elif packet.HasField("part_end") and parts and parts[-1].verdict is Reason.CUT_SHORT:
-            parts[-1].verdict = None if packet.part_end.checksum == parts[-1].checksum else Reason.DAMAGED_BYTES
-        elif packet.HasField("compressed_packets"):
-            if not parts or parts[-1].verdict is not Reason.CUT_SHORT:
-                ledger.add(Reason.DAMAGED_BYTES, position=position)  # its part's header is lost
-                continue
-            parts[-1].chunks.append(spool.put(packet.compressed_packets))
-            parts[-1].checksum = isal_zlib.crc32(packet.compressed_packets, parts[-1].checksum)
-    if timeline is None:
-        raise source.error("is a kprof_trace file whose header is damaged or cut short")
-
-    sources: list[list[PartSource]] = [[] for _ in timeline.ranks]
+def read(file: InputFile) -> Timeline:
+    ledger = Ledger()
+    timeline, parts = _store(file, ledger)
+    loaders: list[list[PartLoader]] = [[] for _ in timeline.ranks]
     for part in parts:
         try:
-            header.decode_part(part.header)
-            load = partial(_decode, str(source.path), part.header.SerializeToString(), part.chunks, not part.verdict)
-            sources[part.header.rank_index].append(load)
+            listed = pb.PartHeader.FromString(part.header)
+            header.decode_part(listed)
+            loaders[listed.rank_index].append(partial(_decode, str(file.path), part, timeline.ranks[listed.rank_index]))
         except (ValueError, IndexError):
-            part.verdict = Reason.DAMAGED_BYTES
-        if part.verdict and not ledger.count(part.verdict):
-            ledger.add(part.verdict, position=source.size if part.verdict is Reason.CUT_SHORT else part.position)
-    if not all(sources) and not ledger.freeze():
-        ledger.add(Reason.CUT_SHORT, position=source.size)  # every rank is written with at least one part
+            part.damage = Reason.DAMAGED_BYTES
+        if part.damage and not ledger.count(part.damage):
+            ledger.add(part.damage, position=file.size if part.damage is Reason.CUT_SHORT else part.position)
+    if not all(loaders) and not ledger.freeze():
+        ledger.add(Reason.CUT_SHORT, position=file.size)  # every rank is written with at least one part
     ledger.extend(timeline.notes)
-    ranks = tuple(replace(rank, parts=tuple(loads)) for rank, loads in zip(timeline.ranks, sources, strict=True))
+    ranks = tuple(replace(rank, parts=tuple(own)) for rank, own in zip(timeline.ranks, loaders, strict=True))
     return replace(timeline, ranks=ranks, notes=ledger.freeze())
 
 
-def _packets(source: Source, ledger: Ledger) -> Iterator[tuple[int, pb.Packet]]:
+def _store(file: InputFile, ledger: Ledger) -> tuple[Timeline, list[_StoredPart]]:
+    """Return the last header, and the parts, still compressed."""
+    spool, parts = Spool(), list[_StoredPart]()
+    timeline: Timeline | None = None
+    for position, packet in _packets(file, ledger):
+        if not (name := packet.WhichOneof("data")):
+            continue
+        content = getattr(packet, name)
+        open_part = parts[-1] if parts and parts[-1].damage is Reason.CUT_SHORT else None
+        match name.removeprefix("version1_"):
+            case "header":
+                try:
+                    timeline = header.decode(content)
+                except header.NewerFormatError as error:
+                    raise file.error(error) from None
+                except (ValueError, TypeError):
+                    ledger.add(Reason.DAMAGED_BYTES, position=position)
+            case "part":
+                parts.append(_StoredPart(content.SerializeToString(), position))
+            case "part_end" if open_part:
+                open_part.damage = None if content.checksum == open_part.checksum else Reason.DAMAGED_BYTES
+            case "meaning" | "compressed_packets" if open_part:
+                (open_part.meaning if name == "meaning" else open_part.events).append(spool.put(content))
+                open_part.checksum = isal_zlib.crc32(content, open_part.checksum)
+            case "meaning" | "compressed_packets":
+                ledger.add(Reason.DAMAGED_BYTES, position=position)  # its part's header is lost
+    if timeline is None:
+        raise file.error("is a kprof_trace file whose header is damaged or cut short")
+    return timeline, parts
+
+
+def _packets(file: InputFile, ledger: Ledger) -> Iterator[tuple[int, pb.Packet]]:
     """Yield the top-level packets, with their positions, up to the first break in the framing."""
     buffer, position = bytearray(), 0
-    for chunk in source.chunks():
+    for chunk in file.chunks():
         buffer += chunk
         while frame := _frame(buffer):
             start, end = frame
-            if buffer[0] != 0x0A or end > _MAX_PACKET_BYTES:
+            if buffer[0] != _PACKET_TAG or end > _MAX_PACKET_BYTES:
                 ledger.add(Reason.DAMAGED_BYTES, position=position, detail="nothing after them could be read")
                 return
             if end > len(buffer):
@@ -95,36 +104,43 @@ def _packets(source: Source, ledger: Ledger) -> Iterator[tuple[int, pb.Packet]]:
                 ledger.add(Reason.DAMAGED_BYTES, position=position)
             position += end
             del buffer[:end]
-    if buffer or source.damage:
-        ledger.add(source.damage or Reason.CUT_SHORT, position=position)
+    if buffer or file.damage:
+        ledger.add(file.damage or Reason.CUT_SHORT, position=position)
 
 
 def _frame(buffer: bytearray) -> tuple[int, int] | None:
     """Return where the first packet's content starts and ends, once its length is whole."""
     length = 0
-    for index, byte in enumerate(buffer[1:7]):
+    for index, byte in enumerate(buffer[1:7]):  # a varint, after the tag
         length |= (byte & 0x7F) << 7 * index
         if byte < 0x80 or index == 5:
             return index + 2, index + 2 + length
     return None
 
 
-def _decode(path: str, part_header: bytes, chunks: list[Blob], whole: bool) -> Part:
-    """Decode a part. One that is known not to be whole gives what comes before its damage."""
-    tracks, lanes, steps = header.decode_part(pb.PartHeader.FromString(part_header))
-    pool = _native.Pool()
-    decoder = _native.PacketDecoder(pool, lanes)
-    try:
-        for chunk in chunks:
-            inflater = isal_zlib.decompressobj()
-            packets = inflater.decompress(chunk(), _MAX_PACKET_BYTES)
-            if not inflater.eof:
-                raise ValueError("a compressed packet is cut short or too large")
-            decoder.feed(packets)
-    except (ValueError, InflateError) as error:
-        if whole:
+def _decode(path: str, stored: _StoredPart, rank: Rank) -> Part:
+    """Decode a part. One that is known to be damaged gives what comes before its damage."""
+
+    def fail_unless_known(error: ValueError) -> None:
+        if stored.damage is None:
             raise TraceError(f"{path}: is damaged: {error}") from None
+
+    listed = header.decode_part(pb.PartHeader.FromString(stored.header))
+    pool = _native.Pool()
+    decoder = _native.PacketDecoder(pool, listed.track_of_lane)
+    try:
+        for chunk in stored.events:
+            decoder.feed(inflate(chunk(), _MAX_PACKET_BYTES))
+    except ValueError as error:
+        fail_unless_known(error)
     columns, unclosed = decoder.finish()
-    part = Part.from_native(pool, columns)
-    part = replace(part, tracks=tracks, steps=steps, arrows=part.arrows.take(part.arrows.target >= 0))
-    return part.with_args(unclosed, {REPAIRED: Arg.text(pool, "cut_short", np.ones(len(unclosed), bool))})
+    part = Part.from_native(pool, columns).with_mark(unclosed, Mark.REPAIRED, "cut_short")
+    part = replace(part, tracks=listed.tracks, steps=listed.steps, arrows=part.arrows.take(part.arrows.target >= 0))
+    if stored.meaning:
+        try:
+            return meaning.decode(b"".join(piece() for piece in stored.meaning), part)
+        except ValueError as error:
+            fail_unless_known(error)
+    from kprof_trace.formats.schema import version1
+
+    return version1.translate(part, rank)

@@ -1,4 +1,4 @@
-"""Describes one rank's rows to Perfetto.
+"""Describes one rank's tracks to Perfetto.
 
 Perfetto keeps a given order only among the children of a custom track, so everything hangs from
 one root. Sibling tracks of one name are drawn as one row, which is how lanes join up.
@@ -9,22 +9,28 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kprof_trace import _native
+from kprof_trace.choices import Layout
 from kprof_trace.model.args import parse_json
-from kprof_trace.model.timeline import ClockFit, Device, Rank, Timeline
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.timeline import Device, Rank, Timeline
 from kprof_trace.model.tracks import Role, Track
 from kprof_trace.text import duration
 
 _ROOT = 1
-_BAND = 1 << 24  # of order ranks, for each role
+# Siblings are shown by their order number, and each sort of sibling has a band of those numbers to itself: first
+# devices, then a band for each role, then processes, then ranks.
+_BAND = 1 << 24
+_FIRST_ROLE_BAND, _PROCESS_BAND, _RANK_BAND = 2, 16, 64
+_DEVICES_PER_RANK = 1024  # where the devices of all ranks are siblings
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSlot:
     """A rank's place in a file. Ranks are encoded apart, so their ids interleave and cannot collide."""
 
     index: int
     count: int
-    layout: str
+    layout: Layout
 
     def unique(self, number: int) -> int:
         return number * self.count + self.index
@@ -32,17 +38,18 @@ class Seat:
 
 def encode_root(timeline: Timeline) -> bytes:
     first, alone = timeline.ranks[0], len(timeline.ranks) == 1
-    name = _rank_title(first) if alone else "Runs" if all(rank.label for rank in timeline.ranks) else "Ranks"
-    lines = [_describe_rank(first)] * alone + [str(note) for note in timeline.notes]
+    plural = "Runs" if all(rank.label for rank in timeline.ranks) else "Ranks"
+    name = _rank_title(first) if alone else plural
+    lines = [_describe_rank(first) if alone else "", *map(str, timeline.notes)]
     return _native.encode_track(_ROOT, 0, name, "\n".join(filter(None, lines)), 0, True, None)
 
 
 class TrackTree:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, slot: RankSlot) -> None:
         self.rank = Rank()  # a recording learns of devices as it goes
-        self._seat = seat
+        self._slot = slot
         self._count = 0
-        self._rank_uuid = _ROOT if seat.count == 1 else 0
+        self._rank_uuid = _ROOT if slot.count == 1 else 0
         self._groups: dict[tuple[str, bool], int] = {}
         self._orders: dict[Track, int] = {}
         self._packets: list[bytes] = []
@@ -53,7 +60,8 @@ class TrackTree:
         if track.role == Role.HEADING and track not in self._orders:
             self._orders[track] = 0
             return parent
-        order = self._orders.setdefault(track, (2 + list(Role).index(track.role)) * _BAND + len(self._orders))
+        band = _FIRST_ROLE_BAND + list(Role).index(track.role)
+        order = self._orders.setdefault(track, band * _BAND + len(self._orders))
         return self._add(parent, track.name, order, unit=track.unit if track.role == Role.COUNTER else None)
 
     def take_packets(self) -> bytes:
@@ -68,23 +76,36 @@ class TrackTree:
 
     def _open_device(self, name: str) -> int:
         device = self.rank.device(name)
-        if self._seat.layout == "devices" and self._seat.count > 1:
-            order = self._seat.index * 1024 + min(len(self._groups), 1023)
-            return self._add(_ROOT, f"{self.rank.title} · {device.title}", order, _describe_device(device), True)
-        return self._add(self._open_process(""), device.title, len(self._groups), _describe_device(device), True)
+        if self._slot.layout == Layout.DEVICES and self._slot.count > 1:
+            order = self._slot.index * _DEVICES_PER_RANK + min(len(self._groups), _DEVICES_PER_RANK - 1)
+            return self._add(
+                _ROOT, f"{self.rank.title} · {device.title}", order, _describe_device(device), is_group=True
+            )
+        return self._add(
+            self._open_process(""), device.title, len(self._groups), _describe_device(device), is_group=True
+        )
 
     def _open_process(self, name: str) -> int:
         if not self._rank_uuid:
-            order = 64 * _BAND + self._seat.index
-            self._rank_uuid = self._add(_ROOT, _rank_title(self.rank), order, _describe_rank(self.rank), True)
-        return self._add(self._rank_uuid, name, 16 * _BAND + len(self._groups), "", True) if name else self._rank_uuid
+            order = _RANK_BAND * _BAND + self._slot.index
+            self._rank_uuid = self._add(_ROOT, _rank_title(self.rank), order, _describe_rank(self.rank), is_group=True)
+        if not name:
+            return self._rank_uuid
+        return self._add(self._rank_uuid, name, _PROCESS_BAND * _BAND + len(self._groups), is_group=True)
 
     def _add(
-        self, parent: int, name: str, order: int, description: str = "", group: bool = False, unit: str | None = None
+        self,
+        parent: int,
+        name: str,
+        order: int,
+        description: str = "",
+        *,
+        is_group: bool = False,
+        unit: str | None = None,
     ) -> int:
-        uuid = _ROOT + 1 + self._seat.unique(self._count)
+        uuid = _ROOT + 1 + self._slot.unique(self._count)
         self._count += 1
-        self._packets.append(_native.encode_track(uuid, parent, name, description, order, group, unit))
+        self._packets.append(_native.encode_track(uuid, parent, name, description, order, is_group, unit))
         return uuid
 
 

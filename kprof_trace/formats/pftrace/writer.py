@@ -9,12 +9,12 @@ import deflate
 
 from kprof_trace import _native, progress
 from kprof_trace.formats.lanes import LaneBook
-from kprof_trace.formats.pftrace.track_tree import Seat, TrackTree, encode_root
-from kprof_trace.formats.schema import header
+from kprof_trace.formats.pftrace.track_tree import RankSlot, TrackTree, encode_root
+from kprof_trace.formats.schema import header, meaning
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.formats.written import Written
 from kprof_trace.model.part import Part
-from kprof_trace.model.timeline import Rank, Timeline
+from kprof_trace.model.timeline import Clock, Rank, Timeline
 
 if TYPE_CHECKING:
     from kprof_trace.parallel import Executor
@@ -27,7 +27,7 @@ _SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 3
 def encode(timeline: Timeline, written: Written, executor: Executor | None = None) -> Iterator[bytes]:
     yield encode_opening(timeline)
     count = len(timeline.ranks)
-    jobs = [(rank, Seat(index, count, timeline.layout)) for index, rank in enumerate(timeline.ranks)]
+    jobs = [(rank, RankSlot(index, count, timeline.layout)) for index, rank in enumerate(timeline.ranks)]
     if count == 1:
         yield from _encode_rank(*jobs[0], written)
         return
@@ -42,8 +42,8 @@ def encode(timeline: Timeline, written: Written, executor: Executor | None = Non
 
 def encode_opening(timeline: Timeline) -> bytes:
     first = header.encode(timeline)
-    first.schema = pb.DESCRIPTOR.serialized_pb
-    wall_clock = _native.encode_wall_clock() if timeline.clock == "unix" else b""
+    first.schema = bytes(deflate.zlib_compress(pb.DESCRIPTOR.serialized_pb, _SMALL_LEVEL))
+    wall_clock = _native.encode_wall_clock() if timeline.clock == Clock.UNIX else b""
     return _framed(pb.Packet(header=first)) + wall_clock + encode_root(timeline)
 
 
@@ -53,43 +53,49 @@ def encode_header(timeline: Timeline) -> bytes:
 
 
 class RankEncoder:
-    """Encodes the parts of one rank, in order, onto the same rows."""
+    """Encodes the parts of one rank, in order, onto the same tracks."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        self._tree = TrackTree(seat)
+    def __init__(self, slot: RankSlot) -> None:
+        self._slot = slot
+        self._tree = TrackTree(slot)
         self._lanes = LaneBook(self._tree.open_lane)
         self._parts = 0
 
     def encode(self, rank: Rank, part: Part) -> Iterator[bytes]:
         self._tree.rank = rank
         placed = self._lanes.place(part)
-        yield _framed(pb.Packet(part=header.encode_part(self._seat.index, placed.lanes, part.steps)))
+        yield _framed(pb.Packet(part=header.encode_part(self._slot.index, placed.lanes, part.steps)))
         yield self._tree.take_packets()
 
-        sequence = 1 + self._seat.unique(self._parts)
+        sequence = 1 + self._slot.unique(self._parts)
         self._parts += 1
         encoder = _native.PacketEncoder(part.pool, placed.part.to_native(), placed.order, sequence, placed.busiest)
         checksum, level = 0, _SMALL_LEVEL if len(part.events) <= _SMALL_PART else _LARGE_LEVEL
+        # The meaning goes first, so that a file that is cut short has it for all the events that it has.
+        encoded = meaning.encode(part, placed.order)
+        for offset in range(0, len(encoded), _CHUNK_BYTES):
+            piece = encoded[offset : offset + _CHUNK_BYTES]
+            checksum = deflate.crc32(piece, checksum)
+            yield _framed(pb.Packet(meaning=piece))
         while packets := encoder.next(_CHUNK_BYTES):
             compressed = bytes(deflate.zlib_compress(packets, level))
             checksum = deflate.crc32(compressed, checksum)
-            if self._seat.count == 1:
+            if self._slot.count == 1:
                 progress.report("Writing", encoder.events_done(), len(part.events))
             yield _framed(pb.Packet(compressed_packets=compressed))
         yield _framed(pb.Packet(part_end=pb.PartEnd(checksum=checksum)))
 
 
-def _encode_rank(rank: Rank, seat: Seat, written: Written) -> Iterator[bytes]:
-    encoder = RankEncoder(seat)
+def _encode_rank(rank: Rank, slot: RankSlot, written: Written) -> Iterator[bytes]:
+    encoder = RankEncoder(slot)
     for part in rank.load():
         written.count(part)
         yield from encoder.encode(rank, part)
 
 
-def _encode_whole_rank(rank: Rank, seat: Seat) -> tuple[bytes, Written]:
+def _encode_whole_rank(rank: Rank, slot: RankSlot) -> tuple[bytes, Written]:
     written = Written()
-    return b"".join(_encode_rank(rank, seat, written)), written
+    return b"".join(_encode_rank(rank, slot, written)), written
 
 
 def _framed(packet: pb.Packet) -> bytes:

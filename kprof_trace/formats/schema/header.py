@@ -1,26 +1,40 @@
-"""Converts between the model and the messages of `proto/kprof_trace.proto`."""
+"""Converts between the model and the header messages of `proto/kprof_trace.proto`."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from kprof_trace.choices import Layout
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
+from kprof_trace.knowledge.runtimes import kind_of_device
+from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Note
-from kprof_trace.model.part import Step
-from kprof_trace.model.timeline import Alignment, ClockFit, Device, Rank, Timeline
+from kprof_trace.model.tables import Step
+from kprof_trace.model.timeline import Alignment, AlignmentMethod, Clock, Device, DeviceKind, Rank, Timeline
 from kprof_trace.model.tracks import Role, Track
 
-FORMAT_VERSION = 1
-JSON_KEY = "kprofTrace"  # where a Chrome JSON file holds the same messages
+FORMAT_VERSION = 2
+_TIME_LIMIT = 2**62
 
-# Each message has the fields of the class of its name.
+# Each message has the fields of its class. Some of its texts are enumerations there.
 _CLASSES: dict[str, Any] = {
     "Header": Timeline,
     **{model.__name__: model for model in (Rank, Device, ClockFit, Alignment, Note)},
 }
+_ENUMERATIONS: dict[str, Any] = {"clock": Clock, "layout": Layout, "method": AlignmentMethod, "kind": DeviceKind}
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+class PartHeader(NamedTuple):
+    tracks: tuple[Track, ...]
+    track_of_lane: dict[int, int]
+    steps: tuple[Step, ...]
 
 
 def encode(timeline: Timeline) -> pb.Header:
@@ -34,32 +48,47 @@ def decode(header: pb.Header) -> Timeline:
             f"has format version {header.format_version}, and this release reads up to {FORMAT_VERSION}: "
             "upgrade kprof_trace"
         )
-    timeline: Timeline = _from_message(header)
-    if not header.format_version or not timeline.ranks or timeline.clock not in ("unix", "local"):
+    if not header.format_version or not header.ranks:
         raise ValueError("its header is incomplete")
+    for rank in header.ranks:
+        for device in rank.devices:
+            device.kind = device.kind or kind_of_device(device.name)  # version 1 has none
+    timeline: Timeline = _from_message(header)
     return timeline
-
-
-class NewerFormatError(ValueError):
-    pass
 
 
 def encode_part(rank_index: int, lanes: Mapping[Track, Sequence[int]], steps: Iterable[Step]) -> pb.PartHeader:
     return pb.PartHeader(
         rank_index=rank_index,
         tracks=[pb.Track(**track._asdict(), lanes=ids) for track, ids in lanes.items()],
-        steps=[pb.Step(number=step.number, start_ns=step.start, end_ns=step.end) for step in steps],
+        steps=[
+            pb.Step(
+                number=step.number,
+                start_ns=step.start,
+                end_ns=step.end,
+                backlog_at_start_ns=step.backlog_at_start,
+                backlog_at_end_ns=step.backlog_at_end,
+            )
+            for step in steps
+        ],
     )
 
 
-def decode_part(header: pb.PartHeader) -> tuple[tuple[Track, ...], dict[int, int], tuple[Step, ...]]:
-    """Return the tracks, the index of each lane's track, and the steps."""
-    tracks = tuple(Track(t.group, t.name, Role(t.role), t.on_device, t.unit) for t in header.tracks)
-    lanes = {lane: index for index, track in enumerate(header.tracks) for lane in track.lanes}
-    steps = tuple(Step(step.number, step.start_ns, step.end_ns) for step in header.steps)
-    if any(not 0 <= step.start <= step.end for step in steps):
+def decode_part(header: pb.PartHeader) -> PartHeader:
+    steps = tuple(
+        Step(step.number, step.start_ns, step.end_ns, step.backlog_at_start_ns, step.backlog_at_end_ns)
+        for step in header.steps
+    )
+    if any(not 0 <= step.start <= step.end or not 0 <= step.time < _TIME_LIMIT for step in steps):
         raise ValueError("a step ends before it starts")
-    return tracks, lanes, steps
+    lanes = {lane: index for index, track in enumerate(header.tracks) for lane in track.lanes}
+    return PartHeader(tuple(map(_decode_track, header.tracks)), lanes, steps)
+
+
+def _decode_track(track: pb.Track) -> Track:
+    stream = track.stream if track.HasField("stream") else None
+    thread = track.thread if track.HasField("thread") else None
+    return Track(track.group, track.name, Role(track.role), track.on_device, track.unit, stream, thread)
 
 
 def _to_fields(value: Any) -> Any:
@@ -70,14 +99,14 @@ def _to_fields(value: Any) -> Any:
     return {name: _to_fields(item) for name, item in vars(value).items() if name != "parts" and item is not None}
 
 
-def _from_message(value: Any) -> Any:
+def _from_message(value: Any, name: str = "") -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("its header has a number that is not finite")
     if isinstance(value, str | int | float):
-        return value
+        return _ENUMERATIONS[name](value) if name in _ENUMERATIONS else value
     if not hasattr(value, "DESCRIPTOR"):
         return tuple(map(_from_message, value))
     model = _CLASSES[value.DESCRIPTOR.name]
     wanted = {field.name for field in dataclasses.fields(model)}
-    present = (f.name for f in value.DESCRIPTOR.fields if not f.has_presence or value.HasField(f.name))
-    return model(**{name: _from_message(getattr(value, name)) for name in present if name in wanted})
+    present = (field.name for field in value.DESCRIPTOR.fields if not field.has_presence or value.HasField(field.name))
+    return model(**{name: _from_message(getattr(value, name), name) for name in present if name in wanted})

@@ -12,16 +12,24 @@ class File(_message.Message):
     def __init__(self, packet: _Optional[_Iterable[_Union[Packet, _Mapping]]] = ...) -> None: ...
 
 class Packet(_message.Message):
-    __slots__ = ("compressed_packets", "header", "part", "part_end")
+    __slots__ = ("compressed_packets", "header", "part", "part_end", "meaning", "version1_header", "version1_part", "version1_part_end")
     COMPRESSED_PACKETS_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     PART_END_FIELD_NUMBER: _ClassVar[int]
+    MEANING_FIELD_NUMBER: _ClassVar[int]
+    VERSION1_HEADER_FIELD_NUMBER: _ClassVar[int]
+    VERSION1_PART_FIELD_NUMBER: _ClassVar[int]
+    VERSION1_PART_END_FIELD_NUMBER: _ClassVar[int]
     compressed_packets: bytes
     header: Header
     part: PartHeader
     part_end: PartEnd
-    def __init__(self, compressed_packets: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., part: _Optional[_Union[PartHeader, _Mapping]] = ..., part_end: _Optional[_Union[PartEnd, _Mapping]] = ...) -> None: ...
+    meaning: bytes
+    version1_header: Header
+    version1_part: PartHeader
+    version1_part_end: PartEnd
+    def __init__(self, compressed_packets: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., part: _Optional[_Union[PartHeader, _Mapping]] = ..., part_end: _Optional[_Union[PartEnd, _Mapping]] = ..., meaning: _Optional[bytes] = ..., version1_header: _Optional[_Union[Header, _Mapping]] = ..., version1_part: _Optional[_Union[PartHeader, _Mapping]] = ..., version1_part_end: _Optional[_Union[PartEnd, _Mapping]] = ...) -> None: ...
 
 class Header(_message.Message):
     __slots__ = ("format_version", "clock", "shift_ns", "layout", "ranks", "notes", "schema")
@@ -64,20 +72,24 @@ class Rank(_message.Message):
     def __init__(self, number: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., label: _Optional[str] = ..., producer: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., metadata: _Optional[str] = ..., measured: _Optional[_Union[ClockFit, _Mapping]] = ..., alignment: _Optional[_Union[Alignment, _Mapping]] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("name", "model", "properties", "peak_bytes_per_s", "peak_flops", "fit")
+    __slots__ = ("name", "model", "properties", "peak_bytes_per_s", "peak_flops", "fit", "kind", "model_inferred")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROPERTIES_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
     PEAK_FLOPS_FIELD_NUMBER: _ClassVar[int]
     FIT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MODEL_INFERRED_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
     properties: str
     peak_bytes_per_s: float
     peak_flops: float
     fit: ClockFit
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., properties: _Optional[str] = ..., peak_bytes_per_s: _Optional[float] = ..., peak_flops: _Optional[float] = ..., fit: _Optional[_Union[ClockFit, _Mapping]] = ...) -> None: ...
+    kind: str
+    model_inferred: bool
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., properties: _Optional[str] = ..., peak_bytes_per_s: _Optional[float] = ..., peak_flops: _Optional[float] = ..., fit: _Optional[_Union[ClockFit, _Mapping]] = ..., kind: _Optional[str] = ..., model_inferred: bool = ...) -> None: ...
 
 class ClockFit(_message.Message):
     __slots__ = ("offset_ns", "drift", "origin_ns", "error_ns", "samples", "reference")
@@ -132,27 +144,75 @@ class PartEnd(_message.Message):
     def __init__(self, checksum: _Optional[int] = ...) -> None: ...
 
 class Track(_message.Message):
-    __slots__ = ("group", "name", "role", "on_device", "unit", "lanes")
+    __slots__ = ("group", "name", "role", "on_device", "unit", "lanes", "stream", "thread")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ON_DEVICE_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    THREAD_FIELD_NUMBER: _ClassVar[int]
     group: str
     name: str
     role: str
     on_device: bool
     unit: str
     lanes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, group: _Optional[str] = ..., name: _Optional[str] = ..., role: _Optional[str] = ..., on_device: bool = ..., unit: _Optional[str] = ..., lanes: _Optional[_Iterable[int]] = ...) -> None: ...
+    stream: int
+    thread: int
+    def __init__(self, group: _Optional[str] = ..., name: _Optional[str] = ..., role: _Optional[str] = ..., on_device: bool = ..., unit: _Optional[str] = ..., lanes: _Optional[_Iterable[int]] = ..., stream: _Optional[int] = ..., thread: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("number", "start_ns", "end_ns")
+    __slots__ = ("number", "start_ns", "end_ns", "backlog_at_start_ns", "backlog_at_end_ns")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     START_NS_FIELD_NUMBER: _ClassVar[int]
     END_NS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_AT_START_NS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_AT_END_NS_FIELD_NUMBER: _ClassVar[int]
     number: int
     start_ns: int
     end_ns: int
-    def __init__(self, number: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ...) -> None: ...
+    backlog_at_start_ns: int
+    backlog_at_end_ns: int
+    def __init__(self, number: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., backlog_at_start_ns: _Optional[int] = ..., backlog_at_end_ns: _Optional[int] = ...) -> None: ...
+
+class Meaning(_message.Message):
+    __slots__ = ("tables", "texts", "aliases", "offloads", "track_sizes")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    OFFLOADS_FIELD_NUMBER: _ClassVar[int]
+    TRACK_SIZES_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedCompositeFieldContainer[Table]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    aliases: _containers.RepeatedCompositeFieldContainer[Alias]
+    offloads: bool
+    track_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., texts: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Iterable[_Union[Alias, _Mapping]]] = ..., offloads: bool = ..., track_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Table(_message.Message):
+    __slots__ = ("name", "rows", "columns")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    rows: int
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("name", "values")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    values: bytes
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[bytes] = ...) -> None: ...
+
+class Alias(_message.Message):
+    __slots__ = ("field", "argument")
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENT_FIELD_NUMBER: _ClassVar[int]
+    field: str
+    argument: str
+    def __init__(self, field: _Optional[str] = ..., argument: _Optional[str] = ...) -> None: ...
