@@ -1,1 +1,1 @@
-"""File formats."""
+"""Reads and writes files. `registry` lists the formats, and `protocol` says what each one's package provides."""

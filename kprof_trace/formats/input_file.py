@@ -1,8 +1,9 @@
-"""Streams an input file's bytes, through gzip and UTF-16 where it uses them."""
+"""An input file's content, decompressed and within our limits, as a stream or for random access."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import itertools
 import json
 import os
@@ -26,9 +27,12 @@ InflateError: type[Exception] = isal_zlib.IsalError  # type: ignore[assignment] 
 
 _HEAD_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WINDOW_BITS = 31
 
 
-class Source:
+class InputFile:
+    """Open it with `with`. `head` is then its first 64 KiB, and its content can be taken once, in one of three ways."""
+
     def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES) -> None:
         self.path = path
         self.size = 0  # decompressed bytes so far
@@ -44,7 +48,8 @@ class Source:
         try:
             self._stored_bytes = os.fstat(self._file.fileno()).st_size
             magic, raw = _peek(self._raw_chunks(), 2)
-            self.head, self._chunks = _peek(self._limited(self._gunzip(raw) if magic == _GZIP_MAGIC else raw))
+            self._compressed = magic == _GZIP_MAGIC
+            self.head, self._chunks = _peek(self._limited(self._gunzip(raw) if self._compressed else raw))
         except BaseException:
             self._file.close()
             raise
@@ -58,6 +63,32 @@ class Source:
 
     def chunks(self) -> Iterator[bytes]:
         return self._chunks
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """Yield the path of a plain file with this content: the file itself, or else a temporary copy."""
+        if self.path.is_file() and not self._compressed:
+            yield self.path
+            return
+        import tempfile
+
+        with tempfile.NamedTemporaryFile(prefix="kprof-") as copy:
+            try:
+                copy.writelines(self._chunks)
+                copy.flush()
+            except TraceError:
+                raise
+            except OSError as error:
+                raise file_error("the temporary folder (TMPDIR)", "be written", error) from None
+            yield Path(copy.name)
+
+    @property
+    def is_named_as_a_trace(self) -> bool:
+        return ".trace." in self.path.name or self.path.name.endswith((".pftrace", ".json.gz"))
+
+    @property
+    def is_longer_than_its_head(self) -> bool:
+        return len(self.head) == _HEAD_BYTES
 
     def head_text(self) -> str:
         return self.head.decode(json.detect_encoding(self.head), "replace")
@@ -93,17 +124,19 @@ class Source:
             yield chunk
 
     def _gunzip(self, raw: Iterator[bytes]) -> Iterator[bytes]:
+        """Inflate each member in turn. A chunk is never larger than usual, however well it was compressed."""
         data = b""
-        while data := data.lstrip(b"\0") or next(filter(None, (chunk.lstrip(b"\0") for chunk in raw)), b""):
+        while data := _past_padding(data, raw):
             member_start, produced = self._consumed - len(data), 0
-            inflater = isal_zlib.decompressobj(31)
+            inflater = isal_zlib.decompressobj(_GZIP_WINDOW_BITS)
             try:
                 while not inflater.eof:
                     chunk = inflater.decompress(data, self._chunk_bytes)
                     produced += len(chunk)
                     yield chunk
                     data = inflater.unconsumed_tail
-                    if not (chunk or data or inflater.eof or (data := next(raw, b""))):
+                    needs_input = not (chunk or data or inflater.eof)
+                    if needs_input and not (data := next(raw, b"")):
                         self.damage = Reason.CUT_SHORT
                         return
             except InflateError:
@@ -117,7 +150,7 @@ class Source:
         if not self._file.seekable():
             return
         self._file.seek(member_start)
-        inflater, step = zlib.decompressobj(31), 4096
+        inflater, step = zlib.decompressobj(_GZIP_WINDOW_BITS), 4096
         while not inflater.eof and (data := self._file.read(step)):
             before = inflater.copy() if step > 1 else inflater
             try:
@@ -132,6 +165,11 @@ class Source:
             skip = max(skip - len(chunk), 0)
 
 
+def _past_padding(data: bytes, raw: Iterator[bytes]) -> bytes:
+    """Return the next bytes that are not the zeros which some tools put between gzip members. Empty at the end."""
+    return next(filter(None, (chunk.lstrip(b"\0") for chunk in itertools.chain([data], raw))), b"")
+
+
 def _peek(chunks: Iterator[bytes], size: int = _HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
     """Return the first bytes, and an iterator over all of them."""
     taken = bytearray()
@@ -140,3 +178,15 @@ def _peek(chunks: Iterator[bytes], size: int = _HEAD_BYTES) -> tuple[bytes, Iter
         if len(taken) >= size:
             break
     return bytes(taken[:size]), itertools.chain([bytes(taken)], chunks)
+
+
+def inflate(data: bytes, limit: int) -> bytes:
+    """Inflate one zlib stream. Raises ValueError if it is damaged, cut short or larger than the limit."""
+    inflater = isal_zlib.decompressobj()
+    try:
+        inflated = inflater.decompress(data, limit)
+    except InflateError as error:
+        raise ValueError(str(error)) from None
+    if not inflater.eof:
+        raise ValueError("a compressed packet is cut short or too large")
+    return inflated

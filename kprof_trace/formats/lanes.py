@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.model.columns import Column, distinct
+from kprof_trace.model.columns import Rows, distinct
 from kprof_trace.model.part import Part
 from kprof_trace.model.tracks import Role, Track, TrackList
 from kprof_trace.text import natural_order
@@ -17,7 +17,7 @@ from kprof_trace.text import natural_order
 
 class Placed(NamedTuple):
     part: Part  # with lane ids in its track columns, and its samples in time order
-    order: Column  # in which its events begin
+    order: Rows  # in which its events begin
     lanes: dict[Track, list[int]]  # the tracks in use, in the order in which they are shown
     busiest: int  # the id of the lane with most events, or 0
 
@@ -36,8 +36,8 @@ class LaneBook:
         events = part.events
         order = _native.time_order(events.start, events.end)
         numbers = part.map_tracks(self._tracks.number, np.uint32)
-        same = np.array_equal(numbers, np.arange(len(numbers)))
-        track = events.track if same else numbers[events.track]
+        numbers_are_unchanged = np.array_equal(numbers, np.arange(len(numbers)))
+        track = events.track if numbers_are_unchanged else numbers[events.track]
         lane, self._lanes = _native.assign_lanes(events.start, events.end, track, order, self._lanes)
         self._lane_ids += [0] * (len(self._lanes) - len(self._lane_ids))
 
@@ -67,7 +67,7 @@ class LaneBook:
 
 
 def _in_display_order(tracks: list[Track]) -> list[Track]:
-    """Devices and their rows go by name. Processes and threads keep the order of their source."""
+    """Devices and their tracks go by name. Processes and threads keep the order of their source."""
     roles = list(Role)
     groups = dict.fromkeys(["", *(track.group for track in tracks if not track.on_device)])
     processes = {group: index for index, group in enumerate(groups)}

@@ -1,4 +1,4 @@
-"""Reads the event API's events: corrects each device's clock, and lays its work out in rows."""
+"""Reads the event API's events: corrects each device's clock, and lays its work out on tracks."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from kprof_trace.formats.events import checks
+from kprof_trace.formats.kineto.meaning import declared_collectives
+from kprof_trace.formats.protocol import Imported
+from kprof_trace.knowledge.runtimes import kind_of_device
 from kprof_trace.model import args
 from kprof_trace.model.builder import PartBuilder, known
-from kprof_trace.model.clocks import fit_line
+from kprof_trace.model.clocks import ClockFit, fit_line
 from kprof_trace.model.event_types import (
     ClockSample,
     CopyEvent,
@@ -21,25 +24,25 @@ from kprof_trace.model.event_types import (
     KernelEvent,
     TimedEvent,
 )
-from kprof_trace.model.kinds import CATEGORY, REPLAY, Kind
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.timeline import ClockFit, Device, Rank, Timeline, single_part
+from kprof_trace.model.timeline import Clock, Device, Rank
 from kprof_trace.model.tracks import Role, device_track
-from kprof_trace.passes import enrich
 from kprof_trace.text import valid_unicode
 
 
-def read(events: Iterable[Event]) -> Timeline:
+def read(events: Iterable[Event]) -> Imported:
     listed, reader, ledger = list(events), EventReader(), Ledger()
     # An entry that is also listed by itself ran once.
     in_graphs = {id(entry) for event in listed if isinstance(event, GraphEvent) for entry in _entries(event)}
     for event in listed:
         if not (isinstance(event, TimedEvent) and id(event) in in_graphs):
             reader.add(event)
-    part = enrich.add_rates(reader.take(ledger, itertools.count(), 0))
-    return single_part(Rank(producer="events", devices=tuple(reader.devices.values())), part, "local", ledger)
+    part = reader.take(ledger, itertools.count(), 0)
+    return Imported([(Rank(producer="events", devices=tuple(reader.devices.values())), part)], ledger, Clock.LOCAL)
 
 
 def _entries(graph: GraphEvent) -> Iterable[object]:
@@ -80,7 +83,7 @@ class EventReader:
             self._draw(builder, event, {})
         for graph in sorted(graphs, key=lambda graph: min(self._times(entry)[0] for entry in graph.entries)):
             replay = next(replays)
-            rows = [self._draw(builder, entry, {REPLAY: replay}) for entry in graph.entries]
+            rows = [self._draw(builder, entry, {Field.REPLAY: replay}) for entry in graph.entries]
             builder.add_graph(str(graph.name), replay, rows, graph.deps)
         start = builder.first_time(now)
         for name in new:
@@ -88,14 +91,15 @@ class EventReader:
                 builder.add_registration(self.devices[name], start)
             if name not in self._registrations:
                 ledger.add(Reason.UNREGISTERED_DEVICE, detail=name)
-        return builder.build(ledger)
+        part = builder.build(ledger)
+        return replace(part, collectives=declared_collectives(part))  # a kernel may say so with Kineto's arguments
 
     def _device(self, name: str) -> Device:
         event = self._registrations.get(name, DeviceEvent(name))
         fit = fit_line(list(self._samples[name])) if name in self._samples else ClockFit(event.offset_ns)
         properties = event.properties or {}
         model = valid_unicode(str(properties.get("name") or ""))
-        device = Device(name, model, args.to_json(properties) if properties else "", fit=fit)
+        device = Device(name, model, args.to_json(properties) if properties else "", fit=fit, kind=kind_of_device(name))
         return replace(device, peak_bytes_per_s=event.peak_bytes_per_s, peak_flops=event.peak_flops)
 
     def _times(self, event: TimedEvent) -> tuple[int, int]:
@@ -109,17 +113,20 @@ class EventReader:
         name, (start, end), values = str(event.name), self._times(event), {**(event.args or {}), **values}
         stream = None if event.stream is None else valid_unicode(str(event.stream))
         if isinstance(event, CopyEvent):
-            track = device_track(event.device, _row("copy engine", stream) or "copies", Role.COPIES)
+            track = device_track(event.device, _track_name("copy engine", stream) or "copies", Role.COPIES)
             direction = "" if event.to is None else f"{event.device} → {event.to}"
             return builder.add_copy(track, name, start, end, event.bytes, direction, values)
         if isinstance(event, KernelEvent):
             key = event.key.hex() if isinstance(event.key, bytes) else event.key
             values |= known(bytes=event.bytes, flops=event.flops, key=key)
-            track = device_track(event.device, _row("stream", stream) or "kernels", Role.STREAM)
-            return builder.add(track, CATEGORY[Kind.KERNEL], name, start, end, values)
-        track = device_track(event.device, f"{_row('stream', stream)} · ranges" if stream else "ranges", Role.RANGES)
-        return builder.add(track, CATEGORY[Kind.DEVICE_RANGE], name, start, end, values)
+            number = int(stream) if stream and stream.isdecimal() and len(stream) < 19 else None
+            track = device_track(event.device, _track_name("stream", stream) or "kernels", Role.STREAM, stream=number)
+            return builder.add(track, Kind.KERNEL, name, start, end, values)
+        track = device_track(
+            event.device, f"{_track_name('stream', stream)} · ranges" if stream else "ranges", Role.RANGES
+        )
+        return builder.add(track, Kind.DEVICE_RANGE, name, start, end, values)
 
 
-def _row(noun: str, stream: str | None) -> str | None:
+def _track_name(noun: str, stream: str | None) -> str | None:
     return f"{noun} {stream}" if stream and stream.isdigit() else stream

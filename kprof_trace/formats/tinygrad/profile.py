@@ -20,13 +20,14 @@ _MAX_GRAPH_ITEMS = 10**7  # a pickle can name one large list any number of times
 
 @dataclass
 class Span:
-    lane: str  # a device, one of its engines, or a row of the host such as TINY
+    lane: str  # a device, one of its engines, or a track of the host such as TINY
     name: str
     start: int
     end: int | None
     key: str | None
     size: int | None  # of a copy
     args: dict[str, Any] = field(default_factory=dict)
+    launch_row: int | None = None  # of the call that launched it, which only a live recording sees
 
 
 @dataclass

@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from kprof_trace.formats.input_file import Source
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.protocol import Imported
 from kprof_trace.formats.tinygrad import inert_pickle
 from kprof_trace.formats.tinygrad.profile import Profile, Span, parse
+from kprof_trace.knowledge.runtimes import kind_of_device
 from kprof_trace.model import args
 from kprof_trace.model.builder import PartBuilder, known
-from kprof_trace.model.kinds import CATEGORY, REPAIRED, REPLAY, Kind
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.fields import Field, Mark
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.timeline import ClockFit, Device, Rank, Timeline, single_part
+from kprof_trace.model.timeline import Clock, Device, Rank
 from kprof_trace.model.tracks import Role, Track, device_track
-from kprof_trace.passes import enrich
 
 # These stamp their work with the host's clock. The offset that tinygrad measures for CPU is only noise.
 HOST_TIMED = ("CPU", "PYTHON", "NPY", "DISK", "NULL", "TINYFS")
@@ -33,20 +36,22 @@ _WHY_UNTIMED = {
 }
 
 
-def read(source: Source) -> Timeline:
-    data, ledger = b"".join(source.chunks()), Ledger()
+def read(file: InputFile) -> Imported:
+    data, ledger = b"".join(file.chunks()), Ledger()
     events, broken_at = inert_pickle.load(data)
     profile = parse(events if isinstance(events, list) else [], ledger, 4 * len(data))
     if not (profile.spans or profile.graphs or profile.points or profile.registrations):
-        raise source.error("is a pickle with no tinygrad profile events" + " before its damage" * bool(broken_at))
+        where = " before its damage" if broken_at else ""
+        raise file.error(f"is a pickle with no tinygrad profile events{where}")
     if broken_at is not None:
-        ledger.add(Reason.DAMAGED_BYTES if data.endswith(b"e.") else Reason.CUT_SHORT, position=broken_at)
-    layout = Layout(profile, ledger)
-    layout.draw_launches()
-    layout.draw_allocations()
-    layout.draw(itertools.count(), set())
-    part = enrich.add_rates(layout.builder.build(ledger))
-    return single_part(Rank(producer="tinygrad", devices=tuple(layout.devices.values())), part, "local", ledger)
+        is_whole = data.endswith(b"e.")  # the opcodes that end a list and a pickle
+        ledger.add(Reason.DAMAGED_BYTES if is_whole else Reason.CUT_SHORT, position=broken_at)
+    drawer = ProfileDrawer(profile, ledger)
+    drawer.draw_launches()
+    drawer.draw_allocations()
+    drawer.draw(itertools.count(), set())
+    rank = Rank(producer="tinygrad", devices=tuple(drawer.devices.values()))
+    return Imported([(rank, drawer.builder.build(ledger))], ledger, Clock.LOCAL)
 
 
 def split_lane(lane: str) -> tuple[str, str]:
@@ -71,7 +76,7 @@ def note_untimed(ledger: Ledger, launched: Counter[str], timed: Counter[str], cp
         ledger.add(Reason.TINYGRAD_UNTIMED, missing, detail=f"on {device}, {why}")
 
 
-class Layout:
+class ProfileDrawer:
     def __init__(self, profile: Profile, ledger: Ledger) -> None:
         self.builder = PartBuilder()
         self.devices: dict[str, Device] = {}
@@ -93,13 +98,15 @@ class Layout:
             timed = [index for index, entry in enumerate(entries) if entry.start]
             self._ledger.add(Reason.UNTIMED_EVENT, len(entries) - len(timed))
             if timed:
-                replay, place = next(replays), {index: number for number, index in enumerate(timed)}
-                rows = [self._draw_span(entries[index], last, {REPLAY: replay}) for index in timed]
+                replay = next(replays)
+                place = {index: number for number, index in enumerate(timed)}  # among the entries that are drawn
+                rows = [self._draw_span(entries[index], last, {Field.REPLAY: replay}) for index in timed]
                 kept = [[place[i] for i in deps[index] if i in place] for index in timed if index < len(deps)]
                 self.builder.add_graph("graph", replay, rows, kept)
         for point in profile.points:
             if point.name not in ("exec", "alloc", "free"):
-                self.builder.add(_host_row("markers"), "marker", point.label or point.name, point.time, None, {})
+                name = point.label or point.name
+                self.builder.add(_host_track("markers"), Kind.OTHER, name, point.time, None, {}, category="marker")
         start = self.builder.first_time(0)
         for lane in sorted(profile.registrations.keys() - shown):
             name, engine = split_lane(lane)
@@ -113,9 +120,8 @@ class Layout:
         real = [point for point in launches if point.label != _CALIBRATION_KERNEL or point.time <= last]
         self._ledger.add(Reason.PROFILER_BOOKKEEPING, len(launches) - len(real))
         for point in real:
-            self.builder.add(
-                _host_row("launches"), "exec", "exec", point.time, None, {"name": point.label, "device": point.lane}
-            )
+            values = {"name": point.label, "device": point.lane}
+            self.builder.add(_host_track("launches"), Kind.OTHER, "exec", point.time, None, values, category="exec")
         kernels = [span for span in self._profile.all_spans() if self._is_kernel(span)]
         launched = Counter(
             p.lane for p in real if not is_copy(p.label) and not p.label.startswith(("batched ", "enc/"))
@@ -144,7 +150,9 @@ class Layout:
         if name not in self.devices:
             properties = self._profile.registrations.get(name, (0, {}))[1]
             fit = ClockFit(self._offset(name))
-            self.devices[name] = Device(name, "", args.to_json(properties) if properties else "", fit=fit)
+            self.devices[name] = Device(
+                name, properties=args.to_json(properties) if properties else "", fit=fit, kind=kind_of_device(name)
+            )
         return self.devices[name]
 
     def _offset(self, lane: str) -> int:
@@ -154,15 +162,23 @@ class Layout:
         return not is_copy(span.name) and (span.key is not None or span.name in self._launched_names)
 
     def _draw_span(self, span: Span, last: int, values: dict[str, Any]) -> int:
+        row = self._add_slice(span, last, values)
+        if span.launch_row is not None:
+            self.builder.add_launch(row, span.launch_row)
+        return row
+
+    def _add_slice(self, span: Span, last: int, values: dict[str, Any]) -> int:
         start, values = self.host_time(span.lane, span.start), {**span.args, **values}
         end = last if span.end is None else self.host_time(span.lane, span.end)
         if span.end is None or end < start:
             reason = Reason.UNCLOSED_SLICE if span.end is None else Reason.UNKNOWN_DURATION
             self._ledger.add(reason, detail=span.name)
-            values[REPAIRED], end = reason.name.lower(), max(start, end)
+            values[Mark.REPAIRED], end = reason.name.lower(), max(start, end)
         name, engine = split_lane(span.lane)
-        if name not in self._registered and backend(name) not in _BACKENDS and REPLAY not in values:
-            return self.builder.add(_host_row(span.lane), "tinygrad", span.name, start, end, values)
+        if name not in self._registered and backend(name) not in _BACKENDS and Field.REPLAY not in values:
+            return self.builder.add(
+                _host_track(span.lane), Kind.OTHER, span.name, start, end, values, category="tinygrad"
+            )
         if name not in self._registered and backend(name) not in HOST_TIMED:
             self._registered.add(name)
             self._ledger.add(Reason.UNREGISTERED_DEVICE, detail=name)
@@ -170,11 +186,11 @@ class Layout:
         if is_copy(span.name):
             track = device_track(device, engine or "copies", Role.COPIES)
             return self.builder.add_copy(track, span.name, start, end, span.size, _direction(span.name, device), values)
-        if self._is_kernel(span) or REPLAY in values:
+        if self._is_kernel(span) or Field.REPLAY in values:
             track = device_track(device, engine or "kernels", Role.STREAM)
-            return self.builder.add(track, CATEGORY[Kind.KERNEL], span.name, start, end, values | known(key=span.key))
+            return self.builder.add(track, Kind.KERNEL, span.name, start, end, values | known(key=span.key))
         track = device_track(device, f"{engine} · ranges" if engine else "ranges", Role.RANGES)
-        return self.builder.add(track, CATEGORY[Kind.DEVICE_RANGE], span.name, start, end, values)
+        return self.builder.add(track, Kind.DEVICE_RANGE, span.name, start, end, values)
 
 
 def _direction(name: str, device: str) -> str:
@@ -183,5 +199,5 @@ def _direction(name: str, device: str) -> str:
     return f"by {device}"  # tinygrad does not say from where to where
 
 
-def _host_row(name: str) -> Track:
+def _host_track(name: str) -> Track:
     return Track("", f"tinygrad · {name}", Role.THREAD)

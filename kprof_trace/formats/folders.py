@@ -1,0 +1,55 @@
+"""Finds the traces in a folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from kprof_trace.errors import TraceError, file_error
+from kprof_trace.formats import registry
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.protocol import Match
+from kprof_trace.text import natural_order
+
+_Input = TypeVar("_Input")
+_PEEK_BYTES = 1 << 16
+
+
+def expand_folders(inputs: Iterable[_Input]) -> list[_Input | Path]:
+    """Replace each folder with the traces in it."""
+    found: list[_Input | Path] = []
+    for given in inputs:
+        found += traces_in(given) if isinstance(given, Path) and given.is_dir() else [given]
+    if not found:
+        raise TraceError("no trace was given")
+    return found
+
+
+def traces_in(folder: Path) -> list[Path]:
+    """List a folder's traces. A .pftrace beside the file that it was converted from counts once."""
+    try:
+        files = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")]
+    except OSError as error:
+        raise file_error(folder, "be read", error) from None
+    traces = sorted(filter(_may_be_trace, files), key=lambda path: natural_order(path.name))
+    converted = {converted_name(path) for path in traces if path.suffix != ".pftrace"}
+    if not traces:
+        raise TraceError(f"{folder}: has no trace files")
+    return [path for path in traces if path not in converted]
+
+
+def converted_name(path: Path) -> Path:
+    stem = re.sub(r"(\.pt\.trace|\.trace)?(\.json|\.jsonl|\.pkl|\.pftrace)?(\.gz)?$", "", path.name, count=1)
+    return path.with_name(f"{stem or 'trace'}.pftrace")
+
+
+def _may_be_trace(path: Path) -> bool:
+    """A file that should be a trace and is none counts too: reading it gives the user the reason."""
+    try:
+        with InputFile(path, _PEEK_BYTES) as file:
+            _, match = registry.recognise(file)
+            return file.is_named_as_a_trace if match is Match.NO else match is Match.YES
+    except TraceError:
+        return True

@@ -1,0 +1,50 @@
+"""What a format's package provides: one `Format`, named FORMAT.
+
+Every package is imported to recognise a file, so its `__init__` imports its reader and writer only when they are used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.written import Written
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+from kprof_trace.model.timeline import Clock, Rank, Timeline
+
+if TYPE_CHECKING:
+    from kprof_trace.parallel import Executor
+
+
+class Match(Enum):
+    NO = auto()
+    POSSIBLE = auto()  # it is read when it is given by name, and passed over in a folder
+    YES = auto()
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What a profiler's file holds, translated into the model and not yet enriched.
+
+    `parts` is consumed once, while the file is open, so a reader may make them one at a time. Parts whose ranks have
+    the same number and label belong together, in that order, and the last such `Rank` describes them all.
+    """
+
+    parts: Iterable[tuple[Rank, Part]]
+    ledger: Ledger
+    clock: Clock | None = None  # if the format does not say, the size of its times does
+
+
+Encoder = Callable[[Timeline, Written, "Executor | None"], Iterator[bytes]]
+
+
+@dataclass(frozen=True)
+class Format:
+    description: str  # completes "expected ..."
+    recognise: Callable[[InputFile], Match]  # from the file's head
+    read: Callable[[InputFile], Imported | Timeline]  # a file that we wrote holds a finished timeline
+    encoders: Mapping[str, Encoder] = field(default_factory=dict)  # by the suffix that picks each

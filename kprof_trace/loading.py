@@ -1,0 +1,50 @@
+"""Turns a file into a timeline: its format reads it, and enrichment finishes it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from kprof_trace.errors import TraceError
+from kprof_trace.formats import registry
+from kprof_trace.formats.input_file import CHUNK_BYTES, InputFile
+from kprof_trace.formats.protocol import Imported
+from kprof_trace.model.spool import Shelf
+from kprof_trace.model.timeline import Clock, PartLoader, Rank, Timeline
+from kprof_trace.passes import enrich
+
+_YEAR_2001 = 10**18  # in Unix time. No machine has been running for so long
+
+
+def read(path: Path, chunk_bytes: int = CHUNK_BYTES) -> Timeline:
+    try:
+        with InputFile(path, chunk_bytes) as file:
+            found = registry.read(file)
+            if isinstance(found, Imported):
+                return enriched(found)
+    except MemoryError:
+        raise TraceError(f"{path}: does not fit in this machine's memory") from None
+    return replace(found, ranks=tuple(rank.mapped(enrich.settle) for rank in found.ranks))
+
+
+def enriched(imported: Imported) -> Timeline:
+    ranks: dict[tuple[int | None, str], Rank] = {}
+    enrichers: dict[tuple[int | None, str], enrich.Enricher] = {}
+    shelf, owners, starts = Shelf(), [], list[int]()
+    for rank, part in imported.parts:
+        key = rank.number, rank.label
+        ranks[key] = rank
+        owners.append(key)
+        starts += (part.span() or ())[:1]
+        shelf.add(enrichers.setdefault(key, enrich.Enricher(imported.ledger)).enrich(part))
+    loaders: dict[tuple[int | None, str], list[PartLoader]] = {key: [] for key in ranks}
+    for key, loader in zip(owners, shelf.loaders(), strict=True):
+        loaders[key].append(loader)
+
+    start = min(starts, default=0)
+    timeline = Timeline(
+        ranks=tuple(replace(rank, parts=tuple(loaders[key])) for key, rank in ranks.items()),
+        clock=imported.clock or (Clock.UNIX if start >= _YEAR_2001 else Clock.LOCAL),
+        notes=imported.ledger.freeze(),
+    )
+    return timeline.without_negative_times(start)
