@@ -1,1 +1,1 @@
-"""Folds over a timeline's parts. Analyses return data; `report/` prints it."""
+"""Answers questions about a timeline. Each module takes the `Index` of one part at a time, and returns typed rows."""

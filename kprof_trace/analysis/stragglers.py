@@ -3,98 +3,99 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kprof_trace.model import intervals, operators
-from kprof_trace.model.columns import Column, groups, reduce_by
-from kprof_trace.model.communication import LAST_RANK, WAITING
-from kprof_trace.model.kinds import Kind
+from kprof_trace.analysis.index import Index
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import Times, groups, reduce_by
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
-from kprof_trace.model.timeline import Rank, Timeline
+from kprof_trace.model.timeline import Timeline
 
-KEYS = ["rank", "collectives", "wait_ns", "wait_ns_per_step", "doing", "doing_ns", "cause", "cause_ns"]
 _LEAST_SHARE = 0.1  # of the wait, for an activity to be named
 _EXPLAINED = 4  # stragglers whose parts are read again, to see what they were doing
 
+_Spans = tuple[Times, Times]
 
-class Waits:
+
+@dataclass(frozen=True)
+class StragglerRow:
+    rank: int
+    collectives: int  # in which it came last
+    wait_ns: int  # the mean over the ranks that waited
+    wait_ns_per_step: int | None
+    doing: str | None = None  # what filled most of the time that they waited
+    doing_ns: int | None = None
+    cause: str | None = None  # what took it longest beyond the others, which may have been earlier in the step
+    cause_ns: int | None = None
+
+
+class Stragglers:
     """Collects the waiting times that a merge put on collectives."""
 
-    def __init__(self) -> None:
-        self._spans: dict[int, dict[int, list[tuple[Column, Column]]]] = defaultdict(lambda: defaultdict(list))
-        self._late: Counter[int] = Counter()
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        # By the rank that was late, and then by the one that waited.
+        self._waits: dict[int, dict[int, list[_Spans]]] = defaultdict(lambda: defaultdict(list))
+        self._times_last: Counter[int] = Counter()
         self._steps: Counter[int] = Counter()
         self._activities: dict[int, Counter[str]] = defaultdict(Counter)
 
-    def add(self, rank: Rank, part: Part) -> None:
-        number = rank.number or 0
+    def add(self, index: Index) -> None:
+        part, number, waits = index.part, index.rank.number or 0, index.part.waits
         self._steps[number] += len(part.steps)
-        if part.pool.find(LAST_RANK) < 0:
+        if not len(waits):
             return
-        rows = part.rows(Kind.KERNEL | Kind.RANGE | Kind.OPERATOR)
-        last, waiting = part.arg(LAST_RANK, rows).integers(), part.arg(WAITING, rows).integers()
-        for late, members in groups(np.where(waiting >= 0, last, -1)):
-            start = part.events.start[rows[members]]
+        for late, members in groups(waits.last_rank):
+            start = part.events.start[waits.row[members]]
             if late == number:
-                self._late[late] += len(members)
-            elif late >= 0:
-                self._spans[late][number].append((start, start + waiting[members]))
+                self._times_last[late] += len(members)
+            else:
+                self._waits[late][number].append((start, start + waits.wait[members]))
         self._activities[number] += _own_times(part)
 
-    def stragglers(self, timeline: Timeline) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
-        for late, by_waiter in self._spans.items():
+    def rows(self) -> list[StragglerRow]:
+        rows = []
+        for late, by_waiter in self._waits.items():
             # One rank can wait in several collectives at once, and that costs it only once.
             waits = [intervals.union_length(*_joined(spans)) for spans in by_waiter.values()]
             if wait := round(sum(waits) / len(waits)):
                 per_step = round(wait / self._steps[late]) if self._steps[late] else None
-                rows.append(
-                    dict.fromkeys(KEYS) | dict(zip(KEYS, (late, self._late[late], wait, per_step), strict=False))
-                )
-        rows.sort(key=lambda row: (-row["wait_ns"], row["rank"]))
-        for row in rows[:_EXPLAINED]:
-            row |= self._explain(timeline, row["rank"], row["wait_ns"])
-        return rows
+                rows.append(StragglerRow(late, self._times_last[late], wait, per_step))
+        rows.sort(key=lambda row: (-row.wait_ns, row.rank))
+        return [*map(self._explained, rows[:_EXPLAINED]), *rows[_EXPLAINED:]]
 
-    def _explain(self, timeline: Timeline, late: int, wait: int) -> dict[str, Any]:
-        """`doing` filled most of the time that others waited. `cause` is what took it longest beyond the others,
-        which may have been earlier in the step."""
-        waited = _joined([span for spans in self._spans[late].values() for span in spans])
+    def _explained(self, row: StragglerRow) -> StragglerRow:
+        waited = _joined([span for spans in self._waits[row.rank].values() for span in spans])
         meanwhile: Counter[str] = Counter()
-        for rank in timeline.ranks:
-            for part in rank.load() if (rank.number or 0) == late else ():
+        for rank in self._timeline.ranks:
+            for part in rank.load() if (rank.number or 0) == row.rank else ():
                 meanwhile += _own_times(part, waited)
-        others = [times for number, times in self._activities.items() if number != late]
-        excess = Counter(
-            {name: time - int(np.median([o[name] for o in others])) for name, time in self._activities[late].items()}
-        )
-        found: dict[str, Any] = {}
-        for key, times in (("doing", meanwhile), ("cause", +excess)):
-            for name, time in times.most_common(1):
-                if time >= _LEAST_SHARE * wait:
-                    found |= {key: name, f"{key}_ns": time}
-        return found
+        others = [times for number, times in self._activities.items() if number != row.rank]
+        own = self._activities[row.rank]
+        excess = Counter({name: own[name] - int(np.median([other[name] for other in others])) for name in own})
+        (doing, doing_ns), (cause, cause_ns) = (_largest(times, row.wait_ns) for times in (meanwhile, excess))
+        return replace(row, doing=doing, doing_ns=doing_ns, cause=cause, cause_ns=cause_ns)
 
 
-def _joined(spans: list[tuple[Column, Column]]) -> tuple[Column, Column]:
+def _largest(times: Counter[str], wait: int) -> tuple[str | None, int | None]:
+    return next((found for found in times.most_common(1) if found[1] >= _LEAST_SHARE * wait), (None, None))
+
+
+def _joined(spans: list[_Spans]) -> _Spans:
     return np.concatenate([start for start, _ in spans]), np.concatenate([end for _, end in spans])
 
 
-def _own_times(part: Part, within: tuple[Column, Column] | None = None) -> Counter[str]:
+def _own_times(part: Part, within: _Spans | None = None) -> Counter[str]:
     """Time by name in ranges, garbage collections and operators outside any range, less that in their children."""
-    ranges = part.named(
-        part.rows(Kind.RANGE | Kind.GC), lambda name: not name.startswith(("ProfilerStep#", "gloo:", "nccl:"))
-    )
-    top = part.named(part.rows(Kind.OPERATOR), lambda name: not name.startswith("ProfilerStep#"))
-    top = operators.outermost(part, top)
-    rows = np.concatenate([ranges, top[operators.holding(part, ranges, top) < 0]])
+    ranges = part.lacking(Trait.STEP | Trait.COLLECTIVE_CALL, part.rows(Kind.RANGE | Kind.GC))
+    top_operators = part.outermost(part.lacking(Trait.STEP, part.rows(Kind.OPERATOR)))
+    rows = np.concatenate([ranges, top_operators[part.holding(ranges, top_operators) < 0]])
     start, end = part.events.start[rows], part.events.end[rows]
-    length = (
-        end - start
-        if within is None
-        else intervals.covered_until(*within, end) - intervals.covered_until(*within, start)
-    )
-    own = length - reduce_by(np.add, operators.enclosing(part, rows), length, len(rows) + 1)[:-1]
+    if within is not None:
+        start, end = intervals.covered_until(*within, start), intervals.covered_until(*within, end)
+    length, parent = end - start, part.enclosing(rows)
+    own = length - reduce_by(np.add, parent[parent >= 0], length[parent >= 0], len(rows))
     return Counter({part.pool.text(name): int(own[members].sum()) for name, members in groups(part.events.name[rows])})

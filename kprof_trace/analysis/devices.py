@@ -1,0 +1,119 @@
+"""How each device spent its time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from kprof_trace.analysis.index import CPU, Index, WorkKind
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import Ids, Table, Times, column, groups
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.timeline import Device, Rank
+from kprof_trace.text import natural_order
+
+
+@dataclass(frozen=True)
+class DeviceRow:
+    rank: int
+    name: str
+    model: str | None
+    model_inferred: bool
+    span_ns: int
+    busy_ns: int
+    idle_ns: int
+    compute_ns: int
+    comm_ns: int
+    overlap_ns: int
+    peak_bytes_per_s: float | None
+    peak_flops: float | None
+    implausible: bool
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The user's figures, for devices that state none."""
+
+    bytes_per_s: float | None = None
+    flops: float | None = None
+
+    def fill(self, device: Device) -> Device:
+        bandwidth = _first_usable(device.peak_bytes_per_s, self.bytes_per_s)
+        return replace(device, peak_bytes_per_s=bandwidth, peak_flops=_first_usable(device.peak_flops, self.flops))
+
+
+def _first_usable(*peaks: float | None) -> float | None:
+    """A peak below one a second is no real device's, and dividing by it can overflow."""
+    return next((peak for peak in peaks if peak is not None and peak >= 1), None)
+
+
+@dataclass(frozen=True, eq=False)
+class _Busy(Table):
+    start: Times = column(np.int64)
+    end: Times = column(np.int64)
+    kind: Ids = column(np.uint8)
+
+    def union(self, *kinds: WorkKind) -> int:
+        chosen = np.isin(self.kind, kinds)
+        return intervals.union_length(self.start[chosen], self.end[chosen])
+
+
+@dataclass
+class _Use:
+    busy: list[_Busy] = field(default_factory=list)
+    implausible: bool = False
+
+
+class DeviceTimes:
+    def __init__(self, peaks: Peaks) -> None:
+        self._peaks = peaks
+        self._rows: list[DeviceRow] = []
+        self._rank: Rank | None = None
+        self._uses: dict[str, _Use] = defaultdict(_Use)  # of that rank's devices
+
+    def add(self, index: Index) -> None:
+        if index.rank is not self._rank:
+            self._finish_rank()
+            self._rank = index.rank
+        part, events = index.part, index.part.events
+        for device, members in groups(index.work.device):
+            work, use = index.work.take(members), self._uses[index.device_names[device]]
+            trusted = work.trusted
+            use.busy.append(_Busy.of(trusted.start, trusted.end, trusted.kind))
+            use.implausible |= len(trusted) < len(work)
+        on_host = part.collectives.row[events.are(Kind.RANGE, part.collectives.row)]
+        if len(on_host) and not part.offloads:
+            self._uses[CPU].busy.append(_Busy.of(events.start[on_host], events.end[on_host], WorkKind.COMMUNICATION))
+
+    def rows(self) -> list[DeviceRow]:
+        self._finish_rank()
+        return self._rows
+
+    def _finish_rank(self) -> None:
+        if self._rank is not None:
+            for name in sorted(self._uses, key=natural_order):
+                self._rows.append(_row(self._rank, self._peaks.fill(self._rank.device(name)), self._uses[name]))
+        self._uses.clear()
+
+
+def _row(rank: Rank, device: Device, use: _Use) -> DeviceRow:
+    busy = _Busy.concat(use.busy)
+    span, busy_ns = int(busy.end.max() - busy.start.min()) if len(busy) else 0, busy.union(*WorkKind)
+    compute, communication = busy.union(WorkKind.COMPUTE), busy.union(WorkKind.COMMUNICATION)
+    return DeviceRow(
+        rank=rank.number or 0,
+        name=device.name,
+        model=device.model or None,
+        model_inferred=device.model_inferred,
+        span_ns=span,
+        busy_ns=busy_ns,
+        idle_ns=span - busy_ns,
+        compute_ns=compute,
+        comm_ns=communication,
+        overlap_ns=compute + communication - busy.union(WorkKind.COMPUTE, WorkKind.COMMUNICATION),
+        peak_bytes_per_s=device.peak_bytes_per_s,
+        peak_flops=device.peak_flops,
+        implausible=use.implausible,
+    )

@@ -1,0 +1,65 @@
+"""Typed rows, which are dataclasses, as JSON's types and as columns. A row's fields are its schema in both."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import typing
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kprof_trace.model.columns import Column
+from kprof_trace.model.notes import Note
+
+Columns = dict[str, Column]
+_DTYPES: dict[object, type] = {int: np.int64, float: np.float64, bool: np.bool_}
+
+
+@dataclasses.dataclass(frozen=True)
+class NoteRow:
+    reason: str
+    count: int
+    severity: str
+    message: str
+    advice: str
+    position: int | None
+
+
+def note_rows(notes: Iterable[Note]) -> list[NoteRow]:
+    return [NoteRow(**note.to_dict()) for note in notes]
+
+
+def to_plain(value: Any) -> Any:
+    """Return a copy in which every row is a dict."""
+    if dataclasses.is_dataclass(value):
+        return {name: to_plain(item) for name, item in vars(value).items()}
+    if isinstance(value, list):
+        return list(map(to_plain, value))
+    return copy.deepcopy(value) if isinstance(value, dict) else value
+
+
+def to_columns(row_type: type, rows: Sequence[Any]) -> Columns:
+    hints = typing.get_type_hints(row_type)
+    return {name: _column([to_plain(getattr(row, name)) for row in rows], hint) for name, hint in hints.items()}
+
+
+def objects(cells: Iterable[Any]) -> Column:
+    return np.fromiter(cells, object)
+
+
+def _column(cells: list[Any], hint: object) -> Column:
+    cell_types = [option for option in typing.get_args(hint) if option is not type(None)]
+    cell_type = cell_types[0] if type(None) in typing.get_args(hint) else hint
+    if cell_type not in _DTYPES:
+        return objects(cells)
+    fits = cell_type is not int or all(cell is None or -(2**63) <= cell < 2**63 for cell in cells)
+    if not fits:
+        return objects(cells)  # only Python's own integers hold a long run's FLOPs exactly
+    values: Column = np.array([cell or 0 for cell in cells], _DTYPES[cell_type])
+    if None not in cells:
+        return values
+    from kprof_trace.analysis.unknowns import with_unknowns
+
+    return with_unknowns(values, np.array([cell is None for cell in cells]))
