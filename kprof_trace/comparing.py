@@ -8,16 +8,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kprof_trace import readers
-from kprof_trace.analysis import comparison, work
-from kprof_trace.analysis.figures import Run
+from kprof_trace import loading
+from kprof_trace.analysis import comparison
+from kprof_trace.analysis.comparison import CompareOptions
+from kprof_trace.analysis.index import indexes
+from kprof_trace.analysis.runs import Run
+from kprof_trace.choices import Metric
 from kprof_trace.errors import TraceError
+from kprof_trace.formats.folders import expand_folders
+from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Ledger
-from kprof_trace.model.part import LINK_ID_LIMIT, Part
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.timeline import ClockFit, Timeline
+from kprof_trace.model.tables import LINK_ID_LIMIT
+from kprof_trace.model.timeline import Clock, Timeline
 from kprof_trace.report import compare_page
 from kprof_trace.report.base import Report
+from kprof_trace.text import compile_filter
 
 SIDES = ("before", "after")
 
@@ -26,38 +33,41 @@ class Side:
     """Files of different ranks make up one run, and a rank that comes again begins another."""
 
     def __init__(self, inputs: Sequence[Path | Timeline], cut: Callable[[Timeline], Timeline] | None = None) -> None:
-        self._inputs, self._cut = readers.expand_folders(inputs), cut
+        self._inputs, self._cut = expand_folders(inputs), cut
         self.runs: list[Run] = []
         self.first_run: list[Path | Timeline] = []
         self.ledger = Ledger()
         seen: Counter[int | None] = Counter()
         for given in self._inputs:
             timeline = self.load(given)
-            numbers = {rank.number for rank in timeline.ranks}
-            index = max(seen[number] for number in numbers)
-            seen.update(numbers)
-            self.runs += [Run()] * (index == len(self.runs))
-            self.first_run += [given] * (index == 0)
+            ranks = {rank.number for rank in timeline.ranks}
+            number = max(seen[rank] for rank in ranks)
+            seen.update(ranks)
+            if number == len(self.runs):
+                self.runs.append(Run())
+            if number == 0:
+                self.first_run.append(given)
             self.ledger.extend(note for note in timeline.notes if note.severity != "info")
-            for _, part in timeline.load():
-                self.runs[index].add(part)
+            for index in indexes(timeline):
+                self.runs[number].add(index)
 
     def load(self, given: Path | Timeline) -> Timeline:
-        timeline = readers.read(given) if isinstance(given, Path) else given
+        timeline = loading.read(given) if isinstance(given, Path) else given
         try:
             return self._cut(timeline) if self._cut else timeline
         except TraceError as error:
             raise TraceError(f"{given}: {error}") from None
 
 
-def compare(before: Side, after: Side, pattern: str | None, metric: str | None, fail_above: float | None) -> Report:
-    if metric not in (None, *comparison.METRICS):
-        raise TraceError(f"metric: {metric!r} is neither 'step' nor 'device'")
+def checked_options(*, filter: str | None, metric: Metric | None, fail_above: float | None) -> CompareOptions:
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise TraceError(f"the gate's threshold must be a percentage of zero or more, not {fail_above}")
-    options = comparison.Options(work.compile_filter(pattern), metric, fail_above)
-    data = comparison.compare(before.runs, after.runs, options, _notes(before, after))
-    return Report(data, comparison.TABLES, compare_page.page(data))
+    return CompareOptions(filter=compile_filter(filter), metric=metric, fail_above=fail_above)
+
+
+def compare(before: Side, after: Side, options: CompareOptions) -> Report:
+    result = comparison.compare(before.runs, after.runs, options, _notes(before, after))
+    return Report(result, compare_page.page(result))
 
 
 def side_by_side(before: Side, after: Side) -> Timeline:
@@ -74,11 +84,11 @@ def side_by_side(before: Side, after: Side) -> Timeline:
             ranks.append(rank.mapped(_with_other_link_ids) if side is after else rank)
     ledger = _notes(before, after)
     ledger.add(Reason.RUNS_START_TOGETHER)
-    return Timeline(tuple(ranks), "local", notes=ledger.freeze())
+    return Timeline(tuple(ranks), Clock.LOCAL, notes=ledger.freeze())
 
 
 def _with_other_link_ids(part: Part) -> Part:
-    return part.with_same_kinds(links=replace(part.links, id=LINK_ID_LIMIT - part.links.id))
+    return replace(part, links=replace(part.links, id=LINK_ID_LIMIT - part.links.id))
 
 
 def _notes(before: Side, after: Side) -> Ledger:

@@ -1,61 +1,55 @@
-"""Says when a trace is too big for a browser tab, and which cut would fit."""
+"""Which cuts would make a trace small enough for a browser tab."""
 
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 
-from kprof_trace.model.columns import distinct
-from kprof_trace.model.launches import step_indices
 from kprof_trace.model.timeline import Timeline
 
-# Perfetto takes about 0.6 GB for a million slices with their arguments, and a tab has about 2 GB.
-MAX_SLICES = 3_000_000
-_BYTES_PER_SLICE = 600
-_THRESHOLDS = {
-    f"{number}{unit}": number * scale
-    for unit, scale in (("us", 10**3), ("ms", 10**6))
-    for number in (1, 2, 5, 10, 20, 50, 100, 200, 500)
-}
+_DURATIONS_NS = [digit * 10**power for power in range(3, 9) for digit in (1, 2, 5)]
+_ROOM_TO_SPARE = 0.95
+_SAMPLED = 1000  # one start in so many is kept, to find a window
 
 
-def advice(timeline: Timeline, slices: int, limit: int = MAX_SLICES) -> str | None:
-    """`slices` is how many the timeline has. Only one that is too big is loaded again."""
-    if slices <= limit:
-        return None
+@dataclass(frozen=True)
+class FittingCuts:
+    """Each would do by itself. A window is given only when nothing else would."""
+
+    steps: range | None
+    ranks: range | None
+    min_duration_ns: int | None
+    window_ns: int | None
+
+
+def fitting_cuts(timeline: Timeline, limit: int) -> FittingCuts:
     by_step: Counter[int] = Counter()
     by_rank: Counter[int] = Counter()
-    longer = np.zeros(len(_THRESHOLDS) + 1, np.int64)
+    at_least_so_long = np.zeros(len(_DURATIONS_NS), np.int64)
     starts = []
     for rank, part in timeline.load():
         events = part.events
         by_rank[rank.number or 0] += len(events)
-        classes = np.searchsorted(list(_THRESHOLDS.values()), events.end - events.start, "right")
-        longer += np.bincount(classes, minlength=len(longer))
-        owners = step_indices(part.steps, events.start) + 1 if part.steps else np.zeros(0, int)
-        sizes = np.bincount(owners)
-        by_step.update({part.steps[index - 1].number: int(sizes[index]) for index in distinct(owners) if index})
-        starts.append(np.sort(events.start[::1000]))
+        for place, size in enumerate(np.bincount(events.step[events.step >= 0]).tolist()):
+            by_step[part.steps[place].number] += size
+        at_least_so_long += len(events) - np.searchsorted(np.sort(events.duration), _DURATIONS_NS)
+        starts.append(events.start[::_SAMPLED])
 
-    cuts = [
-        f"--{name} {span}" for name, sizes in (("steps", by_step), ("ranks", by_rank)) if (span := _first(sizes, limit))
-    ]
-    remaining = longer[::-1].cumsum()[::-1][1:]
-    cuts += [f"--min-duration {name}" for name, left in zip(_THRESHOLDS, remaining, strict=True) if 0 < left <= limit][
-        :1
-    ]
-    if not cuts:
-        sample = np.sort(np.concatenate(starts))
-        cuts.append(f"--window :{max(int(sample[min(limit // 1100, len(sample) - 1)] - sample[0]), 1)}ns")
-    return (
-        f"{slices:,} slices need about {slices * _BYTES_PER_SLICE / 1e9:.1f} GB in Perfetto, which is too big for a "
-        f"browser tab. To get a file that fits, run kprof convert with {' or '.join(cuts)}"
+    steps, ranks = _first_that_fit(by_step, limit), _first_that_fit(by_rank, limit)
+    shortest = next(
+        (time for time, left in zip(_DURATIONS_NS, at_least_so_long, strict=True) if 0 < left <= limit), None
     )
+    if steps or ranks or shortest:
+        return FittingCuts(steps, ranks, shortest, None)
+    sample = np.sort(np.concatenate(starts))
+    last = sample[min(int(_ROOM_TO_SPARE * limit / _SAMPLED), len(sample) - 1)]
+    return FittingCuts(None, None, None, max(int(last - sample[0]), 1))
 
 
-def _first(sizes: Counter[int], limit: int) -> str | None:
-    """Return the longest range of the lowest numbers that fits, with room to spare for a miscount."""
+def _first_that_fit(sizes: Counter[int], limit: int) -> range | None:
+    """Return the longest range of the lowest numbers that fits."""
     numbers = sorted(sizes)
-    count = int(np.searchsorted(np.cumsum([sizes[number] for number in numbers]), 0.95 * limit, "right"))
-    return f"{numbers[0]}:{numbers[count - 1] + 1}" if count else None
+    count = int(np.searchsorted(np.cumsum([sizes[number] for number in numbers]), _ROOM_TO_SPARE * limit, "right"))
+    return range(numbers[0], numbers[count - 1] + 1) if count else None

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from kprof_trace.analysis import operator_log
+from kprof_trace.analysis.index import Index, indexes
+from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, entries_by_row, spell_tensor
 from kprof_trace.errors import TraceError
-from kprof_trace.model import intervals, operators
-from kprof_trace.model.columns import Column, distinct
-from kprof_trace.model.kinds import OP_NUMBER, REPLAY, Kind
+from kprof_trace.knowledge.operators import family_of
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import Mask, distinct
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.text import listing
@@ -32,18 +34,19 @@ class Node:
 def build(timeline: Timeline, range_name: str | None = None) -> list[Node]:
     """Return nodes in an order in which inputs come first."""
     nodes: list[Node] = []
-    ranges: set[str] = set()
-    for _, part in timeline.load():
-        spans = part.rows(Kind.RANGE | Kind.DEVICE_RANGE | Kind.GRAPH)
-        ranges.update(map(part.pool.text, distinct(part.events.name[spans])))
-        inside = np.ones(len(part.events), bool)
+    range_names: set[str] = set()
+    for index in indexes(timeline):
+        part, events = index.part, index.part.events
+        ranges = part.rows(Kind.RANGE | Kind.DEVICE_RANGE | Kind.GRAPH)
+        range_names.update(map(part.pool.text, distinct(events.name[ranges])))
+        inside = np.ones(len(events), bool)
         if range_name is not None:
-            inside = _inside(part, spans[part.events.name[spans] == part.pool.find(range_name)])
-        if part.pool.find(OP_NUMBER) >= 0:
-            _add_operators(nodes, [entry for row, entry in operator_log.of_part(part).items() if inside[row]])
+            chosen = ranges[events.name[ranges] == part.pool.find(range_name)]
+            inside = intervals.covers(events.start[chosen], events.end[chosen], events.start)
+        _add_operators(nodes, index, inside)
         _add_graph_entries(nodes, part, inside)
-    if range_name is not None and range_name not in ranges:
-        raise TraceError(f"no range is named {range_name!r}; the ranges are: {listing(sorted(ranges), 20)}")
+    if range_name is not None and range_name not in range_names:
+        raise TraceError(f"no range is named {range_name!r}; the ranges are: {listing(sorted(range_names), 20)}")
     if not nodes:
         raise TraceError(
             "has no dataflow. Record one with kprof_trace.record(ops=True) or kprof run --ops, "
@@ -52,70 +55,69 @@ def build(timeline: Timeline, range_name: str | None = None) -> list[Node]:
     return nodes
 
 
-def _inside(part: Part, spans: Column) -> Column:
-    events = part.events
-    return intervals.around(spans * 0, events.start[spans], events.end[spans], events.start * 0, events.start) >= 0
+class _Tensors:
+    """A tensor comes from the node that returned it, and from any that has written to its storage since."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._nodes = nodes
+        self._maker: dict[tuple[int, int], int] = {}
+        self._last_writer: dict[int, int] = {}
+
+    def sources(self, tensor: TensorFacts) -> list[int]:
+        """One that no operator made gets a node of its own."""
+        storage = tensor["storage"]
+        if storage not in self._last_writer:
+            if not tensor["shape"] and tensor.get("dtype") in _PYTHON_NUMBERS:
+                return []
+            self.record(tensor, len(self._nodes), is_written=True)
+            self._nodes.append(Node("input", "load", f"t{tensor['tensor']}", spell_tensor(tensor)))
+        writer = self._last_writer[storage]
+        maker = self._maker.get((tensor["tensor"], storage), writer)
+        return [maker, max(maker, writer)]
+
+    def record(self, tensor: TensorFacts, node: int, is_written: bool) -> None:
+        self._maker[tensor["tensor"], tensor["storage"]] = node
+        if is_written:
+            self._last_writer[tensor["storage"]] = node
 
 
-def _add_operators(nodes: list[Node], entries: list[dict[str, Any]]) -> None:
-    """A tensor comes from the operator that returned it, and from any that has written to its storage since."""
-    maker: dict[tuple[int, int], int] = {}
-    writer: dict[int, int] = {}
-    for entry in entries:
-        if entry["outputs"] is None:
+def _add_operators(nodes: list[Node], index: Index, inside: Mask) -> None:
+    if not index.part.field(Field.OP_NUMBER, index.part.rows(Kind.OPERATOR)).present.any():
+        return
+    tensors = _Tensors(nodes)
+    for row, entry in entries_by_row(index).items():
+        if not inside[row] or entry.inputs is None or entry.outputs is None:
             continue
-        inputs = []
-        for tensor in entry["inputs"]:
-            key, storage = (tensor["tensor"], tensor["storage"]), tensor["storage"]
-            if storage not in writer:
-                if not tensor["shape"] and tensor.get("dtype") in _PYTHON_NUMBERS:
-                    continue
-                writer[storage] = maker[key] = len(nodes)
-                nodes.append(Node("input", "load", f"t{tensor['tensor']}", operator_log.spell_tensor(tensor)))
-            inputs += [maker.get(key, writer[storage]), max(maker.get(key, -1), writer[storage])]
-        read = {tensor["storage"] for tensor in entry["inputs"]}
-        is_view = bool(entry["outputs"]) and all(
-            t["storage"] in read and not t.get("written") for t in entry["outputs"]
-        )
-        for tensor in entry["outputs"]:
-            maker[tensor["tensor"], tensor["storage"]] = len(nodes)
-            if not is_view:
-                writer[tensor["storage"]] = len(nodes)
-        on_device = [kernel["duration_ns"] for kernel in entry["kernels"] if kernel["grid"] or "Mem" in kernel["name"]]
-        result = listing(map(operator_log.spell_tensor, entry["outputs"]), 2) if entry["outputs"] else ""
-        kind = "view" if is_view else _kind(entry["name"], bool(entry["inputs"]))
-        duration = sum(on_device) or entry["duration_ns"]
-        nodes.append(Node(entry["name"], kind, f"#{entry['op']}", result, duration, list(dict.fromkeys(inputs))))
+        sources = [source for tensor in entry.inputs for source in tensors.sources(tensor)]
+        is_view = _is_view(entry.inputs, entry.outputs)
+        for tensor in entry.outputs:
+            tensors.record(tensor, len(nodes), is_written=not is_view)
+        kind = "view" if is_view else family_of(entry.name) or ("other" if entry.inputs else "load")
+        result = listing(map(spell_tensor, entry.outputs), 2) if entry.outputs else ""
+        time = _time(entry, index.part.offloads)
+        nodes.append(Node(entry.name, kind, f"#{entry.op}", result, time, list(dict.fromkeys(sources))))
 
 
-def _kind(name: str, has_inputs: bool) -> str:
-    base = operators.base_name(name)
-    if base in operators.MATMULS | operators.CONVOLUTIONS or operators.ATTENTION.match(base) or "gemm" in name.lower():
-        return "matmul"
-    if (
-        base in operators.REDUCTIONS | operators.NORMS
-        or "softmax" in name
-        or name.startswith(("r_", "triton_red", "triton_per"))
-    ):
-        return "reduce"
-    if base in operators.COPIES:
-        return "copy"
-    if base in operators.UNARY | operators.BINARY | operators.TERNARY or name.startswith(("E_", "triton_poi")):
-        return "elementwise"
-    return "other" if has_inputs else "load"
+def _is_view(inputs: list[TensorFacts], outputs: list[TensorFacts]) -> bool:
+    storages = {tensor["storage"] for tensor in inputs}
+    return bool(outputs) and all(tensor["storage"] in storages and not tensor.get("written") for tensor in outputs)
 
 
-def _add_graph_entries(nodes: list[Node], part: Part, inside: Column) -> None:
-    events, rows = part.events, part.rows(Kind.WORK)
-    rows = rows[part.arg(REPLAY, rows).present & inside[rows]]
-    rows = rows[np.argsort(events.start[rows], kind="stable")]
+def _time(entry: LogEntry, offloads: bool) -> int:
+    on_device = sum(kernel.duration_ns for kernel in entry.kernels) if offloads else 0
+    return on_device or entry.duration_ns
+
+
+def _add_graph_entries(nodes: list[Node], part: Part, inside: Mask) -> None:
+    events, rows = part.events, part.rows(Kind.DEVICE_WORK)
+    rows = part.in_time_order(rows[part.field(Field.REPLAY, rows).present & inside[rows]])
     arrows = part.arrows.take(np.isin(part.arrows.source, rows) & np.isin(part.arrows.target, rows))
     if not len(arrows):
         return
-    index = {row: len(nodes) + place for place, row in enumerate(rows.tolist())}
-    for row, replay in zip(index, part.arg(REPLAY, rows).values.tolist(), strict=True):
+    node_of = {row: len(nodes) + place for place, row in enumerate(rows.tolist())}
+    for row, replay in zip(node_of, part.field(Field.REPLAY, rows).values.tolist(), strict=True):
         name, duration = part.name(row), int(events.end[row] - events.start[row])
-        kind = _kind(name, True) if part.kind[row] == Kind.KERNEL else "copy"
-        nodes.append(Node(name, kind, f"#{replay}.{index[row]}", part.tracks[events.track[row]].group, duration))
+        kind = (family_of(name) or "other") if events.kind[row] == Kind.KERNEL else "copy"
+        nodes.append(Node(name, kind, f"#{replay}.{node_of[row]}", part.tracks[events.track[row]].group, duration))
     for source, target in zip(arrows.source.tolist(), arrows.target.tolist(), strict=True):
-        nodes[index[target]].inputs.append(index[source])
+        nodes[node_of[target]].inputs.append(node_of[source])

@@ -27,18 +27,24 @@ class Evidence:
         return float(self.runs.mean())
 
 
-def noise(before: Evidence, after: Evidence) -> tuple[float, str] | None:
-    """Return the noise of the difference and its source: the widest kind of repetition that there is."""
+@dataclass(frozen=True)
+class Noise:
+    size: float
+    source: str
+
+
+def noise_between(before: Evidence, after: Evidence) -> Noise | None:
+    """Return the noise of the difference, from the widest kind of repetition that there is."""
     if max(len(before.runs), len(after.runs)) > 1:
-        return _between_means(before.runs, after.runs), "runs"
+        return Noise(_between_means(before.runs, after.runs), "runs")
     if min(len(before.steps), len(after.steps)) > 1:
-        return min(
-            _between_means(before.steps, after.steps), _paired(before.steps, after.steps) / len(after.steps)
-        ), "steps"
+        paired = _paired(before.steps, after.steps) / len(after.steps)
+        return Noise(min(_between_means(before.steps, after.steps), paired), "steps")
     if min(len(before.calls), len(after.calls)) > 1:
-        sums = (side.calls * (len(side.calls) * side.weight) for side in (before, after))
+        # Each call stands for the figure that there would be if all calls were like it.
+        old, new = (side.calls * (len(side.calls) * side.weight) for side in (before, after))
         paired = _paired(before.calls * before.weight, after.calls * after.weight)
-        return min(_between_means(next(sums), next(sums)), paired), "calls"
+        return Noise(min(_between_means(old, new), paired), "calls")
     return None
 
 
@@ -53,9 +59,9 @@ def _between_means(before: Column, after: Column) -> float:
         return _t(len(many) - 1) * float(many.std(ddof=1)) * math.sqrt(1 + 1 / len(many))
     parts = [(float(side.var(ddof=1)) / len(side), len(side) - 1) for side in (before, after)]
     variance = sum(part for part, _ in parts)
-    return (
-        _t(variance**2 / sum(part**2 / freedom for part, freedom in parts)) * math.sqrt(variance) if variance else 0.0
-    )
+    if not variance:
+        return 0.0
+    return _t(variance**2 / sum(part**2 / freedom for part, freedom in parts)) * math.sqrt(variance)
 
 
 def _paired(before: Column, after: Column) -> float:

@@ -2,107 +2,137 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from kprof_trace.analysis.index import Index
 from kprof_trace.knowledge import tensors
-from kprof_trace.model import args, operators
-from kprof_trace.model.columns import Column
-from kprof_trace.model.kinds import OP_INPUTS, OP_NUMBER, OP_OUTPUTS, OP_SCALARS, Kind
-from kprof_trace.model.launches import find_launches
+from kprof_trace.knowledge.operators import is_view
+from kprof_trace.model import args
+from kprof_trace.model.columns import Rows
+from kprof_trace.model.fields import INPUT_FIELDS, Field
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
-from kprof_trace.model.timeline import Timeline
+from kprof_trace.model.timeline import Rank
+from kprof_trace.passes.enrich import operators
 from kprof_trace.text import short_kernel_name
 
-KEYS = ["rank", "op", "name", "start_ns", "duration_ns", "inputs", "outputs", "scalars", "kernels"]
+# "shape" and "dtype". With `ops=True` also "device", and the identities "tensor" and "storage".
+TensorFacts = dict[str, Any]
 
 
-def entries(timeline: Timeline) -> Iterator[dict[str, Any]]:
-    for rank in timeline.ranks:
-        count = 0
-        for part in rank.load():
-            for entry in of_part(part, count).values():
-                count += 1
-                yield {"rank": rank.number or 0} | entry
+@dataclass(frozen=True)
+class LoggedKernel:
+    name: str
+    grid: Any
+    block: Any
+    duration_ns: int
 
 
-def of_part(part: Part, first_number: int = 0) -> dict[int, dict[str, Any]]:
-    """Return the entries by row. An imported trace has no outputs or identities, so those are None."""
-    launches = find_launches(part)
-    launches = launches.take((part.kind[launches.work] & np.uint16(Kind.WORK)) != 0)
-    rows = _logged(part, launches.call)
-    on_cpu = operators.cpu_kernels(part)
-    work, calls = np.append(launches.work, on_cpu), np.append(launches.call, on_cpu)
-    order = np.argsort(part.events.start[work], kind="stable")
+@dataclass(frozen=True)
+class LogEntry:
+    """An imported trace has no outputs or identities, and one recorded without shapes has no inputs either."""
+
+    rank: int
+    op: int
+    name: str
+    start_ns: int
+    duration_ns: int
+    inputs: list[TensorFacts] | None
+    outputs: list[TensorFacts] | None
+    scalars: dict[str, Any] | None
+    kernels: list[LoggedKernel]
+
+
+class OperatorLog:
+    def __init__(self, wanted: re.Pattern[str]) -> None:
+        self._wanted = wanted
+        self._entries: list[LogEntry] = []
+        self._rank: Rank | None = None
+        self._count = 0  # of that rank's operators so far
+
+    def add(self, index: Index) -> None:
+        if index.rank is not self._rank:
+            self._rank, self._count = index.rank, 0
+        for entry in entries_by_row(index, self._count).values():
+            self._count += 1
+            if any(map(self._wanted.search, [entry.name, *(kernel.name for kernel in entry.kernels)])):
+                self._entries.append(entry)
+
+    def rows(self) -> list[LogEntry]:
+        return self._entries
+
+
+def entries_by_row(index: Index, first_number: int = 0) -> dict[int, LogEntry]:
+    part, work = index.part, index.work.row
+    is_on_cpu = part.events.are(Kind.OPERATOR, work)
+    calls = np.where(is_on_cpu, work, index.launch[work])
+    rows = part.in_time_order(_logged(part, calls[~is_on_cpu & (calls >= 0)]))
     launched = defaultdict(list)
-    for owner, row in zip(operators.holding(part, rows, calls[order]).tolist(), work[order].tolist(), strict=True):
+    for owner, row in zip(part.holding(rows, calls[calls >= 0]).tolist(), work[calls >= 0].tolist(), strict=True):
         if owner >= 0:
             launched[owner].append(_kernel(part, row))
-    return {
-        row: _entry(part, row, number) | {"kernels": launched[row]}
-        for number, row in enumerate(rows.tolist(), first_number)
-    }
+    return {row: _entry(index, row, number, launched[row]) for number, row in enumerate(rows.tolist(), first_number)}
 
 
-def _logged(part: Part, calls: Column) -> Column:
+def spell_tensor(tensor: TensorFacts) -> str:
+    return f"{tensor.get('dtype', '')}{tensor['shape']}".replace(" ", "")
+
+
+def _logged(part: Part, launch_calls: Rows) -> Rows:
+    """Return the operators that `ops=True` numbered. Failing those: the ones that compute, launch or make a view."""
     rows = part.rows(Kind.OPERATOR)
-    numbered = part.arg(OP_NUMBER, rows).present
+    numbered = part.field(Field.OP_NUMBER, rows).present
     if numbered.any():
-        rows = rows[numbered]
-    else:
-        working = operators.working_operators(part)
-        launchers = operators.holding(part, rows, calls[operators.holding(part, working, calls) < 0])
-        views = part.named(rows, lambda name: operators.base_name(name) in operators.VIEWS)
-        # A reshape that had to copy is no view: its copy is logged instead.
-        views = np.setdiff1d(
-            operators.outermost(part, views), operators.holding(part, operators.outermost(part, views), working)
-        )
-        main = np.union1d(working, launchers[launchers >= 0])
-        rows = np.union1d(main, views[operators.holding(part, main, views) < 0])
-    return rows[np.argsort(part.events.start[rows], kind="stable")]
+        return rows[numbered]
+    computing = operators.computing(part)
+    other_launchers = part.holding(rows, launch_calls[part.holding(computing, launch_calls) < 0])
+    main = np.union1d(computing, other_launchers[other_launchers >= 0])
+    views = part.outermost(part.named(rows, is_view))
+    views = np.setdiff1d(views, part.holding(views, computing))  # a reshape that had to copy is no view
+    return np.union1d(main, views[part.holding(main, views) < 0])
 
 
 def _duration(part: Part, row: int) -> int:
     return int(part.events.end[row] - part.events.start[row])
 
 
-def _kernel(part: Part, row: int) -> dict[str, Any]:
+def _kernel(part: Part, row: int) -> LoggedKernel:
     values = args.unpack(part.pool, part.events.args[row])
-    shape = {key: values.get(key) for key in ("grid", "block")}
-    return {"name": short_kernel_name(part.name(row)), **shape, "duration_ns": _duration(part, row)}
+    grid, block = values.get(part.key_of(Field.GRID)), values.get(part.key_of(Field.BLOCK))
+    return LoggedKernel(short_kernel_name(part.name(row)), grid, block, _duration(part, row))
 
 
-def _entry(part: Part, row: int, number: int) -> dict[str, Any]:
+def _entry(index: Index, row: int, number: int, kernels: list[LoggedKernel]) -> LogEntry:
+    part = index.part
     values = args.unpack(part.pool, part.events.args[row])
-    entry = {
-        "op": number,
-        "name": part.name(row),
-        "start_ns": int(part.events.start[row]),
-        "duration_ns": _duration(part, row),
-    }
-    inputs, outputs, scalars = (values.get(key) for key in (OP_INPUTS, OP_OUTPUTS, OP_SCALARS))
+    start = int(part.events.start[row])
+    entry = LogEntry(
+        index.rank.number or 0, number, part.name(row), start, _duration(part, row), None, None, None, kernels
+    )
+    own_number, inputs, outputs, scalars = map(
+        values.get, (Field.OP_NUMBER, Field.OP_INPUTS, Field.OP_OUTPUTS, Field.OP_SCALARS)
+    )
     if _are_tensors(inputs) and _are_tensors(outputs) and isinstance(scalars, dict):
-        return entry | {"op": values.get(OP_NUMBER, number), "inputs": inputs, "outputs": outputs, "scalars": scalars}
-    found = tensors.parse_inputs(*(values.get(key) for key in tensors.INPUT_KEYS[:3]))
-    concrete = values.get(tensors.INPUT_KEYS[3])
-    return entry | {
-        "inputs": [{"shape": list(t.shape), "dtype": t.dtype} for t in found if t] if found else None,
-        "outputs": None,
-        "scalars": {str(i): value for i, value in enumerate(concrete) if value} if isinstance(concrete, list) else None,
-    }
+        number = own_number if isinstance(own_number, int) else number
+        return replace(entry, op=number, inputs=inputs, outputs=outputs, scalars=scalars)
+    *described, concrete = (values.get(part.key_of(field)) for field in INPUT_FIELDS)
+    if found := tensors.parse_inputs(*described):
+        entry = replace(entry, inputs=[{"shape": list(t.shape), "dtype": t.dtype} for t in found if t])
+    if isinstance(concrete, list):
+        entry = replace(entry, scalars={str(place): value for place, value in enumerate(concrete) if value})
+    return entry
 
 
 def _are_tensors(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(item, dict)
-        and "shape" in item
-        and all(isinstance(item.get(key), int) for key in ("tensor", "storage"))
-        for item in value
-    )
+    return isinstance(value, list) and all(map(_is_tensor, value))
 
 
-def spell_tensor(tensor: dict[str, Any]) -> str:
-    return f"{tensor.get('dtype', '')}{tensor['shape']}".replace(" ", "")
+def _is_tensor(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return "shape" in item and isinstance(item.get("tensor"), int) and isinstance(item.get("storage"), int)

@@ -2,93 +2,153 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from kprof_trace.analysis.index import CPU, Index, indexes
+from kprof_trace.analysis.rows import Columns, NoteRow, note_rows, objects, to_columns
 from kprof_trace.errors import TraceError
-from kprof_trace.model import args, intervals, operators
-from kprof_trace.model.columns import Column
+from kprof_trace.model import args
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.columns import Rows, pick
 from kprof_trace.model.kinds import Kind
-from kprof_trace.model.launches import find_launches, issue_times, step_indices
 from kprof_trace.model.part import Part
-from kprof_trace.model.timeline import ClockFit, Rank, Timeline
+from kprof_trace.model.timeline import Rank, Timeline
 
-Columns = dict[str, Column]
+_MAY_BE_UNKNOWN = ("step", "bytes", "flops")  # while the parts' columns are joined, these have -1 for that
+
+
+@dataclass(frozen=True)
+class RegisteredDevice:
+    rank: int
+    name: str
+    kind: str
+    model: str
+    model_inferred: bool
+    peak_bytes_per_s: float | None
+    peak_flops: float | None
+    offset_ns: int | None
+    drift_ppm: float | None
+    error_ns: int | None
+    properties: Any
+
+
+@dataclass(frozen=True)
+class RankRow:
+    rank: int
+    label: str | None
+    host: str | None
+    world_size: int | None
+    method: str | None
+    shift_ns: int
+    drift_ppm: float
+    uncertainty_ns: int | None
 
 
 def build(timeline: Timeline, name: str) -> Columns:
     if name in _OF_TIMELINE:
-        return _OF_TIMELINE[name](timeline)
+        row_type, rows = _OF_TIMELINE[name]
+        return to_columns(row_type, rows(timeline))
     if name not in _OF_PARTS:
         raise TraceError(f"there is no table {name!r}; the tables are: {', '.join([*_OF_PARTS, *_OF_TIMELINE])}")
-    pieces = [_of_part(name, rank, part, timeline) for rank, part in timeline.load()]
-    pieces = pieces or [_of_part(name, Rank(), Part(), timeline)]
-    return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+    from kprof_trace.analysis.unknowns import with_unknowns
+
+    has_labels = any(rank.label for rank in timeline.ranks)
+    pieces = [_of_part(name, index, has_labels) for index in indexes(timeline)]
+    pieces = pieces or [_of_part(name, Index(Rank(), Part()), has_labels)]
+    columns = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+    return columns | {key: with_unknowns(columns[key], columns[key] < 0) for key in _MAY_BE_UNKNOWN if key in columns}
 
 
-def from_rows(rows: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> Columns:
-    """Turn rows into columns. A column with an unknown value holds objects, so that it stays None."""
-    columns = {key: [row.get(key) for row in rows] for key in keys}
-    return {
-        key: np.array(cells) if cells and all(isinstance(cell, int | float) for cell in cells) else _objects(cells)
-        for key, cells in columns.items()
-    }
+def rank_rows(timeline: Timeline) -> list[RankRow]:
+    rows = []
+    for rank in timeline.ranks:
+        method, fit = (rank.alignment.method.value, rank.alignment.fit) if rank.alignment else (None, ClockFit())
+        identity = rank.number or 0, rank.label or None, rank.host or None, rank.world_size
+        rows.append(RankRow(*identity, method, fit.offset_ns, fit.drift * 1e6, fit.error_ns))
+    return rows
 
 
-def _objects(cells: Iterable[Any]) -> Column:
-    return np.fromiter(cells, object)
+def _device_rows(timeline: Timeline) -> list[RegisteredDevice]:
+    return [
+        RegisteredDevice(
+            rank=rank.number or 0,
+            name=device.name,
+            kind=device.kind.value,
+            model=device.model,
+            model_inferred=device.model_inferred,
+            peak_bytes_per_s=device.peak_bytes_per_s,
+            peak_flops=device.peak_flops,
+            offset_ns=device.fit.offset_ns if device.fit else None,
+            drift_ppm=device.fit.drift * 1e6 if device.fit else None,
+            error_ns=device.fit.error_ns if device.fit else None,
+            properties=args.parse_json(device.properties or "{}"),
+        )
+        for rank in timeline.ranks
+        for device in rank.devices
+    ]
 
 
-def _of_part(name: str, rank: Rank, part: Part, timeline: Timeline) -> Columns:
-    columns = _OF_PARTS[name](part)
+def _of_part(name: str, index: Index, has_labels: bool) -> Columns:
+    columns = _OF_PARTS[name](index)
     count = len(next(iter(columns.values())))
-    labels = {"run": np.full(count, rank.label, object)} if any(other.label for other in timeline.ranks) else {}
-    return {**labels, "rank": np.full(count, rank.number or 0), **columns}
+    labels = {"run": np.full(count, index.rank.label, object)} if has_labels else {}
+    return {**labels, "rank": np.full(count, index.rank.number or 0), **columns}
 
 
-def _events(kinds: Kind | None, part: Part) -> Columns:
-    rows = np.arange(len(part.events)) if kinds is None else part.rows(kinds)
-    if kinds == Kind.KERNEL:
-        rows = np.append(rows, operators.cpu_kernels(part))
-    rows = rows[np.lexsort((-part.events.end[rows], part.events.start[rows]))]
-    events = part.events.take(rows)
-    owner = step_indices(part.steps, issue_times(part, find_launches(part))[rows])
-    numbers = intervals.pick(np.array([step.number for step in part.steps], np.int64), owner)
+def _all_events(index: Index) -> Columns:
+    return _events(index, np.arange(len(index.part.events)))
+
+
+def _slices(kinds: Kind, index: Index) -> Columns:
+    return _events(index, index.part.rows(kinds))
+
+
+def _work(kinds: Kind, index: Index) -> Columns:
+    work = index.work.row
+    return _events(index, work[index.part.events.are(kinds, work)], are_work=True)
+
+
+def _events(index: Index, rows: Rows, are_work: bool = False) -> Columns:
+    part, work = index.part, index.work
+    rows = rows[np.lexsort((rows, -part.events.end[rows], part.events.start[rows]))]
+    events, place, host = part.events.take(rows), index.place_in_work[rows], CPU if are_work else None
+    operator = np.maximum(pick(work.operator.astype(np.int64), place), 0)
+    kind_names = np.empty(max(Kind) + 1, object)
+    kind_names[list(Kind)] = [str(kind.name).lower() for kind in Kind]
     return {
-        "device": part.map_tracks(lambda t: t.group if t.on_device else "CPU" if kinds == Kind.KERNEL else None)[
-            events.track
-        ],
+        "device": part.map_tracks(lambda track: track.group if track.on_device else host)[events.track],
         "track": part.map_tracks(lambda track: track.name)[events.track],
         "name": part.map_texts(events.name, str),
         "category": part.map_texts(events.category, str),
         "start_ns": events.start,
         "end_ns": events.end,
-        "duration_ns": events.end - events.start,
-        "step": np.where(owner >= 0, numbers.astype(object), None),  # type: ignore[call-overload]
-        **({key: _amounts(part, key, rows) for key in ("bytes", "flops")} if kinds and kinds & Kind.WORK else {}),
-        "args": _objects(args.unpack(part.pool, handle) for handle in events.args.tolist()),
+        "duration_ns": events.duration,
+        "step": part.step_numbers(rows),
+        **({"bytes": pick(work.bytes, place), "flops": pick(work.flops, place)} if are_work else {}),
+        "args": objects(args.unpack(part.pool, handle) for handle in events.args.tolist()),
+        "kind": kind_names[events.kind],
+        "operator": part.map_texts(operator, lambda name: name or None),
     }
 
 
-def _amounts(part: Part, key: str, rows: Column) -> Column:
-    amounts = part.arg(key, rows).integers()
-    return _objects(None if amount < 0 else amount for amount in amounts.tolist())
-
-
-def _arrows(part: Part) -> Columns:
-    events = part.events
-    arrows = part.arrows.take(np.lexsort((events.start[part.arrows.target], events.start[part.arrows.source])))
+def _arrows(index: Index) -> Columns:
+    part, start = index.part, index.part.events.start
+    arrows = part.arrows.take(np.lexsort((start[part.arrows.target], start[part.arrows.source])))
     return {
-        f"{end}{suffix}": column
-        for end, rows in arrows.columns().items()
-        for suffix, column in (("", part.map_texts(events.name[rows], str)), ("_start_ns", events.start[rows]))
+        "source": part.map_names(arrows.source, str),
+        "source_start_ns": start[arrows.source],
+        "target": part.map_names(arrows.target, str),
+        "target_start_ns": start[arrows.target],
     }
 
 
-def _counters(part: Part) -> Columns:
+def _counters(index: Index) -> Columns:
+    part = index.part
     samples = part.samples.take(np.argsort(part.samples.time, kind="stable"))
     return {
         "device": part.map_tracks(lambda track: track.group if track.on_device else None)[samples.track],
@@ -98,63 +158,25 @@ def _counters(part: Part) -> Columns:
     }
 
 
-def _steps(part: Part) -> Columns:
-    number, start, end = np.array(part.steps, np.int64).reshape(-1, 3).T
-    return {"step": number, "start_ns": start, "end_ns": end, "duration_ns": end - start}
+def _steps(index: Index) -> Columns:
+    cells = [(step.number, step.start, step.end, step.time) for step in index.part.steps]
+    number, start, end, time = np.array(cells, np.int64).reshape(-1, 4).T
+    return {"step": number, "start_ns": start, "end_ns": end, "duration_ns": end - start, "time_ns": time}
 
 
-def _devices(timeline: Timeline) -> Columns:
-    rows = [
-        {
-            **vars(device),
-            "rank": rank.number or 0,
-            "properties": args.parse_json(device.properties or "{}"),
-            **(_fit(device.fit, "offset_ns", "error_ns") if device.fit else {}),
-        }
-        for rank in timeline.ranks
-        for device in rank.devices
-    ]
-    keys = "rank name model peak_bytes_per_s peak_flops offset_ns drift_ppm error_ns properties"
-    return from_rows(rows, keys.split())
-
-
-def rank_rows(timeline: Timeline) -> list[dict[str, Any]]:
-    return [
-        {
-            "rank": rank.number or 0,
-            "label": rank.label or None,
-            "host": rank.host or None,
-            "world_size": rank.world_size,
-            "method": rank.alignment.method if rank.alignment else None,
-            **_fit(rank.alignment.fit if rank.alignment else ClockFit(), "shift_ns", "uncertainty_ns"),
-        }
-        for rank in timeline.ranks
-    ]
-
-
-def _fit(fit: ClockFit, offset: str, error: str) -> dict[str, Any]:
-    return {offset: fit.offset_ns, "drift_ppm": fit.drift * 1e6, error: fit.error_ns}
-
-
-def _ranks(timeline: Timeline) -> Columns:
-    rows = rank_rows(timeline)
-    return from_rows(rows, rows[0])
-
-
-def _notes(timeline: Timeline) -> Columns:
-    keys = ("reason", "count", "severity", "message", "advice", "position")
-    return from_rows([note.to_dict() for note in timeline.notes], keys)
-
-
-_OF_PARTS: dict[str, Callable[[Part], Columns]] = {
-    "events": partial(_events, None),
-    "kernels": partial(_events, Kind.KERNEL),
-    "copies": partial(_events, Kind.COPY | Kind.MEMSET),
-    "operators": partial(_events, Kind.OPERATOR),
-    "ranges": partial(_events, Kind.RANGE | Kind.DEVICE_RANGE),
-    "graphs": partial(_events, Kind.GRAPH),
+_OF_PARTS: dict[str, Callable[[Index], Columns]] = {
+    "events": _all_events,
+    "kernels": partial(_work, Kind.KERNEL | Kind.OPERATOR),
+    "copies": partial(_work, Kind.COPY | Kind.MEMSET),
+    "operators": partial(_slices, Kind.OPERATOR),
+    "ranges": partial(_slices, Kind.RANGE | Kind.DEVICE_RANGE),
+    "graphs": partial(_slices, Kind.GRAPH),
     "arrows": _arrows,
     "counters": _counters,
     "steps": _steps,
 }
-_OF_TIMELINE = {"devices": _devices, "ranks": _ranks, "notes": _notes}
+_OF_TIMELINE: dict[str, tuple[type, Callable[[Timeline], list[Any]]]] = {
+    "devices": (RegisteredDevice, _device_rows),
+    "ranks": (RankRow, rank_rows),
+    "notes": (NoteRow, lambda timeline: note_rows(timeline.notes)),
+}
