@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import getpass
-import json
 import os
 import secrets
 import shlex
@@ -18,7 +17,6 @@ import tempfile
 import threading
 import time
 import webbrowser
-from html import escape
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -28,24 +26,13 @@ from kprof_trace.errors import TraceError, file_error
 from kprof_trace.formats.pftrace import writer
 from kprof_trace.formats.written import Written
 from kprof_trace.model.timeline import Timeline
+from kprof_trace.report import html
 from kprof_trace.text import printable
 
 PUBLIC_UI = "https://ui.perfetto.dev"
 _UI_PORT = 9001
 _PATIENCE_SECONDS, _GRACE_SECONDS = 600, 3
 _CHUNK_BYTES = 1 << 20
-_EMBEDDING_PAGE = """<!doctype html><meta charset="utf-8"><title>{title}</title><link rel="icon" href="data:,">
-<iframe src="{ui}" style="position: fixed; inset: 0; width: 100%; height: 100%; border: 0"></iframe>
-<script>
-const ui = frames[0], origin = {origin}, asking = setInterval(() => ui.postMessage("PING", "*"), 100);
-addEventListener("message", async function send(event) {{
-  if (event.origin !== origin || event.data !== "PONG") return;
-  clearInterval(asking);
-  removeEventListener("message", send);
-  const buffer = await (await fetch({path}, {{method: "POST"}})).arrayBuffer();
-  ui.postMessage({{perfetto: {{buffer, title: document.title}}}}, origin);
-}});
-</script>"""
 
 
 class TraceServer(ThreadingHTTPServer):
@@ -118,9 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         server = self.server
         if server.embeds and self.path == server.page_path and self._is_local():
-            values = {"origin": server.ui_origin, "path": server.trace_path}
-            scripts = {key: json.dumps(value).replace("<", "\\u003c") for key, value in values.items()}
-            page = _EMBEDDING_PAGE.format(title=escape(server.title), ui=escape(server.ui), **scripts).encode()
+            values = {"title": server.title, "ui": server.ui, "origin": server.ui_origin, "path": server.trace_path}
+            page = html.render("embedded_ui.html", **values).encode()
             self._begin("text/html; charset=utf-8", len(page))
             self.wfile.write(page)
         elif self._may_have_trace():
@@ -144,7 +130,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _may_have_trace(self) -> bool:
         server = self.server
-        origins = [server.ui_origin] + [f"http://{self.headers.get('Host')}"] * server.embeds
+        origins = [server.ui_origin, f"http://{self.headers.get('Host')}"] if server.embeds else [server.ui_origin]
         if self.path != server.trace_path:
             self.send_error(HTTPStatus.NOT_FOUND)
         elif not self._is_local() or self.headers.get("Origin") not in origins:

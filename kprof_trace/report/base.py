@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+import typing
 from typing import Any
 
-from kprof_trace.analysis.tables import Columns, from_rows
+from kprof_trace.analysis.rows import Columns, to_columns, to_plain
 from kprof_trace.errors import TraceError
 from kprof_trace.report.page import Page
-
-_NOTE_KEYS = ("reason", "count", "severity", "message", "advice", "position")
 
 
 class Report:
     """Print it, show it in Jupyter, or take its figures with `to_dict` and `table`."""
 
-    def __init__(self, data: dict[str, Any], tables: Mapping[str, Sequence[str]], page: Page) -> None:
-        self._data, self._page = data, page
-        self._tables = {name: keys for name, keys in tables.items() if name in data} | {"notes": _NOTE_KEYS}
+    def __init__(self, result: Any, page: Page) -> None:
+        """`result` is an analysis's dataclass. Each of its fields that holds typed rows is a table."""
+        self._result, self._page = result, page
 
     def to_dict(self) -> dict[str, Any]:
         """Return every figure, as `--json` prints them. An unknown one is None."""
-        return copy.deepcopy(self._data)
+        return {name: to_plain(value) for name, value in vars(self._result).items() if value is not None}
 
     def table(self, name: str) -> Columns:
         """Return columns for `pandas.DataFrame`."""
-        if name not in self._tables:
-            raise TraceError(f"there is no table {name!r}; the tables are: {', '.join(self._tables)}")
-        rows = self._data[name]
-        return from_rows([rows] if isinstance(rows, dict) else rows, self._tables[name])
+        hints = typing.get_type_hints(type(self._result))
+        row_types = {key: _row_type(hints[key]) for key, value in vars(self._result).items() if value is not None}
+        if not (row_type := row_types.get(name)):
+            raise TraceError(
+                f"there is no table {name!r}; the tables are: {', '.join(filter(row_types.get, row_types))}"
+            )
+        rows = getattr(self._result, name)
+        return to_columns(row_type, rows if isinstance(rows, list) else [rows])
 
     def __str__(self) -> str:
         from kprof_trace.report import terminal
@@ -44,5 +46,24 @@ class Report:
 
         return html.fragment(self._page)
 
-    def _json(self) -> str:
-        return json.dumps(self._data, indent=2, allow_nan=False)
+
+def as_json(report: Report) -> str:
+    return json.dumps(report.to_dict(), indent=2, allow_nan=False)
+
+
+def as_html(report: Report) -> tuple[str, bool]:
+    """Return a whole page, and whether it has its charts, which need Matplotlib."""
+    from kprof_trace.report import html
+
+    try:
+        from kprof_trace.report import charts
+    except ImportError:
+        return html.document(report._page, []), False
+    return html.document(report._page, list(charts.for_report(report.to_dict()))), True
+
+
+def _row_type(hint: Any) -> type | None:
+    """Find the dataclass in a hint such as `Row`, `list[Row]` or `list[Row] | None`."""
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return hint
+    return next(filter(None, map(_row_type, typing.get_args(hint))), None)

@@ -14,9 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from kprof_trace.report.page import Row, digits
-from kprof_trace.report.summary_page import with_short_names
+from kprof_trace.report.page import digits, short_names
 from kprof_trace.text import clipped, printable
+
+Row = dict[str, Any]  # as in a report's JSON
 
 _BLUE, _ORANGE, _GREEN, _RED, _GREY = "#3b78c3", "#e8883a", "#3d9a6b", "#cf4b41", "#cdd3db"
 # Text stays text: no glyph outlines, and no dollar signs read as mathematics.
@@ -37,12 +38,12 @@ def for_report(data: dict[str, Any]) -> Iterator[str]:
     plans: list[tuple[str, Callable[..., None], list[Row]]]
     if "gate" in data:
         plans = [
-            ("Largest changes by kernel", _changes, with_short_names(data["kernels"])),
+            ("Largest changes by kernel", _changes, _with_short_names(data["kernels"])),
             ("Largest changes by operator", _changes, data["operators"]),
             ("Largest changes by annotation", _changes, data["annotations"]),
         ]
     else:
-        kernels = with_short_names(data["kernels"])
+        kernels = _with_short_names(data["kernels"])
         plans = [
             ("Device time", _device_times, data["devices"]),
             (
@@ -59,6 +60,11 @@ def for_report(data: dict[str, Any]) -> Iterator[str]:
     for title, draw, rows in [*plans, ("Step times", _step_times, data["steps"])]:
         if rows:
             yield _svg(title, draw, rows)
+
+
+def _with_short_names(rows: list[Row]) -> list[Row]:
+    names = short_names([row["name"] for row in rows])
+    return [row | {"short": names[row["name"]]} for row in rows]
 
 
 def _svg(title: str, draw: Callable[[Axes, list[Row]], None], rows: list[Row]) -> str:
@@ -111,8 +117,8 @@ def _step_times(axes: Axes, steps: list[Row]) -> None:
         series[step.get("side") or f"rank {step['rank']}", step.get("run", 0)].append(step)
     for (name, run), rows in series.items():
         style: Any = {"color": {"before": _BLUE, "after": _ORANGE}.get(name), "label": None if run else name}
-        axes.plot([row["step"] for row in rows], [row["duration_ns"] / 1e6 for row in rows], ".-", linewidth=1, **style)
-    axes.set(xlabel="step", ylabel="ms", ylim=(0, 1.1e-6 * max(step["duration_ns"] for step in steps) or 1))
+        axes.plot([row["step"] for row in rows], [row["time_ns"] / 1e6 for row in rows], ".-", linewidth=1, **style)
+    axes.set(xlabel="step", ylabel="ms", ylim=(0, 1.1e-6 * max(step["time_ns"] for step in steps) or 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if len({name for name, _ in series}) <= 8:
         axes.legend(ncols=4)

@@ -2,64 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from kprof_trace.report.page import Column, Page, Row, Table, digits, milliseconds, signed
-from kprof_trace.report.summary_page import with_short_names
+from kprof_trace.analysis.comparison import ChangeRow, Comparison
+from kprof_trace.choices import Metric
+from kprof_trace.report.page import Heading, Page, Section, digits, milliseconds, short_names
 from kprof_trace.text import counted, duration
 
 
-def page(data: dict[str, Any]) -> Page:
-    kernels = with_short_names(data["kernels"])
+def page(comparison: Comparison) -> Page:
+    kernel_names = [row.name for row in comparison.kernels]
     # On a CPU the operators are the kernels, and would only repeat them.
-    repeats = {row["name"] for row in data["operators"]} == {row["name"] for row in kernels}
-    tables = [
-        _table("kernel", kernels, 12),
-        _table("operator", [] if repeats else data["operators"], 12),
-        _table("annotation", data["annotations"], 8),
+    operators_repeat = {row.name for row in comparison.operators} == set(kernel_names)
+    sections = [
+        _section("kernel", comparison.kernels, 12, short_names(kernel_names)),
+        _section("operator", [] if operators_repeat else comparison.operators, 12, {}),
+        _section("annotation", comparison.annotations, 8, {}),
     ]
-    return Page("Comparison", list(_headlines(data)), tables, data["notes"])
+    return Page("Comparison", list(_headlines(comparison)), sections, comparison.notes)
 
 
-def _table(noun: str, rows: list[Row], limit: int) -> Table:
-    columns = [
-        Column(noun, "short", text=True),
-        Column("before ms", "before_ns", milliseconds),
-        Column("after ms", "after_ns", milliseconds),
-        Column("change", "change_ns", signed(milliseconds)),
-        Column("%", "change_percent", lambda value: f"{value:+,.0f}%", brief=False),
-        Column("± noise", "noise_ns", milliseconds, brief=False),
-        Column("calls", "calls"),
-        Column("per call", "per_call", lambda value: f"{value:+,.0f}%"),
-        Column("verdict", "judged"),
+def _section(noun: str, rows: list[ChangeRow], terminal_rows: int, names: Mapping[str, str]) -> Section[ChangeRow]:
+    headings: list[Heading[ChangeRow]] = [
+        Heading(noun, lambda row: names.get(row.name, row.name), is_text=True),
+        Heading("before ms", lambda row: row.before_ns, milliseconds),
+        Heading("after ms", lambda row: row.after_ns, milliseconds),
+        Heading("change", lambda row: row.change_ns, _signed_milliseconds),
+        Heading("%", lambda row: row.change_percent, _signed_percent, on_terminal=False),
+        Heading("± noise", lambda row: row.noise_ns, milliseconds, on_terminal=False),
+        Heading("calls", lambda row: "→".join(dict.fromkeys([digits(row.before_calls), digits(row.after_calls)]))),
+        Heading("per call", _change_per_call, _signed_percent),
+        Heading("verdict", lambda row: f"{row.verdict}?" if row.implausible else row.verdict),
     ]
-    shown = [{"short": row["name"]} | row | _spelled(row) for row in rows]
-    legend = "? includes an implausible duration" * any(row["implausible"] for row in rows)
-    return Table(f"By {noun}", columns, shown, limit, legend, lambda row: row["verdict"] in ("slower", "added"))
+    legend = "? an implausible duration is left out" if any(row.implausible for row in rows) else ""
+    return Section(f"By {noun}", headings, rows, terminal_rows, legend, lambda row: row.verdict in ("slower", "added"))
 
 
-def _spelled(row: Row) -> Row:
-    old, new = row["before_ns_per_call"], row["after_ns_per_call"]
-    return {
-        "calls": "→".join(dict.fromkeys(digits(row[key]) for key in ("before_calls", "after_calls"))),
-        "per_call": 100 * (new - old) / old if old and new is not None else None,
-        "judged": row["verdict"] + "?" * row["implausible"],
-    }
+def _signed_milliseconds(nanoseconds: int) -> str:
+    return f"+{milliseconds(nanoseconds)}" if nanoseconds > 0 else milliseconds(nanoseconds)
 
 
-def _headlines(data: dict[str, Any]) -> Iterator[str]:
-    gate = data["gate"]
-    subject = "Step time" if gate["metric"] == "step" else "Kernel and copy time"
-    change = "" if gate["change_percent"] is None else f": {gate['change_percent']:+.1f}%"
+def _signed_percent(value: float) -> str:
+    return f"{value:+,.0f}%"
+
+
+def _change_per_call(row: ChangeRow) -> float | None:
+    old, new = row.before_ns_per_call, row.after_ns_per_call
+    return 100 * (new - old) / old if old and new is not None else None
+
+
+def _headlines(comparison: Comparison) -> Iterator[str]:
+    gate = comparison.gate
+    subject = "Step time" if gate.metric == Metric.STEP else "Kernel and copy time"
+    times = f"from {duration(gate.before_ns)} to {duration(gate.after_ns)}"
+    change = "" if gate.change_percent is None else f": {gate.change_percent:+.1f}%"
     noise = (
-        "unknown"
-        if gate["noise_percent"] is None
-        else f"±{gate['noise_percent']:.1f}%, from the spread of {gate['noise_from']}"
+        "unknown" if gate.noise_percent is None else f"±{gate.noise_percent:.1f}%, from the spread of {gate.noise_from}"
     )
-    times = f"from {duration(gate['before_ns'])} to {duration(gate['after_ns'])}"
     yield f"{subject} went {times}{change}. The noise is {noise}."
-    if gate["threshold_percent"] is not None:
-        yield f"The gate at {gate['threshold_percent']:g}% {'passed' if gate['passed'] else 'FAILED'}."
-    runs = " against ".join(counted(count, "run") for count in data["runs"])
-    yield f"Figures are {'per step' if data['per'] == 'step' else 'totals'}, for {runs}."
+    if gate.threshold_percent is not None:
+        yield f"The gate at {gate.threshold_percent:g}% {'passed' if gate.passed else 'FAILED'}."
+    runs = " against ".join(counted(count, "run") for count in comparison.runs)
+    yield f"Figures are {'per step' if comparison.per == 'step' else 'totals'}, for {runs}."

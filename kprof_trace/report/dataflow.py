@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import shutil
-import subprocess
 from collections import deque
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from kprof_trace.analysis.dataflow import Node
 from kprof_trace.errors import TraceError
 from kprof_trace.text import clipped, duration, printable, short_kernel_name
+
+if TYPE_CHECKING:
+    import graphviz
 
 COLOURS = {
     "load": "#ffd9d9",
@@ -30,31 +32,34 @@ def _facts(node: Node) -> list[str]:
     return [printable(fact) for fact in facts if fact]
 
 
-def _quoted(lines: list[str]) -> str:
-    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
-    return '"' + "\\n".join(escaped) + '"'
+def _graph(nodes: list[Node]) -> graphviz.Digraph:
+    import graphviz
+
+    style = {"shape": "box", "style": "filled,rounded", "fontname": "Helvetica", "fontsize": "11"}
+    graph = graphviz.Digraph("dataflow", node_attr=style)
+    for index, node in enumerate(nodes):
+        # Graphviz reads entities such as "&lt;" even in a plain label.
+        label = r"\n".join(graphviz.escape(fact.replace("&", "&amp;")) for fact in _facts(node))
+        graph.node(f"n{index}", graphviz.nohtml(label), fillcolor=COLOURS[node.kind], tooltip=node.kind)
+    graph.edges((f"n{source}", f"n{index}") for index, node in enumerate(nodes) for source in node.inputs)
+    return graph
 
 
 def dot(nodes: list[Node]) -> str:
-    lines = ["digraph dataflow {", '  node [shape=box, style="filled,rounded", fontname="Helvetica", fontsize=11];']
-    for index, node in enumerate(nodes):
-        lines.append(
-            f'  n{index} [label={_quoted(_facts(node))}, fillcolor="{COLOURS[node.kind]}", tooltip="{node.kind}"];'
-        )
-    lines += [f"  n{source} -> n{index};" for index, node in enumerate(nodes) for source in node.inputs]
-    return "\n".join([*lines, "}\n"])
+    return str(_graph(nodes).source)
 
 
 def svg(nodes: list[Node]) -> str:
+    import graphviz
+
     if len(nodes) > MAX_SVG_NODES:
         raise TraceError(f"has {len(nodes):,} nodes, too many to draw: limit it with --steps or --range, or write .dot")
-    program = shutil.which("dot")
-    if program is None:
-        raise TraceError("drawing SVG needs Graphviz's dot program: install it, or write a .dot or .txt file")
-    done = subprocess.run([program, "-Tsvg"], input=dot(nodes), capture_output=True, encoding="utf-8", check=False)
-    if done.returncode:
-        raise TraceError(f"Graphviz failed: {done.stderr.strip()}")
-    return done.stdout
+    try:
+        return str(_graph(nodes).pipe(format="svg", encoding="utf-8", quiet=True))
+    except graphviz.ExecutableNotFound:
+        raise TraceError("drawing SVG needs Graphviz's dot program: install it, or write a .dot or .txt file") from None
+    except graphviz.CalledProcessError as error:
+        raise TraceError(f"Graphviz failed: {error.stderr.strip()}") from None
 
 
 def tree(nodes: list[Node]) -> str:

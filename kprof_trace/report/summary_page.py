@@ -3,143 +3,201 @@
 from __future__ import annotations
 
 import statistics
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from kprof_trace.analysis.operator_log import spell_tensor
-from kprof_trace.report.page import Column, Page, Row, Table, count, digits, giga, milliseconds, percent
-from kprof_trace.text import clipped, counted, duration, short_kernel_name, size
+from kprof_trace.analysis.devices import DeviceRow
+from kprof_trace.analysis.kernels import KernelRow
+from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, spell_tensor
+from kprof_trace.analysis.stragglers import StragglerRow
+from kprof_trace.analysis.summary import Summary
+from kprof_trace.analysis.totals import GraphRow, StepRow, Total
+from kprof_trace.model.timeline import Device
+from kprof_trace.report.page import Heading, Page, Section, count, digits, giga, milliseconds, percent, short_names
+from kprof_trace.text import clipped, counted, duration, size
 
-_MARKS = {
-    "far_from_peak": ("!", "long and far from the peak"),
-    "estimated": ("~", "bytes and FLOPs are estimates"),
-    "partial": ("+", "some calls have unknown bytes, so GB is a lower bound"),
-    "implausible": ("?", "includes an implausible duration"),
+_Row = TypeVar("_Row")
+_Total = TypeVar("_Total", bound=Total)
+
+_LEGEND = {
+    "!": "long and far from the peak",
+    "~": "bytes and FLOPs are estimates",
+    "+": "some calls have unknown bytes, so GB is a lower bound",
+    "?": "an implausible duration is left out",
 }
-_MARK_COLUMN = Column("", "marks", text=True)
-_TOTALS = [
-    Column("kernels", "kernels", count),
-    Column("kernel ms", "total_ns", milliseconds),
-    Column("GB", "bytes", giga),
-    Column("GFLOP", "flops", giga),
-    _MARK_COLUMN,
-]
+_RUNS_AHEAD = 1.1  # a step's time and the host's differ by this factor before the headline mentions both
 
 
-def page(data: dict[str, Any]) -> Page:
-    times = [
-        Column(f"{name} ms", f"{name}_ns", milliseconds)
-        for name in ("span", "busy", "idle", "compute", "comm", "overlap")
+def page(summary: Summary) -> Page:
+    sections: list[Section[Any]] = [
+        _kernels(summary.kernels),
+        _devices(summary.devices),
+        _stragglers(summary.stragglers),
+        _graphs(summary.graphs),
+        _steps(summary.steps),
     ]
-    devices = [row | {"title": " · ".join(filter(None, [row["name"], row["model"]]))} for row in data["devices"]]
-    kernels = [
-        Column("kernel", "short", text=True),
-        _MARK_COLUMN,
-        Column("calls", "calls", count),
-        Column("total ms", "total_ns", milliseconds),
-        Column("typical ms", "typical_ns", milliseconds),
-        Column("share", "share", percent),
-        Column("GB", "known_bytes", giga),
-        Column("GB/s", "bytes_per_s", giga),
-        Column("GFLOP/s", "flops_per_s", giga),
-        Column("peak", "percent_of_peak", lambda value: f"{digits(value)}%"),
-        Column("kind", "kind", text=True, brief=False),
+    listing = [] if summary.ops is None else list(_operator_lines(summary.ops))
+    return Page("Summary", list(_headlines(summary)), sections, summary.notes, listing)
+
+
+def _kernels(rows: list[KernelRow]) -> Section[KernelRow]:
+    def marks(row: KernelRow) -> str:
+        flags = row.far_from_peak, row.estimated, row.bytes != row.known_bytes and not row.implausible, row.implausible
+        return "".join(mark for mark, is_set in zip(_LEGEND, flags, strict=True) if is_set)
+
+    names = short_names([row.name for row in rows])
+    headings: list[Heading[KernelRow]] = [
+        Heading("kernel", lambda row: names[row.name], is_text=True),
+        Heading("", marks, is_text=True),
+        Heading("calls", lambda row: row.calls, count),
+        Heading("total ms", lambda row: None if row.typical_ns is None else row.total_ns, milliseconds),
+        Heading("typical ms", lambda row: row.typical_ns, milliseconds),
+        Heading("share", lambda row: row.share, percent),
+        Heading("GB", lambda row: row.known_bytes, giga),
+        Heading("GB/s", lambda row: row.bytes_per_s, giga),
+        Heading("GFLOP/s", lambda row: row.flops_per_s, giga),
+        Heading("peak", lambda row: row.percent_of_peak, lambda value: f"{digits(value)}%"),
+        Heading("kind", lambda row: row.kind, is_text=True, on_terminal=False),
     ]
-    stragglers = [
-        Column("rank", "rank"),
-        Column("last in", "collectives", count),
-        Column("wait ms", "wait_ns", milliseconds),
-        Column("per step", "wait_ns_per_step", milliseconds),
-        Column("meanwhile in", "doing", text=True),
-        Column("slower than others in", "cause", text=True),
-        Column("by ms", "cause_ns", milliseconds),
-    ]
-    steps = [Column("rank", "rank"), Column("step", "step"), Column("ms", "duration_ns", milliseconds), *_TOTALS]
-    named = [row | {"partial": row["bytes"] != row["known_bytes"]} for row in with_short_names(data["kernels"])]
-    tables = [
-        _table("Kernels", kernels, named, 15),
-        _table(
-            "Devices", [Column("rank", "rank"), Column("device", "title", text=True), *times, _MARK_COLUMN], devices, 16
+    return _marked_section("Kernels", headings, rows, 15, marks)
+
+
+def _devices(rows: list[DeviceRow]) -> Section[DeviceRow]:
+    headings: list[Heading[DeviceRow]] = [
+        Heading("rank", lambda row: row.rank),
+        Heading(
+            "device",
+            lambda row: Device(row.name, row.model or "", model_inferred=row.model_inferred).title,
+            is_text=True,
         ),
-        _table("Stragglers", stragglers, data["stragglers"], 4),
-        _table(
-            "Graphs", [Column("graph", "name", text=True), Column("calls", "calls", count), *_TOTALS], data["graphs"], 8
-        ),
-        _table("Steps", steps, data["steps"], 8),
+        Heading("span ms", lambda row: row.span_ns, milliseconds),
+        Heading("busy ms", lambda row: row.busy_ns, milliseconds),
+        Heading("idle ms", lambda row: row.idle_ns, milliseconds),
+        Heading("compute ms", lambda row: row.compute_ns, milliseconds),
+        Heading("comm ms", lambda row: row.comm_ns, milliseconds),
+        Heading("overlap ms", lambda row: row.overlap_ns, milliseconds),
+        Heading("", _doubt, is_text=True),
     ]
-    return Page("Summary", list(_headlines(data)), tables, data["notes"], list(_operator_lines(data.get("ops"))))
+    return _marked_section("Devices", headings, rows, 16, _doubt)
 
 
-def with_short_names(rows: list[Row]) -> list[Row]:
-    """Number the kernels whose short names are the same."""
-    shorts = [short_kernel_name(row["name"]) for row in rows]
-    totals, seen, named = Counter(shorts), Counter[str](), []
-    for row, short in zip(rows, shorts, strict=True):
-        seen[short] += 1
-        named.append(row | {"short": short + f" ({seen[short]})" * (totals[short] > 1)})
-    return named
+def _stragglers(rows: list[StragglerRow]) -> Section[StragglerRow]:
+    headings: list[Heading[StragglerRow]] = [
+        Heading("rank", lambda row: row.rank),
+        Heading("last in", lambda row: row.collectives, count),
+        Heading("wait ms", lambda row: row.wait_ns, milliseconds),
+        Heading("per step", lambda row: row.wait_ns_per_step, milliseconds),
+        Heading("meanwhile in", lambda row: row.doing, is_text=True),
+        Heading("slower than others in", lambda row: row.cause, is_text=True),
+        Heading("by ms", lambda row: row.cause_ns, milliseconds),
+    ]
+    return Section("Stragglers", headings, rows, 4)
 
 
-def _table(title: str, columns: list[Column], rows: list[Row], limit: int) -> Table:
-    marked = [row | {"marks": "".join(mark for key, (mark, _) in _MARKS.items() if row.get(key))} for row in rows]
-    legend = "; ".join(
-        f"{mark} {meaning}" for key, (mark, meaning) in _MARKS.items() if any(row.get(key) for row in rows)
-    )
-    return Table(title, columns, marked, limit, legend, lambda row: row.get("far_from_peak") or row.get("implausible"))
+def _graphs(rows: list[GraphRow]) -> Section[GraphRow]:
+    headings: list[Heading[GraphRow]] = [
+        Heading("graph", lambda row: row.name, is_text=True),
+        Heading("calls", lambda row: row.calls, count),
+    ]
+    return _totals_section("Graphs", headings, rows)
 
 
-def _headlines(data: dict[str, Any]) -> Iterator[str]:
-    totals, devices = data["totals"], data["devices"]
-    if not totals["kernels"]:
-        yield "No kernel matches the filter." if devices else "The trace has no kernels, copies or operators."
-    else:
-        amounts = [size(totals["bytes"])] if totals["bytes"] is not None else []
-        amounts += [f"{giga(totals['flops'])} GFLOP"] if totals["flops"] is not None else []
-        known = f", with {' and '.join(amounts)} known" if amounts else ""
-        doubt = " That includes an implausible duration." * totals["implausible"]
-        yield f"{counted(totals['kernels'], 'kernel run')} took {duration(totals['total_ns'])}{known}.{doubt}"
-    if span := sum(device["span_ns"] for device in devices):
-        exposed = sum(device["comm_ns"] - device["overlap_ns"] for device in devices) / span
-        subject = devices[0]["name"] + " is" if len(devices) == 1 else f"The {len(devices)} devices are"
+def _steps(rows: list[StepRow]) -> Section[StepRow]:
+    headings: list[Heading[StepRow]] = [
+        Heading("rank", lambda row: row.rank),
+        Heading("step", lambda row: row.step),
+        Heading("ms", lambda row: row.time_ns, milliseconds),
+    ]
+    if any(row.time_ns != row.duration_ns for row in rows):
+        headings.append(Heading("host ms", lambda row: row.duration_ns, milliseconds))
+    return _totals_section("Steps", headings, rows)
+
+
+def _totals_section(title: str, first: list[Heading[_Total]], rows: list[_Total]) -> Section[_Total]:
+    headings: list[Heading[_Total]] = [
+        *first,
+        Heading("kernels", lambda row: row.kernels, count),
+        Heading("kernel ms", lambda row: row.total_ns, milliseconds),
+        Heading("GB", lambda row: row.bytes, giga),
+        Heading("GFLOP", lambda row: row.flops, giga),
+        Heading("", _doubt, is_text=True),
+    ]
+    return _marked_section(title, headings, rows, 8, _doubt)
+
+
+def _doubt(row: Total | DeviceRow) -> str:
+    return "?" if row.implausible else ""
+
+
+def _marked_section(
+    title: str, headings: list[Heading[_Row]], rows: list[_Row], terminal_rows: int, marks: Callable[[_Row], str]
+) -> Section[_Row]:
+    used = {mark for row in rows for mark in marks(row)}
+    legend = "; ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in used)
+    return Section(title, headings, rows, terminal_rows, legend, lambda row: not {"!", "?"}.isdisjoint(marks(row)))
+
+
+def _headlines(summary: Summary) -> Iterator[str]:
+    yield _work_headline(summary)
+    if span := sum(device.span_ns for device in summary.devices):
+        devices = summary.devices
+        subject = f"{devices[0].name} is" if len(devices) == 1 else f"The {len(devices)} devices are"
+        exposed = sum(device.comm_ns - device.overlap_ns for device in devices) / span
         waiting = f", and in communication alone for {percent(exposed)}" if exposed else ""
-        yield f"{subject} idle for {percent(sum(device['idle_ns'] for device in devices) / span)} of the span{waiting}."
-    if data["steps"]:
-        typical = statistics.median(step["duration_ns"] for step in data["steps"])
-        steps = counted(len({step["step"] for step in data["steps"]}), "step")
-        yield f"A typical step takes {duration(typical)}, over {steps}."
-    for late in data["stragglers"][:1]:
-        cost = f"{duration(late['wait_ns_per_step'])} a step" if late["wait_ns_per_step"] else duration(late["wait_ns"])
-        cause = ""
-        if late["cause"]:
-            cause = (
-                f'. In all, it spends {duration(late["cause_ns"])} more than they do in "{clipped(late["cause"], 60)}"'
+        yield f"{subject} idle for {percent(sum(device.idle_ns for device in devices) / span)} of the span{waiting}."
+    if summary.steps:
+        yield _step_headline(summary.steps)
+    for late in summary.stragglers[:1]:
+        cost = f"{duration(late.wait_ns_per_step)} a step" if late.wait_ns_per_step else duration(late.wait_ns)
+        sentence = f"The other ranks wait {cost} for rank {late.rank}."
+        if late.cause and late.cause_ns:
+            sentence += (
+                f' In all, it spends {duration(late.cause_ns)} more than they do in "{clipped(late.cause, 60)}".'
             )
-        yield f"The other ranks wait {cost} for rank {late['rank']}{cause}."
+        yield sentence
 
 
-def _operator_lines(entries: list[Row] | None) -> Iterator[str]:
-    if entries is None:
-        return
+def _work_headline(summary: Summary) -> str:
+    totals = summary.totals
+    if not totals.kernels:
+        return "No kernel matches the filter." if summary.devices else "The trace has no kernels or copies."
+    amounts = [size(totals.bytes)] if totals.bytes is not None else []
+    amounts += [f"{giga(totals.flops)} GFLOP"] if totals.flops is not None else []
+    known = f", with {' and '.join(amounts)} known" if amounts else ""
+    left_out = sum(kernel.implausible_ns for kernel in summary.kernels)
+    doubt = f" That leaves out {duration(left_out)} of implausible durations." if totals.implausible else ""
+    return f"{counted(totals.kernels, 'kernel run')} took {duration(totals.total_ns)}{known}.{doubt}"
+
+
+def _step_headline(steps: Sequence[StepRow]) -> str:
+    typical = statistics.median(step.time_ns for step in steps)
+    sentence = f"A typical step takes {duration(typical)}, over {counted(len({step.step for step in steps}), 'step')}."
+    on_host = statistics.median(step.duration_ns for step in steps)
+    if typical > _RUNS_AHEAD * on_host:
+        sentence += f" The device sets that: the host runs ahead, and needs only {duration(on_host)}."
+    return sentence
+
+
+def _operator_lines(entries: list[LogEntry]) -> Iterator[str]:
     yield "Operators" if entries else "Operators: none"
-    several = len({entry["rank"] for entry in entries}) > 1
+    has_several_ranks = len({entry.rank for entry in entries}) > 1
     for entry in entries:
-        values = [*map(_tensor, entry["inputs"] or ()), *_scalars(entry["scalars"] or {})]
-        results = " -> " + ", ".join(map(_tensor, entry["outputs"])) if entry["outputs"] else ""
-        number = f"{entry['rank']}#{entry['op']}" if several else f"#{entry['op']}"
-        yield f"{number:>7} {duration(entry['duration_ns']):>8}  {entry['name']}({', '.join(values)}){results}"
-        for kernel in entry["kernels"]:
-            if kernel["name"] != entry["name"]:
-                shape = "".join(f"  {key} {kernel[key]}".replace(", ", ",") for key in ("grid", "block") if kernel[key])
-                name = clipped(kernel["name"], max(77 - len(shape), 20))
-                yield f"{duration(kernel['duration_ns']):>16}    └ {name}{shape}"
+        values = [*map(_tensor, entry.inputs or ()), *_scalars(entry.scalars or {})]
+        results = " -> " + ", ".join(map(_tensor, entry.outputs)) if entry.outputs else ""
+        number = f"{entry.rank}#{entry.op}" if has_several_ranks else f"#{entry.op}"
+        yield f"{number:>7} {duration(entry.duration_ns):>8}  {entry.name}({', '.join(values)}){results}"
+        for kernel in entry.kernels:
+            if kernel.name != entry.name:
+                sizes = {"grid": kernel.grid, "block": kernel.block}
+                shape = "".join(f"  {key} {value}".replace(", ", ",") for key, value in sizes.items() if value)
+                yield f"{duration(kernel.duration_ns):>16}    └ {clipped(kernel.name, max(77 - len(shape), 20))}{shape}"
 
 
-def _tensor(tensor: Row) -> str:
+def _tensor(tensor: TensorFacts) -> str:
     identity = f"t{tensor['tensor']}:" if "tensor" in tensor else ""
     device = f"@{tensor['device']}" if tensor.get("device", "cpu") != "cpu" else ""
     return identity + spell_tensor(tensor) + device
 
 
-def _scalars(scalars: Row) -> list[str]:
+def _scalars(scalars: Mapping[str, Any]) -> list[str]:
     return [str(value) if name.isdigit() else f"{name}={value}" for name, value in scalars.items()]

@@ -1,71 +1,81 @@
-"""Lays a report out in 100 columns of plain text."""
+"""Lays a report out in 100 columns of plain text. Users' text goes in as `Text`, so it is never read as markup."""
 
 from __future__ import annotations
 
-import textwrap
+import io
 from collections.abc import Iterator
+from typing import Any
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
+from rich.table import Table
+from rich.text import Text
 
-from kprof_trace.report.page import Page, Table
+from kprof_trace.report.page import Page, Section
 from kprof_trace.text import printable
 
 WIDTH = 100
-_GAP = "  "
-_MIN_TEXT_WIDTH = 8
+_INDENT = "  "
 
 
 def render(page: Page) -> str:
-    blocks = [[line for headline in page.headlines for line in _wrapped(headline)]]
-    blocks += [list(_table(table)) for table in page.tables if table.rows]
-    blocks.append([_fitted(printable(line), WIDTH).rstrip() for line in page.listing])
-    notes = [
-        f"{note['severity']}: {note['reason']} ({note['count']:,}): {note['message']}. {note['advice']}"
-        for note in page.notes
+    console = Console(file=io.StringIO(), width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False)
+    notes = [f"{note.severity}: {note.reason} ({note.count:,}): {note.message}. {note.advice}" for note in page.notes]
+    blocks = [
+        [line for headline in page.headlines for line in _wrapped(console, headline)],
+        *(list(_section(console, section)) for section in page.sections if section.rows),
+        list(map(_clipped, page.listing)),
+        ["Notes", *(line for note in notes or ["none"] for line in _wrapped(console, note, _INDENT))],
     ]
-    blocks.append(["Notes", *(line for note in notes or ["none"] for line in _wrapped(note, "  "))])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _wrapped(text: str, indent: str = "") -> list[str]:
-    text = printable(text)
-    width = WIDTH if cell_len(text) == len(text) else WIDTH // 2
-    return textwrap.wrap(text, width, initial_indent=indent, subsequent_indent=indent + "  ")
+class _Name:
+    """Text that is shortened in the middle, because long kernel names tend to differ at their ends."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, cell_len(self._text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text, width = self._text, options.max_width
+        if len(text) > width > 2 and text.isascii():
+            head = width // 3
+            tail = width - head - 1
+            text = f"{text[:head]}…{text[-tail:]}"
+        yield Text(text, no_wrap=True, overflow="ellipsis")
 
 
-def _fitted(text: str, width: int) -> str:
-    return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
-
-
-def _name(text: str, width: int) -> str:
-    """Shorten in the middle: long kernel names tend to differ at their ends."""
-    if len(text) > width and text.isascii():
-        text = text[: width // 3] + "…" + text[width // 3 + 1 - width :]
-    return _fitted(text, width)
-
-
-def _table(table: Table) -> Iterator[str]:
-    rows = table.rows[: table.limit]
+def _section(console: Console, section: Section[Any]) -> Iterator[str]:
+    rows = section.rows[: section.terminal_rows]
     # A column with nothing known in it gives its room to the names.
-    columns = [c for c in table.columns if c.brief and any(row[c.key] not in (None, "") for row in rows)]
-    lines = [
-        [column.title for column in columns],
-        *([printable(column.cell(row)) for column in columns] for row in rows),
-    ]
-    widths = [max(cell_len(line[index]) for line in lines) for index in range(len(columns))]
-    texts = [index for index, column in enumerate(columns) if column.text]
-    while (excess := sum(widths) + len(_GAP) * len(widths) - WIDTH) > 0 and texts:
-        widest = max(texts, key=widths.__getitem__)
-        if widths[widest] <= _MIN_TEXT_WIDTH:
-            break
-        widths[widest] -= max(min(excess, widths[widest] - WIDTH), 1)
-    yield table.title
-    for line in lines:
-        cells = (
-            _name(cell, width) if c.text else cell.rjust(width)
-            for cell, width, c in zip(line, widths, columns, strict=True)
-        )
-        yield _fitted(_GAP + _GAP.join(cells), WIDTH).rstrip()
-    if len(table.rows) > len(rows):
-        yield f"{_GAP}… and {len(table.rows) - len(rows):,} more, in --json and --html"
-    yield from _wrapped(table.legend, _GAP)
+    headings = [h for h in section.headings if h.on_terminal and any(h.value(row) not in (None, "") for row in rows)]
+    table = Table(box=None, padding=(0, 0, 0, len(_INDENT)), header_style="")
+    for heading in headings:
+        # rich narrows only the columns that may wrap.
+        title = Text(heading.title, no_wrap=True)
+        table.add_column(title, justify="left" if heading.is_text else "right", no_wrap=not heading.is_text)
+    for row in rows:
+        table.add_row(*((_Name if heading.is_text else Text)(printable(heading.cell(row))) for heading in headings))
+    yield section.title
+    for line in console.render_lines(table, pad=False):
+        yield "".join(segment.text for segment in line).rstrip()
+    if len(section.rows) > len(rows):
+        yield f"{_INDENT}… and {len(section.rows) - len(rows):,} more, in --json and --html"
+    if section.legend:
+        yield from _wrapped(console, section.legend, _INDENT)
+
+
+def _wrapped(console: Console, text: str, indent: str = "") -> list[str]:
+    """Lines after the first are indented once more."""
+    first, *rest = (line.plain.rstrip() for line in Text(printable(text)).wrap(console, WIDTH - len(indent + _INDENT)))
+    return [indent + first, *(indent + _INDENT + line for line in rest)]
+
+
+def _clipped(line: str) -> str:
+    text = Text(printable(line))
+    text.truncate(WIDTH, overflow="ellipsis")
+    return text.plain.rstrip()
