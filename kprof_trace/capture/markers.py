@@ -11,28 +11,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from kprof_trace._native import add_mark, make_range, set_decorator
+from kprof_trace.capture import active
+from kprof_trace.capture.process.uncompiled import nothing, when_compiled
 
 if TYPE_CHECKING:
     from kprof_trace._native import Range
-    from kprof_trace.capture.session.recording import Recording
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-active: Recording | None = None
-
-
-def when_compiled(stand_in: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Make torch.compile trace a stand-in. Dynamo looks for this attribute, so torch need not be imported."""
-
-    def attach(function: _Function) -> _Function:
-        function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
-        return function
-
-    return attach
-
-
-def nothing(*args: object, **keywords: object) -> None:
-    pass
 
 
 def _no_range(*args: object, **keywords: object) -> contextlib.nullcontext[None]:
@@ -58,8 +43,8 @@ class _StreamRange:
 
     def __enter__(self) -> _StreamRange:
         self._on_host.__enter__()
-        recording = active
-        self._endings.append(recording._begin_stream_range(self._name, self._args, self._stream) if recording else None)
+        session = active.session
+        self._endings.append(session.begin_stream_range(self._name, self._args, self._stream) if session else None)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -74,22 +59,22 @@ class _StreamRange:
 @when_compiled(nothing)
 def mark(name: str, **args: Any) -> None:
     """Mark an instant on the calling thread."""
-    if active is not None:
+    if active.session is not None:
         add_mark(name, args)
 
 
 @when_compiled(nothing)
 def counter(name: str, value: Any) -> None:
     """Add a sample to a counter. Passing a GPU tensor waits for its value, but only while recording."""
-    if (recording := active) is not None:
-        recording._sample(name, value)
+    if (session := active.session) is not None:
+        session.add_sample(name, value)
 
 
 @when_compiled(nothing)
 def step() -> None:
     """End the current step and begin the next."""
-    if (recording := active) is not None:
-        recording.step()
+    if (session := active.session) is not None:
+        session.step()
 
 
 def _decorate(name: Any, args: dict[str, Any], function: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,8 +31,8 @@ class EventSource(Source):
         if not self._since:
             return Part()
         with self._lock:
-            part = self._reader.take(self.context.ledger, self.context.replays, self._since)
-        self.context.devices |= self._reader.devices
+            part = self._reader.take(self.context.ledger, self.context.replay_numbers, self._since)
+        self.context.devices.update(self._reader.devices)
         return part.retimed(self.context.clock.from_perf_counter)
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kprof_trace._native import raw_clock_ns
-from kprof_trace.model.columns import Column
+from kprof_trace.model.columns import Times
 
 _TRIES = 20
 _MAX_SLEW = 1e-3  # twice what NTP may do
@@ -41,7 +41,7 @@ class UnixMapping:
         self._offsets.append(offset)
         return jump
 
-    def __call__(self, times: Column) -> Column:
+    def __call__(self, times: Times) -> Times:
         origin, base = self._times[-1], self._offsets[-1]
         corners = np.array(self._times) - origin, np.array(self._offsets) - base
         return np.asarray(times + base + np.rint(np.interp(times - origin, *corners)).astype(np.int64))

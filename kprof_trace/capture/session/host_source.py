@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.capture.session.source import Context, Source
+from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.model import args
-from kprof_trace.model.columns import Column, distinct
-from kprof_trace.model.kinds import CATEGORY, REPAIRED, Kind
-from kprof_trace.model.part import Events, Part, Samples, Step, concat
+from kprof_trace.model.columns import Column, Mask, distinct
+from kprof_trace.model.fields import Mark
+from kprof_trace.model.kinds import CATEGORY, Kind, Trait
+from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.tracks import Role, Track, TrackList, thread_title
+from kprof_trace.model.tables import Events, Samples, Step
+from kprof_trace.model.tracks import Role, Track, TrackList
 from kprof_trace.text import listing
 
 _STEPS_TRACK = Track("", "steps", Role.STEPS)
@@ -28,7 +30,7 @@ class HostSource(Source):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.provisional = Part()  # ranges that were open at a signal, and may yet end
+        self.open_ranges = Part()  # those that were open at a signal, and may yet end
         self._interrupted = np.zeros(0, np.int64)  # their starts
         self._started = self._last = False
         self._drained: tuple[_native.Pool, dict[str, Column], int] | None = None
@@ -64,10 +66,10 @@ class HostSource(Source):
         else:
             self.context.ledger.add(Reason.COUNTER_NOT_NUMERIC, detail=str(name))
 
-    def stop(self, last: bool) -> None:
-        self._drained = _native.drain_annotations(last or self.context.closing) if self._started else None
-        self._last = last
-        if last:
+    def stop(self, why: Stop) -> None:
+        self._drained = _native.drain_annotations(why.may_be_last) if self._started else None
+        self._last = why.is_last
+        if why.is_last:
             self.close()
 
     def read(self) -> Part:
@@ -85,7 +87,7 @@ class HostSource(Source):
             gc.callbacks[:] = [callback for callback in gc.callbacks if callback != self._on_collection]
 
     def _number_thread(self) -> int:
-        return int(self.context.name_thread(threading.current_thread()))
+        return self.context.name_thread(threading.current_thread())
 
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         now = _native.raw_clock_ns()
@@ -98,40 +100,52 @@ class HostSource(Source):
     def _on_threads(self, events: Events, tracks: TrackList) -> Events:
         """Replace the tids in the track column with tracks."""
         tids, index = np.unique(events.track, return_inverse=True)
-        titles = (thread_title(tid, self.context.thread_names.setdefault(str(tid), "")) for tid in tids.tolist())
-        numbers = np.array([tracks.number(Track("", title, Role.THREAD)) for title in titles], np.uint32)
+        numbers = np.array([tracks.number(self.context.track_of(tid)) for tid in tids.tolist()], np.uint32)
         return replace(events, track=numbers[index])
 
     def _annotations(self, part: Part, closed: int) -> Part:
+        """The first `closed` events have ended. In the track columns, events have their tid and samples their name."""
         pool, tracks = part.pool, TrackList()
         events = self._on_threads(part.events, tracks)
-        events = replace(events, category=np.full(len(events), pool.intern(CATEGORY[Kind.RANGE]), np.uint32))
+        events.category[:], events.kind[:] = pool.intern(CATEGORY[Kind.RANGE]), Kind.RANGE
         counters = part.map_texts(
             part.samples.track, lambda name: tracks.number(Track("", name, Role.COUNTER)), np.uint32
         )
         part = Part(pool, tracks.freeze(), events, samples=replace(part.samples, track=counters))
-        unclosed = np.arange(len(events)) >= closed
-        # One that was open at a signal stays marked, though the exception that followed may have ended it.
-        marked = np.flatnonzero(unclosed | np.isin(events.start, self._interrupted))
-        news = marked[~np.isin(events.start[marked], self._interrupted)]
-        self.context.ledger.add(
-            Reason.RANGE_LEFT_OPEN, len(news), detail=listing(map(pool.text, distinct(events.name[news])), 3)
-        )
-        self._interrupted = np.append(self._interrupted, events.start[news])
-        part = part.with_args(marked, {REPAIRED: args.Arg.text(pool, "range_left_open", np.ones(len(marked), bool))})
-        unclosed &= not self._last
-        pending = replace(part.take(np.flatnonzero(unclosed)), samples=Samples.of())
-        self.provisional = pending.retimed(self.context.clock.from_raw)
+        is_open = np.arange(len(events)) >= closed
+        part = self._with_open_ranges_marked(part, is_open)
+
+        may_yet_end = is_open & (not self._last)
+        held_back = replace(part.take(np.flatnonzero(may_yet_end)), samples=Samples.of())
+        self.open_ranges = held_back.retimed(self.context.clock.from_raw)
         # Ranges are buffered as they end. On a coarse clock, only row order tells a parent from its child.
-        return part.take(np.flatnonzero(~unclosed)[::-1])
+        return part.take(np.flatnonzero(~may_yet_end)[::-1])
+
+    def _with_open_ranges_marked(self, part: Part, is_open: Mask) -> Part:
+        """One that was open at a signal stays marked, though the exception that followed may have ended it."""
+        events = part.events
+        was_open = np.isin(events.start, self._interrupted)
+        newly_open = is_open & ~was_open
+        names = listing(map(part.pool.text, distinct(events.name[newly_open])), 3)
+        self.context.ledger.add(Reason.RANGE_LEFT_OPEN, int(newly_open.sum()), detail=names)
+        self._interrupted = np.append(self._interrupted, events.start[newly_open])
+        return part.with_mark(np.flatnonzero(is_open | was_open), Mark.REPAIRED, "range_left_open")
 
     def _step_slices(self, pool: _native.Pool) -> Part:
         steps, self._steps = self._steps, []
         pauses, self._pauses = self._pauses, []
-        rows = [(step.start, step.end, f"ProfilerStep#{step.number}", CATEGORY[Kind.RANGE]) for step in steps]
-        rows += [(start, end, "kprof_trace flush", "overhead") for start, end in pauses]
-        cells = [(start, end, pool.intern(name), pool.intern(category)) for start, end, name, category in rows]
-        return Part(pool, (_STEPS_TRACK,), Events.of(*np.array(cells, np.int64).reshape(-1, 4).T), steps=tuple(steps))
+        of_steps = Events.of(
+            start=[step.start for step in steps],
+            end=[step.end for step in steps],
+            name=[pool.intern(f"ProfilerStep#{step.number}") for step in steps],  # the name that other tools look for
+            category=pool.intern(CATEGORY[Kind.RANGE]),
+            kind=Kind.RANGE,
+            traits=Trait.STEP,
+        )
+        of_pauses = Events.of(
+            *zip(*pauses, strict=True), name=pool.intern("kprof_trace flush"), category=pool.intern("overhead")
+        )
+        return Part(pool, (_STEPS_TRACK,), Events.concat([of_steps, of_pauses]), steps=tuple(steps))
 
     def _collection_slices(self, pool: _native.Pool) -> Part:
         collections, self._collections = self._collections, []
@@ -139,5 +153,5 @@ class HostSource(Source):
         values = {"generation": args.Arg.of(generation.copy()), "collected": args.Arg.of(collected.copy())}
         handles = args.with_args(pool, np.zeros(len(start), np.uint32), values)
         name, category, tracks = pool.intern("garbage collection"), pool.intern(CATEGORY[Kind.GC]), TrackList()
-        events = self._on_threads(Events.of(start, end, name, category, tid, handles), tracks)
+        events = self._on_threads(Events.of(start, end, name, category, tid, handles, kind=Kind.GC), tracks)
         return Part(pool, tracks.freeze(), events)

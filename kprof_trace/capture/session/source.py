@@ -4,42 +4,69 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 from kprof_trace.capture.session.host_clock import HostClock
-from kprof_trace.capture.session.options import Options
+from kprof_trace.capture.session.options import RecordOptions
+from kprof_trace.capture.session.raw_files import RawFiles
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Device
+from kprof_trace.model.tracks import Track, thread_track
 from kprof_trace.text import valid_unicode
 
 
-@dataclass
-class Context:
-    """What the sources of one recording share."""
+@dataclass(frozen=True, kw_only=True)
+class Stop:
+    """Why collecting stops. With nothing set, it is a flush."""
 
-    options: Options
+    is_last: bool = False  # no part will follow
+    signal: str | None = None  # the name of the one that caused it
+    is_stuck: bool = False  # the main thread is in native code, and the watchdog is saving
+    after_exception: bool = False
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether there is time to wait for devices and other ranks."""
+        return self.signal is None
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether the job will not run another line."""
+        return self.is_last and self.signal is not None
+
+    @property
+    def may_be_last(self) -> bool:
+        """If so, whatever is still open is saved too."""
+        return self.is_last or self.signal is not None
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the sources of one session have in common, and what they learn for its header."""
+
+    options: RecordOptions
     ledger: Ledger = field(default_factory=Ledger)
     clock: HostClock = field(default_factory=HostClock)
     devices: dict[str, Device] = field(default_factory=dict)
-    thread_names: dict[str, str] = field(default_factory=dict)  # by tid; the first name seen stays
-    raw_files: list[Path] = field(default_factory=list)  # to keep unless their events are safely written
-    unconverted: bool = False  # one of them could not be read
-    replays: Iterator[int] = field(default_factory=itertools.count)
-    dying: bool = False  # the job is being killed, so nothing may wait for a device
-    fatal: bool = False  # and it will not run another line
-    closing: bool = False  # this part may be the last, so what is still open is saved too
+    thread_names: dict[int, str] = field(default_factory=dict)  # by tid; the first name seen stays
+    raw_files: RawFiles = field(default_factory=RawFiles)
+    replay_numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def name_thread(self, thread: threading.Thread) -> str:
+    def name_thread(self, thread: threading.Thread) -> int:
         """Remember a thread's name, and return its tid."""
-        self.thread_names.setdefault(str(thread.native_id), valid_unicode(thread.name))
-        return str(thread.native_id)
+        tid = thread.native_id or 0
+        self.thread_names.setdefault(tid, valid_unicode(thread.name))
+        return tid
+
+    def track_of(self, tid: int, suffix: str = "") -> Track:
+        return thread_track(tid, self.thread_names.setdefault(tid, ""), suffix)
 
 
 class Source:
-    """A recording calls `warm_up` and `start`, then `stop` and `read`; and all four again after each flush.
+    """A session calls `warm_up` and `start`, then `stop` and `read`; and all four again after each flush.
 
     Any of them may raise: the source is then noted and closed, and the others go on.
     """
@@ -57,12 +84,19 @@ class Source:
         """Whether `stop` would work on this thread, at this moment."""
         return True
 
-    def stop(self, last: bool) -> None:
+    def stop(self, why: Stop) -> None:
         """Stop collecting. All sources stop before any reads, so that none records another's reading."""
 
     def read(self) -> Part:
         """Return the events since `start`, in Unix time."""
         return Part()
+
+    def begin_range(self, name: object, values: dict[str, Any], stream: object) -> Callable[[], None] | None:
+        """Begin to time a range on a device's stream.
+
+        Returns the function that ends it, or None if it cannot be timed.
+        """
+        return None
 
     def close(self) -> None:
         """Put back everything that was changed."""

@@ -1,93 +1,135 @@
-"""Runs the sources of one recording, so that none can break the job or another source."""
+"""What a session records. Its sources run here, so that none can break the job or another source."""
 
 from __future__ import annotations
 
 import importlib
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from types import ModuleType
 from typing import TypeVar
 
+import numpy as np
+
+from kprof_trace._native import raw_clock_ns
 from kprof_trace.capture.process.imports import ImportWatcher
+from kprof_trace.capture.session.event_source import EventSource
+from kprof_trace.capture.session.host_source import HostSource
 from kprof_trace.capture.session.options import RUNTIMES
-from kprof_trace.capture.session.source import Context, Source
-from kprof_trace.model.part import Part
+from kprof_trace.capture.session.source import Context, Source, Stop
+from kprof_trace.capture.session.stack_source import StackSource
+from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
+from kprof_trace.passes.enrich import Enricher
+from kprof_trace.text import duration
 
 _Result = TypeVar("_Result")
 
 
 class Sources:
-    """Each named source joins when its runtime is imported, at the stage that the others have reached."""
+    """Each runtime's source joins when that runtime is imported, at the stage that the others have reached."""
 
-    def __init__(self, context: Context, own: dict[str, Source]) -> None:
-        self._context = context
-        self._running = dict(own)
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.host, self.events = HostSource(context), EventSource(context)
+        self._running: dict[str, Source] = {"stacks": StackSource(context), "host": self.host, "events": self.events}
+        self._enricher = Enricher(context.ledger, context.replay_numbers)
         self._imports = ImportWatcher()
-        self._started = self._watching = False
+        self._is_collecting = self._is_watching = False
+        self._since = 0
         self._lock = threading.RLock()
 
     def get(self, name: str) -> Source | None:
         return self._running.get(name)
 
+    def refuse_nesting(self) -> None:
+        """Raise RecordingError if another profiler is in the way."""
+        if "torch" in self.context.options.sources and sys.modules.get("torch") is not None:
+            _module_of("torch").refuse_nesting()
+
     def warm_up(self) -> None:
         with self._lock:
-            if not self._watching:
-                self._watching = True
-                for name in self._context.options.sources:
+            if not self._is_watching:
+                self._is_watching = True
+                for name in self.context.options.sources:
                     self._imports.when_imported(RUNTIMES[name], partial(self._join, name))
             self._each(lambda source: source.warm_up())
 
     def start(self) -> None:
+        """They start in the reverse of the order in which they stop, so that our ranges lie inside torch's capture."""
         with self._lock:
             self.warm_up()
-            self._started = True
-            self._each(lambda source: source.start(), reverse=True)
+            self._sample_clock()
+            self._is_collecting, self._since = True, raw_clock_ns()
+            self._call(reversed(list(self._running)), lambda source: source.start())
 
     def can_stop(self) -> bool:
         return all(self._each(lambda source: source.can_stop()))
 
-    def stop(self, last: bool) -> None:
+    def stop(self, why: Stop) -> None:
         with self._lock:
-            self._started = False
-            self._each(lambda source: source.stop(last))
+            self._sample_clock()
+            self._is_collecting = False
+            self._each(lambda source: source.stop(why))
 
-    def read(self) -> list[Part]:
-        return self._each(lambda source: source.read())
+    def read(self) -> Part:
+        """Return all that was collected since `start`, as one enriched part."""
+        largest_first = sorted([*self._each(lambda source: source.read()), Part()], key=lambda part: -len(part.events))
+        since = int(self.context.clock.from_raw(np.array([self._since]))[0])
+        return self._enricher.enrich(concat(largest_first), since)
 
-    def close(self, forked: bool = False) -> None:
-        self._watching = True
+    def close(self) -> None:
+        self._let_go(lambda source: source.close())
+
+    def abandon(self) -> None:
+        self._let_go(lambda source: source.abandon())
+
+    def _let_go(self, action: Callable[[Source], None]) -> None:
+        self._is_watching = True  # so that nothing begins to watch again
         self._imports.close()
-        self._each(lambda source: source.abandon() if forked else source.close())
+        self._each(action)
         self._running.clear()
+
+    def _sample_clock(self) -> None:
+        if jump := self.context.clock.sample():
+            self.context.ledger.add(Reason.CLOCK_STEPPED, detail=f"by {duration(jump)}")
 
     def _join(self, name: str) -> None:
         with self._lock:
             try:
-                module = importlib.import_module(f"kprof_trace.capture.{name}.source")
-                self._running[name] = module.create(self._context)
+                self._running[name] = _module_of(name).create(self.context)
             except Exception as error:
                 self._note(name, error)
-            self._try(name, lambda source: source.warm_up())
-            if self._started:
-                self._context.clock.sample()
-                self._try(name, lambda source: source.start())
+            self._call([name], lambda source: source.warm_up())
+            if self._is_collecting:
+                self._sample_clock()
+                self._call([name], lambda source: source.start())
 
-    def _each(self, action: Callable[[Source], _Result], reverse: bool = False) -> list[_Result]:
-        names = list(self._running)
-        return [result for name in (names[::-1] if reverse else names) for result in self._try(name, action)]
+    def _each(self, action: Callable[[Source], _Result]) -> list[_Result]:
+        return self._call(list(self._running), action)
 
-    def _try(self, name: str, action: Callable[[Source], _Result]) -> list[_Result]:
-        source = self._running.get(name)
-        try:
-            return [] if source is None else [action(source)]
-        except Exception as error:
-            self._note(name, error)
+    def _call(self, names: Iterable[str], action: Callable[[Source], _Result]) -> list[_Result]:
+        """Return the results of those that did not fail."""
+        results = []
+        for name in names:
             try:
-                self._running.pop(name).close()
-            except Exception as second:
-                self._note(name, second)
-            return []
+                if name in self._running:
+                    results.append(action(self._running[name]))
+            except Exception as error:
+                self._drop(name, error)
+        return results
+
+    def _drop(self, name: str, error: Exception) -> None:
+        self._note(name, error)
+        try:
+            self._running.pop(name).close()
+        except Exception as second:
+            self._note(name, second)
 
     def _note(self, name: str, error: Exception) -> None:
-        self._context.ledger.add(Reason.SOURCE_FAILED, detail=f"{name}: {type(error).__name__}: {error}")
+        self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"{name}: {type(error).__name__}: {error}")
+
+
+def _module_of(name: str) -> ModuleType:
+    return importlib.import_module(f"kprof_trace.capture.{name}.source")

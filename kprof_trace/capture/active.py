@@ -1,0 +1,24 @@
+"""The one session that is running, if any. Markers send to it, and know nothing else of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class Listener(Protocol):
+    def step(self) -> None: ...
+
+    def add_sample(self, name: object, value: Any) -> None: ...
+
+    def begin_stream_range(self, name: object, args: dict[str, Any], stream: object) -> Callable[[], None] | None:
+        """Return the function that ends the range, or None if it cannot be timed."""
+
+    def make_way(self) -> None:
+        """Stop for another session, or raise RecordingError."""
+
+    def abandon(self) -> None:
+        """Let go of everything in a forked child."""
+
+
+session: Listener | None = None

@@ -1,0 +1,113 @@
+"""`record()`, and the handle that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from kprof_trace.capture.process.uncompiled import nothing, when_compiled
+from kprof_trace.capture.session.options import RecordOptions, checked_sources
+from kprof_trace.capture.session.session import Session, StepFinder
+from kprof_trace.capture.session.sink import Handover, Sink
+from kprof_trace.capture.session.source import Context
+from kprof_trace.capture.session.sources import Sources
+from kprof_trace.capture.session.window import Window, checked_window
+from kprof_trace.model.event_types import Event
+from kprof_trace.model.number_sets import Numbers
+from kprof_trace.trace import StrPath, Trace
+
+
+def record(
+    path: StrPath | None = None,
+    *,
+    shapes: bool = True,
+    stacks: bool = False,
+    memory: bool = False,
+    ops: bool = False,
+    threads: bool = False,
+    sources: Iterable[str] | str | None = None,
+    steps: Numbers | None = None,
+    flush_every: int | None = None,
+    all_ranks: bool = False,
+    enabled: bool = True,
+) -> Recording:
+    """Record a block of code into a trace. docs/recording.md explains the options."""
+    if not enabled:
+        return Recording(None, None)
+    target, chosen = None if path is None else Path(path), checked_sources(sources)
+    options = RecordOptions(shapes=shapes, stacks=stacks, memory=memory, ops=ops, threads=threads, sources=chosen)
+    return Recording(
+        target, partial(new_session, target, options, checked_window(steps, flush_every), all_ranks=all_ranks)
+    )
+
+
+def new_session(
+    path: Path | None,
+    options: RecordOptions,
+    window: Window,
+    *,
+    all_ranks: bool = False,
+    handover: Handover | None = None,
+    step_finder: StepFinder | None = None,
+) -> Session:
+    """Put a session together. `all_ranks` is a handover too, so give only one of them."""
+    if all_ranks:
+        from kprof_trace.capture.distributed.gathering import Gathering
+
+        handover = Gathering()
+    context = Context(options)
+    sink = Sink(context, path, rolling=window.flush_every is not None, handover=handover)
+    return Session(window, Sources(context), sink, step_finder)
+
+
+class Recording:
+    """Use it as a context manager, or call `start` and `stop`. Each start begins a new trace."""
+
+    def __init__(self, path: Path | None, make_session: Callable[[], Session] | None) -> None:
+        self._path, self._make_session = path, make_session
+        self._session: Session | None = None
+        self._trace: Trace | None = None
+
+    @property
+    def path(self) -> Path | None:
+        """The file that this process writes. In a distributed job it has the rank in its name."""
+        return self._session.sink.path if self._session else self._path
+
+    @property
+    def trace(self) -> Trace | None:
+        """What was recorded, once the recording is over. None before that, and with `enabled=False`."""
+        if self._trace is None and self._session and self._session.is_finished:
+            self._trace = Trace(self._session.sink.timeline())
+        return self._trace
+
+    def start(self) -> Self:
+        if self._make_session is not None:
+            session = self._make_session()
+            session.start()
+            self._session, self._trace = session, None
+        return self
+
+    @when_compiled(nothing)
+    def step(self) -> None:
+        """End the current step and begin the next."""
+        if self._session:
+            self._session.step()
+
+    def add(self, event: Event) -> None:
+        """Add an event of the event API. A wrong one raises TraceError at once."""
+        if self._session and self._session.is_running:
+            self._session.sources.events.add(event)
+
+    def stop(self) -> None:
+        """Save the trace. A failure is reported on stderr, and never raised into the job."""
+        if self._session:
+            self._session.stop()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._session:
+            self._session.stop(after_exception=kind not in (None, SystemExit))

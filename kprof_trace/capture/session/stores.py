@@ -1,0 +1,149 @@
+"""Two ways to keep a session's parts: for one file at the end, or on a file that grows.
+
+A `header` is the timeline so far, with no parts. A write that fails raises TraceError.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from kprof_trace import loading
+from kprof_trace.capture.process.announce import say
+from kprof_trace.capture.session.source import Context, Stop
+from kprof_trace.choices import Layout
+from kprof_trace.errors import TraceError
+from kprof_trace.formats import registry
+from kprof_trace.formats.output_file import append_whole, write_atomically
+from kprof_trace.formats.pftrace import writer
+from kprof_trace.formats.pftrace.track_tree import RankSlot
+from kprof_trace.formats.written import Written
+from kprof_trace.model.number_sets import spell_runs
+from kprof_trace.model.part import Part
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.spool import Shelf
+from kprof_trace.model.timeline import PartLoader, Timeline, held
+from kprof_trace.text import counted, listing
+
+
+class Store(Protocol):
+    written: Written
+
+    def add(self, header: Timeline, part: Part, path: Path | None, why: Stop) -> None: ...
+
+    def checkpoint(self, header: Timeline, provisional: Part, path: Path | None) -> None:
+        """Make the file complete for now, with a part that the next `add` takes back."""
+
+    def amend(self, header: Timeline, path: Path | None) -> None:
+        """Bring a saved file's header up to date."""
+
+    def rescue(self, header: Timeline, part: Part, error: Exception, why: Stop) -> None:
+        """Keep what can be kept of a part that could not be saved, and tell the user."""
+
+    def timeline(self, header: Timeline) -> Timeline: ...
+
+
+class WholeStore:
+    def __init__(self, context: Context) -> None:
+        self.written = Written()
+        self._context = context
+        self._shelf = Shelf()
+        self._header_on_disk: Timeline | None = None
+
+    def add(self, header: Timeline, part: Part, path: Path | None, why: Stop) -> None:
+        self._shelf.add(part)
+        self.written.count(part)
+        if not why.is_last:
+            self._shelf.put_away()
+        elif path is not None:
+            self.written, self._header_on_disk = registry.save(self.timeline(header), path), header
+
+    def checkpoint(self, header: Timeline, provisional: Part, path: Path | None) -> None:
+        if path is not None:
+            self.written = registry.save(_with_parts(header, [*self._shelf.loaders(), held(provisional)]), path)
+
+    def amend(self, header: Timeline, path: Path | None) -> None:
+        if path is None or header == self._header_on_disk:
+            return
+        if registry.can_append(path):
+            self.written.size = append_whole(path, [writer.encode_header(header)])
+        else:
+            self.written = registry.save(self.timeline(header), path)
+        self._header_on_disk = header
+
+    def rescue(self, header: Timeline, part: Part, error: Exception, why: Stop) -> None:
+        kept = [f"the raw capture is kept at {path}" for path in self._context.raw_files.keep()]
+        with contextlib.suppress(Exception):
+            if self.written.slices:
+                spare = Path(tempfile.mkdtemp(prefix="kprof-")) / "recording.pftrace"
+                registry.save(self.timeline(header), spare)
+                kept.append(f"the trace is at {spare}")
+        outcome = "; ".join(kept) or f"{counted(_size(part), 'event')} lost"
+        say(f"could not save the trace: {error}; {outcome}")
+
+    def timeline(self, header: Timeline) -> Timeline:
+        return _with_parts(header, self._shelf.loaders())
+
+
+class RollingStore:
+    """Appends each part and forgets it. A failed write leaves the file as it was, and a later one may succeed."""
+
+    def __init__(self, context: Context) -> None:
+        self.written = Written()
+        self._context = context
+        self._encoder = writer.RankEncoder(RankSlot(0, 1, Layout.RANKS))
+        self._path: Path | None = None  # once the file exists
+        self._settled_size: int | None = None  # of the file without its provisional part
+        self._header_on_disk: Timeline | None = None
+
+    def add(self, header: Timeline, part: Part, path: Path | None, why: Stop) -> None:
+        assert path is not None
+        encoder = copy.deepcopy(self._encoder)  # tracks that a failed write described must be described again
+        chunks = encoder.encode(header.ranks[0], part)
+        if self._path is None:
+            self.written.size = write_atomically(path, itertools.chain([writer.encode_opening(header)], chunks))
+        else:
+            changed = [writer.encode_header(header)] if header != self._header_on_disk else []
+            self.written.size = append_whole(self._path, itertools.chain(changed, chunks), self._settled_size)
+        self._encoder, self._path, self._header_on_disk, self._settled_size = encoder, path, header, None
+        self.written.count(part)
+
+    def checkpoint(self, header: Timeline, provisional: Part, path: Path | None) -> None:
+        assert self._path is not None
+        self._settled_size = self.written.size
+        append_whole(self._path, copy.deepcopy(self._encoder).encode(header.ranks[0], provisional))
+
+    def amend(self, header: Timeline, path: Path | None) -> None:
+        if self._path is not None and header != self._header_on_disk:
+            self.written.size = append_whole(self._path, [writer.encode_header(header)], self._settled_size)
+            self._header_on_disk, self._settled_size = header, None
+
+    def rescue(self, header: Timeline, part: Part, error: Exception, why: Stop) -> None:
+        ledger = self._context.ledger
+        self._context.raw_files.discard()  # keeping that of every flush would fill the disk further
+        lost_before = ledger.count(Reason.WRITE_FAILED)
+        if why.is_last or not lost_before:
+            say(f"{error}; {counted(lost_before + _size(part), 'event')} lost so far. Earlier flushes are intact")
+        steps = f"step {listing(spell_runs(step.number for step in part.steps))}" if part.steps else ""
+        ledger.add(Reason.WRITE_FAILED, _size(part), detail=steps)
+        with contextlib.suppress(TraceError):  # a header is small, and may still fit
+            self.amend(replace(header, notes=ledger.freeze()), self._path)
+
+    def timeline(self, header: Timeline) -> Timeline:
+        try:
+            return replace(loading.read(self._path), notes=header.notes) if self._path else header
+        except TraceError as error:
+            raise TraceError(f"the recording is only in its file, and {error}") from None
+
+
+def _with_parts(header: Timeline, parts: list[PartLoader]) -> Timeline:
+    return replace(header, ranks=(replace(header.ranks[0], parts=tuple(parts)),))
+
+
+def _size(part: Part) -> int:
+    return len(part.events) + len(part.samples)
