@@ -10,7 +10,7 @@ from kprof_trace.capture.markers import annotate, counter, mark, step
 from kprof_trace.errors import RecordingError, TraceError
 
 if TYPE_CHECKING:
-    from kprof_trace.capture.session.recording import record
+    from kprof_trace.capture.recording import record
     from kprof_trace.capture.torch.handler import trace_handler
     from kprof_trace.model.event_types import ClockSample, CopyEvent, DeviceEvent, GraphEvent, KernelEvent, RangeEvent
     from kprof_trace.trace import Trace, compare, load, merge, summarize
@@ -39,7 +39,7 @@ __all__ = [
 
 _HOMES = {
     "capture.torch.handler": ["trace_handler"],
-    "capture.session.recording": ["record"],
+    "capture.recording": ["record"],
     "model.event_types": ["ClockSample", "CopyEvent", "DeviceEvent", "GraphEvent", "KernelEvent", "RangeEvent"],
     "trace": ["Trace", "compare", "load", "merge", "summarize"],
 }

@@ -13,13 +13,13 @@ from typing import Any
 from kprof_trace.capture.cuda import driver as cuda_driver
 from kprof_trace.capture.cuda.driver import Driver
 from kprof_trace.capture.cuda.timer import ContextTimer, StreamRange
-from kprof_trace.capture.session.source import Context, Source
+from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.model import args
 from kprof_trace.model.builder import PartBuilder
-from kprof_trace.model.kinds import CATEGORY, Kind
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.timeline import ClockFit
 from kprof_trace.model.tracks import Role, device_track
 
 _PATIENCE_SECONDS = 30  # at the end, for ranges whose work is still running
@@ -44,7 +44,6 @@ class CudaSource(Source):
         self._since = time.perf_counter_ns()
 
     def begin_range(self, name: object, values: dict[str, Any], stream: object) -> Callable[[], None] | None:
-        """Return the function that ends the range, or None if it cannot be timed."""
         if not self._since:
             return None
         try:
@@ -61,20 +60,19 @@ class CudaSource(Source):
             self._note(error)
             return None
 
-    def stop(self, last: bool) -> None:
+    def stop(self, why: Stop) -> None:
         with self._lock:
             for context, timer in self._timers.values():
                 assert self._driver is not None
                 with self._driver.inside(context):
-                    done, unfinished = timer.take(_PATIENCE_SECONDS if last and not self.context.dying else 0)
+                    done, unfinished = timer.take(_PATIENCE_SECONDS if why.is_last and why.may_wait else 0)
                 self._fits[timer.ordinal] = timer.fit()
-                self.context.ledger.add(
-                    Reason.STREAM_RANGE_UNTIMED, unfinished * last, detail="still running at the end"
-                )
+                if why.is_last:
+                    self.context.ledger.add(Reason.STREAM_RANGE_UNTIMED, unfinished, detail="still running at the end")
                 for timed in done:
-                    row = f"CUDA stream {timed.stream:#x} · ranges" if timed.stream else "default stream · ranges"
-                    track = device_track(cuda_driver.device_name(timer.ordinal), row, Role.RANGES)
-                    self._builder.add(track, CATEGORY[Kind.DEVICE_RANGE], timed.name, *timed.times, timed.args)
+                    name = f"CUDA stream {timed.stream:#x} · ranges" if timed.stream else "default stream · ranges"
+                    track = device_track(cuda_driver.device_name(timer.ordinal), name, Role.RANGES)
+                    self._builder.add(track, Kind.DEVICE_RANGE, timed.name, *timed.times, timed.args)
 
     def read(self) -> Part:
         builder, self._builder = self._builder, PartBuilder()
@@ -120,8 +118,10 @@ class CudaSource(Source):
         for ordinal in sorted({*driver.ordinals_in_use(), *self._fits}):
             device = replace(driver.describe(ordinal), fit=self._fits.get(ordinal))
             if device.name in devices:  # Kineto's properties add to the driver's
-                both = (args.parse_json(known.properties or "{}") for known in (devices[device.name], device))
-                device = replace(device, properties=args.to_json(next(both) | next(both)))
+                kinetos, drivers = (
+                    args.parse_json(known.properties or "{}") for known in (devices[device.name], device)
+                )
+                device = replace(device, properties=args.to_json(kinetos | drivers))
             devices[device.name] = device
             if ordinal not in self._shown:
                 self._shown.add(ordinal)

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kprof_trace.capture.cuda.driver import Driver
-from kprof_trace.model.clocks import fit_line
-from kprof_trace.model.timeline import ClockFit
+from kprof_trace.model.clocks import ClockFit, fit_line
 
 ANCHOR_PERIOD_NS = 2 * 10**9
 _ANCHOR_TRIES = 5

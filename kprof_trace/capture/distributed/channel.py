@@ -55,7 +55,8 @@ class Channel:
         beat, deadline = self.beat(0), time.monotonic() + self.patience
         while not any(map(self.has, keys)):
             if time.monotonic() > deadline:
-                if beat == (beat := self.beat(0)):
+                previous, beat = beat, self.beat(0)
+                if beat == previous:
                     raise TimeoutError
                 deadline = time.monotonic() + self.patience
             time.sleep(_POLL_SECONDS)

@@ -1,92 +1,68 @@
-"""A collector that also takes part in `all_ranks=True`."""
+"""The handover of `all_ranks=True`: each rank saves its own file, and only then sends it to rank 0."""
 
 from __future__ import annotations
 
-import contextlib
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from kprof_trace import merging, writers
-from kprof_trace.capture.distributed.rendezvous import Meetings
+from kprof_trace import merging
+from kprof_trace.capture.distributed.rendezvous import Rendezvous
 from kprof_trace.capture.process import identity
 from kprof_trace.capture.process.announce import say
-from kprof_trace.capture.session.collector import Collector
-from kprof_trace.capture.session.options import Options
-from kprof_trace.errors import TraceError
+from kprof_trace.capture.session.sink import Handover, Sink
+from kprof_trace.capture.session.source import Stop
 from kprof_trace.formats.pftrace import writer
 from kprof_trace.formats.written import Written
+from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.spans import spell_runs
-from kprof_trace.model.timeline import Timeline
 from kprof_trace.text import listing
 
+_SLOWEST_SAVE = 3  # times this rank's: the others have about as much to save
 
-class GatheringCollector(Collector):
-    """Each rank saves its own file before it waits for anyone."""
 
-    def __init__(self, path: Path | None, options: Options) -> None:
-        super().__init__(path, options)
-        self._meetings = Meetings()
-        self._merged: Timeline | None = None
-        self._merged_path: Path | None = None
-        self._meet_if_possible()
+class Gathering(Handover):
+    merges_ranks = True
 
-    @property
-    def path(self) -> Path | None:
-        return self._merged_path or super().path
+    def open(self, sink: Sink) -> None:
+        self._rendezvous = Rendezvous()
+        self.on_step(sink)
 
-    def timeline(self) -> Timeline:
-        return self._merged or super().timeline()
+    def on_step(self, sink: Sink) -> None:
+        """The process group may have been made since the session began."""
+        if not self._rendezvous.connected and self._rendezvous.connect():
+            sink.rank = identity.this_rank()
+            self._rendezvous.first(sink.rank)
 
-    def on_step(self) -> None:
-        super().on_step()
-        self._meet_if_possible()  # the process group may have been made since the recording began
-
-    def _meet_if_possible(self) -> None:
-        if not self._meetings.connected and self._meetings.connect():
-            self.rank = identity.this_rank()
-            self._meetings.first(self.rank)
-
-    def _after_last_save(self, seconds: float) -> str:
-        if (self.rank.world_size or 1) == 1 or self.context.dying:
-            return super()._after_last_save(seconds)
-        self._meetings.connect()
+    def complete(self, sink: Sink, why: Stop, seconds: float) -> str:
+        if (sink.rank.world_size or 1) == 1 or not why.may_wait:
+            return sink.describe()
+        rendezvous = self._rendezvous
+        rendezvous.connect()
         with tempfile.TemporaryDirectory(prefix="kprof-") as folder:
             received: list[Path] = []
 
             def exchange(other: int) -> None:
-                if self.rank.number:
-                    self._store_fit()
-                    encoded = b"".join(writer.encode(self.output.timeline(), Written()))
-                    self._meetings.send(self.rank.number, encoded)
-                    return
-                path = Path(folder) / f"rank{other}.pftrace"
-                path.write_bytes(self._meetings.receive(other))
-                received.append(path)
+                if sink.rank.number:
+                    self._store_fit(sink)
+                    rendezvous.send(sink.rank.number, b"".join(writer.encode(sink.timeline(), Written())))
+                else:
+                    path = Path(folder) / f"rank{other}.pftrace"
+                    path.write_bytes(rendezvous.receive(other))
+                    received.append(path)
 
-            # The others have about as much to save as this rank had.
-            absent = self._meetings.last(self.rank, 3 * seconds, self.failing, exchange)
-            self.context.ledger.add(Reason.RANK_MISSING, len(absent), detail=listing(spell_runs(absent)))
-            self._store_fit()
+            absent = rendezvous.last(
+                sink.rank, exchange, extra_seconds=_SLOWEST_SAVE * seconds, hurry=why.after_exception
+            )
+            sink.ledger.add(Reason.RANK_MISSING, len(absent), detail=listing(spell_runs(absent)))
+            self._store_fit(sink)
             if absent:
                 say(f"no answer from rank {listing(spell_runs(absent))}; each rank that is left keeps its own file")
-            return super()._after_last_save(seconds) if self.rank.number else self._merge(received)
+            if sink.rank.number:
+                return sink.describe()
+            path = sink.given_path and sink.given_path.with_name(sink.given_path.name.replace("{rank}", "all"))
+            return sink.replace_with(merging.merge([sink.timeline(), *received]), path)
 
-    def _store_fit(self) -> None:
-        self.rank = replace(self.rank, measured=self._meetings.fit())
-        with contextlib.suppress(TraceError):  # the trace itself is saved, and merges without the fit
-            self.output.amend(self.header(), self.target())
-
-    def _merge(self, received: list[Path]) -> str:
-        merged = merging.merge([self.output.timeline(), *received])
-        self._merged = merged
-        written, path = Written(), self.given_path
-        if path is None:
-            for _, part in merged.load():
-                written.count(part)
-        else:
-            path = path.with_name(path.name.replace("{rank}", "all"))
-            written = writers.save(merged, self.folder / path)
-            self._merged_path = path
-        return written.describe(path, merged.notes)
+    def _store_fit(self, sink: Sink) -> None:
+        sink.rank = replace(sink.rank, measured=self._rendezvous.fit())
+        sink.amend_header()

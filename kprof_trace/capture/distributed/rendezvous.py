@@ -1,4 +1,4 @@
-"""`record(all_ranks=True)`: measures every rank's clock against rank 0's, and gathers their traces there.
+"""The ranks' exchanges with rank 0, in which each measures its clock and hands its trace over.
 
 The ranks meet twice, before and after recording. Each time rank 0 serves the others in turn, as
 they arrive, and then says who never came. Every wait is bounded.
@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from kprof_trace.capture.distributed import channel as channels
 from kprof_trace.capture.distributed.channel import Channel
-from kprof_trace.model.timeline import ClockFit, Rank
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.timeline import Rank
 
 TIMEOUT_VARIABLE = "KPROF_TIMEOUT"
 _DEFAULT_PATIENCE_SECONDS = 30.0
@@ -30,7 +31,7 @@ class Reading(NamedTuple):
     error: int
 
 
-class Meetings:
+class Rendezvous:
     def __init__(self) -> None:
         self._prefix = channels.new_prefix()
         self._channel: Channel | None = None
@@ -54,7 +55,7 @@ class Meetings:
     def first(self, rank: Rank) -> None:
         self._absent_at_start = self._meet("first", rank, self._patience, lambda _: None)
 
-    def last(self, rank: Rank, extra_seconds: float, hurry: bool, exchange: Callable[[int], None]) -> list[int]:
+    def last(self, rank: Rank, exchange: Callable[[int], None], *, extra_seconds: float, hurry: bool) -> list[int]:
         """Meet again. `exchange` runs on both sides of each pair, with the other's number. Returns the absent ranks."""
         patience = self._patience / 6 if hurry or self._absent_at_start else self._patience
         return self._meet("last", rank, patience + extra_seconds, exchange)
@@ -83,13 +84,15 @@ class Meetings:
             return [other for other in [0, *others] if other != number]
         self._channel.patience = patience
         if number == 0:
-            return self._host(self._channel, name, others, exchange)
+            return self._serve_others(self._channel, name, others, exchange)
         try:
-            return self._visit(self._channel, name, number, exchange)
+            return self._ask_rank_zero(self._channel, name, number, exchange)
         except _GONE:
             return [0]
 
-    def _host(self, channel: Channel, name: str, waiting: list[int], exchange: Callable[[int], None]) -> list[int]:
+    def _serve_others(
+        self, channel: Channel, name: str, waiting: list[int], exchange: Callable[[int], None]
+    ) -> list[int]:
         self._reference = self._reference or os.urandom(8).hex()
         self._readings = [Reading(time.time_ns(), 0, 0)]
         served, failed, deadline = [], [], time.monotonic() + channel.patience
@@ -116,7 +119,7 @@ class Meetings:
                 channel.await_any(f"{name}/left/{number}")
         return sorted(waiting + failed)
 
-    def _visit(self, channel: Channel, name: str, number: int, exchange: Callable[[int], None]) -> list[int]:
+    def _ask_rank_zero(self, channel: Channel, name: str, number: int, exchange: Callable[[int], None]) -> list[int]:
         channel.put(f"{name}/here/{number}")
         try:
             channel.await_any(f"{name}/go/{number}", f"{name}/over")
@@ -138,7 +141,7 @@ def _ping(channel: Channel, key: str) -> Reading:
     for trip in range(_ROUND_TRIPS):
         more = trip < _ROUND_TRIPS - 1 and (trip < 5 or time.monotonic() < deadline)
         before = time.time_ns()
-        channel.put(f"{key}/ping/{trip}", "more" * more)
+        channel.put(f"{key}/ping/{trip}", "more" if more else "")
         channel.await_promptly(f"{key}/pong/{trip}")
         after = time.time_ns()
         theirs = int(channel.take(f"{key}/pong/{trip}"))

@@ -15,20 +15,27 @@ from typing import Any
 from kprof_trace.capture import markers
 from kprof_trace.capture.process.imports import ImportWatcher
 from kprof_trace.capture.process.patches import Patches
+from kprof_trace.capture.process.uncompiled import nothing, when_compiled
 
 _RETURNS = {dis.opmap[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in dis.opmap}
 
 
 class Stepper:
-    def __init__(self, step: Callable[[], None], name: str | None) -> None:
-        self._step, self._name = step, name
+    """A `session.StepFinder`."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name, self.found = name, 0
+        self._end_step: Callable[[], None] = nothing
         self._patches, self._imports = Patches(), ImportWatcher()
         self._nesting = threading.local()
         self._optimizer: Callable[[], Any] = lambda: None
         self._matches: dict[tuple[str, str], bool] = {}
-        self._open = True
+        self._open = False
+
+    def start(self, end_step: Callable[[], None]) -> None:
+        self._end_step, self._open = end_step, True
         self._imports.when_imported("torch", self._attach_to_torch)
-        if name is not None:
+        if self.name is not None:
             self._patches.wrap(markers, "make_range", self._make_range)
             threading.settrace(self._on_call)
             sys.settrace(self._on_call)
@@ -40,9 +47,14 @@ class Stepper:
         if threading.gettrace() == self._on_call:
             threading.settrace(None)
 
+    @when_compiled(nothing)
+    def _step(self) -> None:
+        self.found += 1
+        self._end_step()
+
     def _attach_to_torch(self) -> None:
         torch = sys.modules["torch"]
-        if self._name is not None:
+        if self.name is not None:
             self._patches.wrap(torch.autograd.profiler.record_function, "__exit__", self._leave_torch_range)
         elif "profile_hook_step" in vars(torch.optim.Optimizer):
             # torch's public hook runs inside its own range for the step, where a flush would cut that range.
@@ -53,7 +65,7 @@ class Stepper:
     def _wrap_optimizer_step(self, original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
         hooked = original(function)
 
-        @markers.when_compiled(hooked)
+        @when_compiled(hooked)
         @functools.wraps(hooked)
         def step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
             depth = getattr(self._nesting, "depth", 0)  # one optimizer may wrap another
@@ -75,16 +87,16 @@ class Stepper:
         if self._open and self._optimizer() is optimizer:
             self._step()
 
-    def _leave_torch_range(self, original: Callable[..., Any], scope: Any, *exception: Any) -> Any:
-        result = original(scope, *exception)
-        if scope.name == self._name:
+    def _leave_torch_range(self, original: Any, *exception: Any) -> Any:
+        result = original(*exception)
+        if original.__self__.name == self.name:
             self._step()
         return result
 
     def _make_range(self, original: Callable[..., Any], name: object, args: dict[str, Any]) -> Any:
         made = original(name, args)
         # A function that is decorated with its own name must not end two steps.
-        return _SteppingRange(made, self._range_ended) if name == self._name else made
+        return _SteppingRange(made, self._range_ended) if name == self.name else made
 
     def _range_ended(self, stepped_before: int) -> None:
         if stepped_before == _SteppingRange.function_steps:
@@ -107,7 +119,7 @@ class Stepper:
         stem = os.path.basename(code.co_filename).removesuffix(".py")
         names = (f".{prefix}.{code.co_qualname}" for prefix in (module, stem))
         return not str(module).startswith("kprof_trace") and any(
-            n.endswith(f".{self._name}".replace(":", ".")) for n in names
+            n.endswith(f".{self.name}".replace(":", ".")) for n in names
         )
 
     def _on_return(self, frame: FrameType, event: str, argument: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
+
+import wrapt
 
 
 class Patches:
@@ -16,16 +17,13 @@ class Patches:
         setattr(owner, name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Replace a function or method with `wrapper(original, *args, **keywords)`."""
-        stored = vars(owner)[name]
-        original = stored.__func__ if isinstance(stored, classmethod | staticmethod) else stored
+        """Replace a function with `wrapper(original, *args, **keywords)`. A method comes bound to its object."""
 
-        @functools.wraps(original)
-        def patched(*args: Any, **keywords: Any) -> Any:
-            # Someone may have imported or wrapped this meanwhile, so it can outlive `undo`.
+        def call(original: Any, _instance: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            # Someone may have imported or wrapped the replacement meanwhile, so it can outlive `undo`.
             return wrapper(original, *args, **keywords) if self._made else original(*args, **keywords)
 
-        self.set(owner, name, patched if stored is original else type(stored)(patched))
+        self.set(owner, name, wrapt.FunctionWrapper(vars(owner)[name], call))
 
     def undo(self) -> None:
         """Put everything back, except where someone else has replaced our replacement."""

@@ -1,10 +1,27 @@
-"""Keeps torch.compile away from our own code."""
+"""Keeps torch.compile away from our own code, without importing torch."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def when_compiled(stand_in: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Make torch.compile trace a stand-in for a function. Dynamo looks for this attribute."""
+
+    def attach(function: _Function) -> _Function:
+        function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
+        return function
+
+    return attach
+
+
+def nothing(*args: object, **keywords: object) -> None:
+    pass
 
 
 @contextlib.contextmanager

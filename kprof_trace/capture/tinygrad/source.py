@@ -14,22 +14,22 @@ from tinygrad import device, helpers
 from tinygrad.engine import realize
 
 from kprof_trace.capture.process.patches import Patches
-from kprof_trace.capture.session.source import Context, Source
+from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.formats.tinygrad.profile import Profile, Span, parse, plain_name
-from kprof_trace.formats.tinygrad.reader import HOST_TIMED, Layout, backend, is_copy, note_untimed, split_lane
-from kprof_trace.model.kinds import ESTIMATED
+from kprof_trace.formats.tinygrad.reader import HOST_TIMED, ProfileDrawer, backend, is_copy, note_untimed, split_lane
+from kprof_trace.model.fields import Field, Mark
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.tracks import Role, Track, thread_title
 
-# Far above Kineto's correlation ids, which share the part.
+# Far above Kineto's correlation ids, so that a query on those cannot mix the two.
 _FIRST_LAUNCH_ID = 1 << 40
 
 
 @dataclass
 class _Launch:
     time: int
-    tid: str
+    tid: int
     device: str
     name: str
     keys: tuple[str, str]  # of the call and of its program: backends stamp one or the other
@@ -85,41 +85,39 @@ class TinygradSource(Source):
             helpers.PROFILE.value = self._was_profiling or 1
         self._since = time.perf_counter_ns()
 
-    def stop(self, last: bool) -> None:
+    def stop(self, why: Stop) -> None:
         if not self._lengths:
             return
         opened = [device.Device[name] for name in sorted(device.Device._opened_devices)]
-        if not self.context.dying:
+        if why.may_wait:
             for runtime in opened:
                 runtime.synchronize()
             # A hardware graph reports a replay only when the next one starts.
             while self._graphs:
                 self._graphs.popitem()[1].collect_timestamps()
         self._events = self._take_events()
-        if self._events and not self.context.dying:
+        if self._events and why.may_wait:
             self._events += self._calibrate(opened)
 
     def read(self) -> Part:
-        context, (events, self._events), (launches, self._launches) = (
-            self.context,
-            (self._events, []),
-            (self._launches, []),
-        )
+        context = self.context
+        events, self._events = self._events, []
+        launches, self._launches = self._launches, []
         profile = parse(events, context.ledger)
         profile.points = [point for point in profile.points if point.name != "exec"]  # our launches say more
-        layout = Layout(profile, context.ledger)
+        drawer = ProfileDrawer(profile, context.ledger)
         # The first replay of an older graph reports the one before it.
         profile.graphs = [
-            g for g in profile.graphs if any(layout.host_time(e.lane, e.end or 0) > self._since for e in g[0])
+            g for g in profile.graphs if any(drawer.host_time(e.lane, e.end or 0) > self._since for e in g[0])
         ]
-        self._match_launches(profile, launches, layout)
+        self._match_launches(profile, launches, drawer)
         totals, self._memory.totals = self._memory.totals, []
         for total in totals:
-            layout.draw_memory(*total)
-        layout.draw(context.replays, self._shown)
+            drawer.draw_memory(*total)
+        drawer.draw(context.replay_numbers, self._shown)
         self._shown |= profile.registrations.keys()
-        context.devices |= layout.devices
-        return layout.builder.build(context.ledger).retimed(context.clock.from_perf_counter)
+        context.devices.update(drawer.devices)
+        return drawer.builder.build(context.ledger).retimed(context.clock.from_perf_counter)
 
     def close(self) -> None:
         if self._lengths:
@@ -183,7 +181,7 @@ class TinygradSource(Source):
                 _Launch(started, tid, name, label, (kernel.key.hex(), program.key.hex()), size, flops)
             )
 
-    def _match_launches(self, profile: Profile, launches: list[_Launch], layout: Layout) -> None:
+    def _match_launches(self, profile: Profile, launches: list[_Launch], drawer: ProfileDrawer) -> None:
         """Give each timed kernel its launch, and with that its estimates."""
         by_key: dict[tuple[str, str], list[_Launch]] = defaultdict(list)
         for launch in launches:
@@ -199,22 +197,24 @@ class TinygradSource(Source):
             times = [launch.time for launch in candidates]
             for index, span in enumerate(spans if candidates else ()):
                 # Where timings are missing, the ones that remain are each of the latest launch.
-                latest = bisect.bisect_right(times, layout.host_time(span.lane, span.start)) - 1
-                self._join(span, candidates[index if len(spans) == len(times) else max(latest, 0)], layout)
+                latest = bisect.bisect_right(times, drawer.host_time(span.lane, span.start)) - 1
+                self._join(span, candidates[index if len(spans) == len(times) else max(latest, 0)], drawer)
         launched = Counter(launch.device for launch in launches if not is_copy(launch.name))
         timed = Counter(name for (name, _), spans in runs.items() for span in spans if not is_copy(span.name))
         note_untimed(self.context.ledger, launched, timed, "hcq_compile" in vars(realize))
 
-    def _join(self, span: Span, launch: _Launch, layout: Layout) -> None:
+    def _join(self, span: Span, launch: _Launch, drawer: ProfileDrawer) -> None:
         self._launch_id += 1
-        span.args["correlation"] = self._launch_id
+        span.args[Field.LAUNCH_ID] = self._launch_id
         if is_copy(span.name):
             span.size = span.size or launch.bytes or None
         else:
-            span.args |= {"bytes": launch.bytes, "flops": launch.flops, ESTIMATED: "by tinygrad"}
-        track = Track("", thread_title(launch.tid, self.context.thread_names[launch.tid]), Role.THREAD)
-        values = {"name": span.name, "device": launch.device, "correlation": self._launch_id}
-        layout.builder.add(track, "tinygrad_runtime", "exec", launch.time, launch.time, values)
+            span.args |= {"bytes": launch.bytes, "flops": launch.flops, Mark.ESTIMATED: "by tinygrad"}
+        track = self.context.track_of(launch.tid)
+        values = {"name": span.name, "device": launch.device, Field.LAUNCH_ID: self._launch_id}
+        span.launch_row = drawer.builder.add(
+            track, Kind.RUNTIME, "exec", launch.time, launch.time, values, category="tinygrad_runtime"
+        )
 
 
 def _name_of(call: Any) -> str:

@@ -49,11 +49,13 @@ class KinetoSession:
         self.profile._start_trace()
         self.started = True
 
-    @property
-    def can_stop_here(self) -> bool:
-        """The profiler's state belongs to a thread, and autograd puts it back when a backward pass ends."""
-        in_backward = getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1 and not self._context.fatal
-        on_own_thread = self._thread == threading.get_ident() and not in_backward
+    def can_stop_here(self, *, job_is_dying: bool = False) -> bool:
+        """The profiler's state belongs to a thread.
+
+        Autograd puts it back after a backward pass, if the job lives so long.
+        """
+        in_backward = getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1
+        on_own_thread = self._thread == threading.get_ident() and (job_is_dying or not in_backward)
         return not self.started or self._context.options.threads or on_own_thread
 
     def stop(self, synchronize: bool = True) -> None:

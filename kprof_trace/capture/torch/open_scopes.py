@@ -9,28 +9,27 @@ from __future__ import annotations
 import gc
 import threading
 
-import numpy as np
 import torch
 
-from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Column, distinct
-from kprof_trace.model.kinds import REPAIRED, Kind
+from kprof_trace.model.columns import Rows, distinct
+from kprof_trace.model.fields import Mark
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.text import listing
 
 
-def mark(part: Part, stopped_at: int, ledger: Ledger) -> tuple[Part, Column]:
+def mark(part: Part, stopped_at: int, ledger: Ledger) -> tuple[Part, Rows]:
     """Kineto ends an open scope where the capture ends. Returns the part with those marked, and their rows."""
     rows = part.rows(Kind.RANGE | Kind.OPERATOR)
     rows = rows[part.events.end[rows] >= stopped_at]
     names = listing(map(part.pool.text, distinct(part.events.name[rows])), 3)
     ledger.add(Reason.RANGE_LEFT_OPEN, len(rows), detail=names)
-    return part.with_args(rows, {REPAIRED: Arg.text(part.pool, "range_left_open", np.ones(len(rows), bool))}), rows
+    return part.with_mark(rows, Mark.REPAIRED, "range_left_open"), rows
 
 
-def end(part: Part, rows: Column, known: bool) -> bool:
+def end(part: Part, rows: Rows, known: bool) -> bool:
     """End every `record_function`, and return whether that leaves nothing open on this thread.
 
     Ending one twice does no harm. Finding them walks the heap, so it is done only when `rows`
@@ -43,5 +42,5 @@ def end(part: Part, rows: Column, known: bool) -> bool:
         if type(scope) is kind and scope.record is not None:
             torch.ops.profiler._record_function_exit._RecordFunction(scope.record)
             ended.add(scope.name.replace("\\", "/"))  # as Kineto writes it
-    own = f"thread {threading.get_native_id()} "
-    return all(part.name(row) in ended for row in rows if part.tracks[part.events.track[row]].name.startswith(own))
+    own = threading.get_native_id()
+    return all(part.name(row) in ended for row in rows if part.tracks[part.events.track[row]].thread == own)

@@ -18,10 +18,11 @@ import numpy as np
 import torch
 
 from kprof_trace.capture.session.source import Context
+from kprof_trace.knowledge import operators
 from kprof_trace.knowledge.tensors import dtype_name
-from kprof_trace.model import operators
 from kprof_trace.model.args import JSON, Arg, to_json
-from kprof_trace.model.kinds import OP_INPUTS, OP_NUMBER, OP_OUTPUTS, OP_SCALARS, Kind
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 
@@ -80,8 +81,7 @@ class OperatorObserver:
             for row, id in zip(rows.tolist(), ids, strict=True)
             if id in nodes and (row in compiled or _signature(nodes[id][0]))
         }
-        logged = operators.outermost(part, np.array(list(by_row), int))
-        logged = logged[np.argsort(part.events.start[logged], kind="stable")]
+        logged = part.in_time_order(part.outermost(np.array(list(by_row), int)))
         if len(rows) and not nodes:
             self._context.ledger.add(
                 Reason.TORCH_FEATURE_MISSING, detail="the execution trace observer, or it is in use"
@@ -92,12 +92,14 @@ class OperatorObserver:
             schema, *values = by_row[row]
             signature = _signature(schema) or _Signature([], [int(i) for i in stated[index].split(",") if i])
             texts[index] = [part.pool.intern(to_json(value)) for value in _values(signature, *values)]
-        columns = {
+        columns: dict[str, Arg] = {
             key: Arg.of(texts[:, index].copy(), True, JSON)
-            for index, key in enumerate((OP_INPUTS, OP_OUTPUTS, OP_SCALARS))
+            for index, key in enumerate((Field.OP_INPUTS, Field.OP_OUTPUTS, Field.OP_SCALARS))
         }
         self._count += len(logged)
-        return part.with_args(logged, {OP_NUMBER: Arg.of(np.arange(self._count - len(logged), self._count)), **columns})
+        return part.with_args(
+            logged, {Field.OP_NUMBER: Arg.of(np.arange(self._count - len(logged), self._count)), **columns}
+        )
 
 
 def _nodes(path: str) -> Iterator[tuple[int, tuple[str, ...]]]:

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from kprof_trace.capture.process.patches import Patches
-from kprof_trace.capture.session.source import Context, Source
+from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.capture.torch import open_scopes
 from kprof_trace.capture.torch.inductor_kernels import InductorKernels
 from kprof_trace.capture.torch.kineto_session import KinetoSession
 from kprof_trace.capture.torch.operator_observer import OperatorObserver
 from kprof_trace.errors import RecordingError, TraceError
 from kprof_trace.formats.chrome import reader, scan
-from kprof_trace.formats.input_file import Source as File
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.kineto.dialect import Kineto
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
@@ -29,13 +29,19 @@ from kprof_trace.model.reasons import Reason
 _strays: list[KinetoSession] = []
 
 
+class _Stopped(NamedTuple):
+    time: int
+    for_good: bool
+    export: Path | None
+
+
 def create(context: Context) -> Source:
     return TorchSource(context)
 
 
 def refuse_nesting() -> None:
     """torch lets a second profiler take over from the first, whose export then crashes the process."""
-    while _strays and _strays[-1].can_stop_here and not _strays[-1].device:
+    while _strays and _strays[-1].can_stop_here() and not _strays[-1].device:
         _strays.pop().stop(synchronize=False)
     # The function alone misses a profiler of all threads, and the flag alone misses NVTX and ITT.
     if getattr(torch.autograd.profiler, "_is_profiler_enabled", False) or torch.autograd._profiler_enabled():
@@ -49,8 +55,7 @@ class TorchSource(Source):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._session: KinetoSession | None = None
-        self._export: Path | None = None
-        self._stopped: tuple[int, bool] | None = None  # when, and whether for good
+        self._stopped: _Stopped | None = None
         self._retired = False  # torch's profiler may not be started again
         self._patches = Patches()
         self._kernels: InductorKernels | None = None
@@ -71,39 +76,36 @@ class TorchSource(Source):
             self._start_observer()
 
     def can_stop(self) -> bool:
-        return self._session is None or self._session.can_stop_here
+        return self._session is None or self._session.can_stop_here()
 
-    def stop(self, last: bool) -> None:
+    def stop(self, why: Stop) -> None:
         session = self._session
         if session is None or not session.started:
             return
-        if not session.can_stop_here:
-            if last or self.context.ledger.count(Reason.MAIN_THREAD_STUCK):
+        if not session.can_stop_here(job_is_dying=why.is_fatal):
+            if why.is_last or why.is_stuck:
                 self.context.ledger.add(Reason.WRONG_THREAD)
             return  # a later flush on its own thread collects everything
         self._session = None
         for thread in threading.enumerate():
             self.context.name_thread(thread)
-        session.stop(synchronize=not self.context.dying)
+        session.stop(synchronize=why.may_wait)
         if self._observer:
             self._observer.stop()
-        self._export = None
+        self._stopped = _Stopped(session.stopped_at, why.is_last, None)
         with self._surviving():
-            descriptor, name = tempfile.mkstemp(prefix="kprof-raw-", suffix=".json")
-            os.close(descriptor)
-            self.context.raw_files.append(Path(name))
-            session.export(Path(name))
-            self._export = Path(name)
-        self._stopped = session.stopped_at, last
+            path = self.context.raw_files.create()
+            session.export(path)
+            self._stopped = self._stopped._replace(export=path)
 
     def read(self) -> Part:
         stopped, self._stopped, part = self._stopped, None, Part()
         if stopped is None:
             return part
         with self._surviving():
-            part = self._read_export(self._export) if self._export else part
-        part, still_open = open_scopes.mark(part, stopped[0], self.context.ledger)
-        if not stopped[1] and not open_scopes.end(part, still_open, known=len(part.tracks) > 0):
+            part = self._read_export(stopped.export) if stopped.export else part
+        part, still_open = open_scopes.mark(part, stopped.time, self.context.ledger)
+        if not stopped.for_good and not open_scopes.end(part, still_open, known=len(part.tracks) > 0):
             self._retired = True
             self.context.ledger.add(Reason.CUT_INSIDE_OPERATOR)
         return self._observer.describe(part) if self._observer else part
@@ -114,7 +116,7 @@ class TorchSource(Source):
         try:
             yield
         except (OSError, RuntimeError, TraceError) as error:
-            self.context.unconverted = True
+            self.context.raw_files.note_unread()
             self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
 
     def close(self) -> None:
@@ -138,7 +140,7 @@ class TorchSource(Source):
     def _let_go(self) -> None:
         self._unpatch()
         session, self._session = self._session, None
-        if session is not None and session.can_stop_here:
+        if session is not None and session.can_stop_here():
             session.stop(synchronize=False)
         elif session is not None:
             _strays.append(session)
@@ -153,33 +155,34 @@ class TorchSource(Source):
             _strays.append(self._session)
 
     def _read_export(self, path: Path) -> Part:
-        with File(path) as file:
+        with InputFile(path) as file:
             scanned = scan.scan(file)
         if not scanned.threads:
             raise file.error("torch exported nothing; is the temporary folder full?")
-        rank, part = reader.interpret(scanned, self.context.thread_names)
+        rank, part = reader.translate(Kineto(scanned, self.context.thread_names))
         context = self.context
         # The user never supplied the events that the informative notes count.
         context.ledger.extend(note for note in scanned.ledger.freeze() if note.severity != "info")
         for device in rank.devices:
             context.devices.setdefault(device.name, device)
-        if torch.cuda.is_initialized() and len(part.events) and not len(part.rows(Kind.WORK | Kind.RUNTIME)):
+        if torch.cuda.is_initialized() and len(part.events) and not len(part.rows(Kind.DEVICE_WORK | Kind.RUNTIME)):
             context.ledger.add(Reason.NO_DEVICE_RECORDS, detail="CUDA is in use")
         # A step of the job's own torch.profiler schedule is not one of this recording's.
-        return part.with_same_kinds(steps=())
+        return replace(part, steps=())
 
-    def _before_any_profiler(self, original: Callable[..., Any], profile: Any, *args: Any, **keywords: Any) -> Any:
+    def _before_any_profiler(self, original: Any, *args: Any, **keywords: Any) -> Any:
         """Give way to a profiler that the job starts itself, saving what we have first."""
+        profile = original.__self__
         if self._session is None or profile is not self._session.profile:
             interrupted = self._session is not None
             if not self._retired:
                 self._retired = True
                 self.context.ledger.add(Reason.PROFILER_TAKEN_OVER)
                 try:
-                    self.stop(last=True)
+                    self.stop(Stop(is_last=True))
                     self._let_go()
                 except Exception as error:
                     self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
             if interrupted and original.__name__ == "_start_trace":
                 profile._prepare_trace()  # our warm-up replaced its own
-        return original(profile, *args, **keywords)
+        return original(*args, **keywords)

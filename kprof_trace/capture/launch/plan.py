@@ -1,0 +1,40 @@
+"""How `kprof run` records a process. A child is handed the same plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+
+from kprof_trace.capture.launch.stepping import Stepper
+from kprof_trace.capture.recording import new_session
+from kprof_trace.capture.session.options import RecordOptions
+from kprof_trace.capture.session.session import Session
+from kprof_trace.capture.session.sink import Handover
+from kprof_trace.capture.session.window import Window
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    options: RecordOptions
+    window: Window
+    step_on: str | None
+    all_ranks: bool
+
+    def start(self, path: Path, handover: Handover | None = None) -> Session:
+        finder = Stepper(self.step_on)
+        session = new_session(
+            path, self.options, self.window, all_ranks=self.all_ranks, handover=handover, step_finder=finder
+        )
+        session.start()
+        return session
+
+    def encode(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def decode(cls, text: str) -> Plan:
+        fields = json.loads(text)
+        options = fields.pop("options")
+        options["sources"] = tuple(options["sources"])
+        return cls(options=RecordOptions(**options), window=Window(**fields.pop("window")), **fields)
