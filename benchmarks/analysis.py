@@ -8,7 +8,7 @@ import re
 
 from benchmarks import inputs
 from benchmarks.measure import KPROF, Setup, medians, python, ratios, report, require, run
-from kprof_trace import readers
+from kprof_trace import loading
 
 _HTA = """
 import os, sys
@@ -49,8 +49,8 @@ def merge(setup: Setup) -> None:
     for rank in range(_RANKS):
         (setup.folder / "ranks" / f"rank{rank}.json").symlink_to(source.path)
     done = run(KPROF, "merge", setup.folder / "ranks", "-o", setup.folder / "merged.pftrace")
-    expected = sum(len(part.events) for _, part in readers.read(source.path).load())
-    found = [len(part.events) for _, part in readers.read(setup.folder / "merged.pftrace").load()]
+    expected = sum(len(part.events) for _, part in loading.read(source.path).load())
+    found = [len(part.events) for _, part in loading.read(setup.folder / "merged.pftrace").load()]
     require(found == [expected] * _RANKS, "the merged ranks")
     detail = f"{source.events:,} events each, in {done.wall:.0f} s"
     report(f"merge {_RANKS} ranks: peak MB", [done.peak_bytes / 1e6], 1000, detail=detail)

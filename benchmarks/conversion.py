@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks import inputs
 from benchmarks.measure import KPROF, Run, Setup, medians, python, ratios, report, require, run
-from kprof_trace import readers
-from kprof_trace.model.kinds import DERIVED
+from kprof_trace import loading
+from kprof_trace.model.fields import Mark
 
 _JSON_LOAD = "import json, os, sys; document = json.load(open(sys.argv[1], 'rb')); os._exit(0)"
 
@@ -25,9 +25,9 @@ def _check(source: inputs.Input) -> None:
     """The file must hold every slice of its source, with as many arguments."""
     counts = []
     for path in (source.path, source.path.with_suffix(".pftrace")):
-        ((_, part),) = readers.read(path).load()
+        ((_, part),) = loading.read(path).load()
         rows = np.flatnonzero(~part.events.instant)
-        rows = rows[~part.arg(DERIVED, rows).present]
+        rows = rows[~part.arg(Mark.DERIVED, rows).present]
         require(len(rows) == source.slices, f"{path} has {len(rows)} slices of {source.slices}")
         pieces = np.array_split(part.events.args[rows], 16)
         counts.append((sum(len(part.pool.entries(handles)[0]) for handles in pieces), len(part.arrows)))

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from kprof_trace import readers, writers
+from kprof_trace import loading
+from kprof_trace.choices import Align, Layout, Metric, choose
 from kprof_trace.errors import TraceError
+from kprof_trace.formats import registry
 from kprof_trace.model.notes import Note
 from kprof_trace.model.timeline import Timeline
-from kprof_trace.text import counted
+from kprof_trace.text import compile_filter, counted
 
 if TYPE_CHECKING:
     from kprof_trace.model.columns import Column
     from kprof_trace.model.event_types import Event
-    from kprof_trace.model.spans import Numbers
+    from kprof_trace.model.number_sets import Numbers
     from kprof_trace.parallel import Executor
     from kprof_trace.report.base import Report
 
@@ -36,7 +37,7 @@ class Trace:
         """Build a trace from the event API's events, in any order. A wrong one raises TraceError."""
         from kprof_trace.formats.events import reader as reader
 
-        return cls(reader.read(events))
+        return cls(loading.enriched(reader.read(events)))
 
     @property
     def notes(self) -> list[Note]:
@@ -47,7 +48,7 @@ class Trace:
         """Write a .pftrace, .json or .json.gz file, whole or not at all, and return its path."""
         from kprof_trace.parallel import is_open
 
-        writers.save(self._timeline, Path(path), self._executor if is_open(self._executor) else None)
+        registry.save(self._timeline, Path(path), self._executor if is_open(self._executor) else None)
         return Path(path)
 
     def select(
@@ -64,10 +65,24 @@ class Trace:
         pack_streams: bool = False,
     ) -> Trace:
         """Return a smaller trace, whose notes count what was cut. docs/files-and-notes.md has the rules."""
-        from kprof_trace.passes.select.selection import Selection, select
+        from kprof_trace.formats.kineto.categories import RENAMED
+        from kprof_trace.model.columns import FOREVER
+        from kprof_trace.model.number_sets import NumberSet
+        from kprof_trace.passes.select.cutting import select
+        from kprof_trace.passes.select.selection import Selection, clamped_time, text_set
 
-        selection = Selection.of(
-            steps, window_ns, ranks, devices, categories, min_duration_ns, drop_args, short_names, pack_streams
+        # Someone who has an old trace may know its categories by the names that they have there.
+        names = None if categories is None else text_set(categories)
+        selection = Selection(
+            steps=None if steps is None else NumberSet.of(steps, "steps"),
+            window=None if window_ns is None else (clamped_time(window_ns[0], 0), clamped_time(window_ns[1], FOREVER)),
+            ranks=None if ranks is None else NumberSet.of(ranks, "ranks"),
+            devices=None if devices is None else text_set(devices),
+            categories=names and names | {RENAMED.get(name, name) for name in names},
+            min_duration=None if min_duration_ns is None else clamped_time(min_duration_ns, 0),
+            drop_args=drop_args,
+            short_names=short_names,
+            pack_streams=pack_streams,
         )
         return Trace(select(self._timeline, selection), self._executor)
 
@@ -113,8 +128,12 @@ def merge(
 ) -> Trace:
     """Put the traces of many ranks on the lowest rank's clock. `table("ranks")` says how, and how well."""
     from kprof_trace import merging
+    from kprof_trace.passes.merge.joining import MergeOptions
 
-    return Trace(merging.merge(_inputs(paths), align, offsets_ns, executor, layout), executor)
+    options = MergeOptions(
+        align=choose(Align, align, "align"), offsets=offsets_ns, layout=choose(Layout, layout, "layout")
+    )
+    return Trace(merging.merge(_inputs(paths), options, executor), executor)
 
 
 def summarize(
@@ -127,18 +146,19 @@ def summarize(
     peak_flops: float | None = None,
 ) -> Report:
     """Say where the time went. Several traces are merged first. docs/reports.md defines each figure."""
-    from kprof_trace.analysis import operator_log, summary, work
-    from kprof_trace.model.communication import name_pattern
+    from kprof_trace.analysis import summary
+    from kprof_trace.analysis.devices import Peaks
+    from kprof_trace.passes.enrich.collectives import users_patterns
     from kprof_trace.report import base, summary_page
 
     if any(peak is not None and not 0 < peak < math.inf for peak in (peak_bytes_per_s, peak_flops)):
         raise TraceError("a peak must be a positive number")
-    options = summary.Options(work.compile_filter(filter), name_pattern(comm), peak_bytes_per_s, peak_flops)
-    timeline = as_one(trace)
-    data = summary.summarize(timeline, options)
-    if ops:
-        data["ops"] = [entry for entry in operator_log.entries(timeline) if _mentions(entry, options.filter)]
-    return base.Report(data, summary.TABLES | {"ops": operator_log.KEYS}, summary_page.page(data))
+    peaks = Peaks(peak_bytes_per_s, peak_flops)
+    options = summary.SummaryOptions(
+        filter=compile_filter(filter), communication=users_patterns(comm), peaks=peaks, ops=ops
+    )
+    result = summary.summarize(as_one(trace), options)
+    return base.Report(result, summary_page.page(result))
 
 
 def compare(
@@ -152,20 +172,17 @@ def compare(
     """Say what changed. Each side is a trace, or a folder or list of repeated runs."""
     from kprof_trace import comparing
 
-    return comparing.compare(
-        comparing.Side(_inputs(before)), comparing.Side(_inputs(after)), filter, metric, fail_above
+    options = comparing.checked_options(
+        filter=filter, metric=None if metric is None else choose(Metric, metric, "metric"), fail_above=fail_above
     )
-
-
-def _mentions(entry: dict[str, Any], pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(item["name"]) for item in [entry, *entry["kernels"]])
+    return comparing.compare(comparing.Side(_inputs(before)), comparing.Side(_inputs(after)), options)
 
 
 def as_one(traces: Traces) -> Timeline:
     """Load one trace, or merge several."""
     inputs = _inputs(traces)
     if len(inputs) == 1 and not (isinstance(inputs[0], Path) and inputs[0].is_dir()):
-        return readers.read(inputs[0]) if isinstance(inputs[0], Path) else inputs[0]
+        return loading.read(inputs[0]) if isinstance(inputs[0], Path) else inputs[0]
     from kprof_trace import merging
 
     return merging.merge(inputs)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from kprof_trace.choices import Metric
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell
+from kprof_trace.cli.cuts import Cuts, Steps
 from kprof_trace.cli.reports import Filter, Html, show
 from kprof_trace.errors import TraceError
 
@@ -24,33 +25,35 @@ def compare(
     fail_above: Annotated[
         float | None, Option(metavar="PERCENT", help="Exit 1 on a slowdown past both this and the noise.")
     ] = None,
-    metric: Annotated[str | None, Option(metavar="step|device", help="What the gate measures.")] = None,
+    metric: Annotated[Metric | None, Option(help="What the gate measures.")] = None,
     pattern: Filter = None,
     ranks: Annotated[str | None, Option(metavar="A,B", help="Compare rank A of BEFORE with rank B of AFTER.")] = None,
     devices: Annotated[str | None, Option(metavar="A,B", help="Compare device A with device B.")] = None,
-    steps: shared.Steps = None,
+    steps: Steps = None,
     as_json: shared.Json = False,
     html: Html = None,
 ) -> None:
     """Say what changed between two runs, and whether it is more than noise."""
-    from kprof_trace import comparing, readers, trace, writers
+    from kprof_trace import comparing, trace
+    from kprof_trace.formats import folders, registry
 
     if after is None and not (ranks or devices):
         raise TraceError("give two traces, or one with --ranks A,B or --devices A,B")
     paths = [before, after or before]
     for target in filter(None, (output, html)):
-        shared.check_output(target, readers.expand_folders(paths))
+        shared.check_output(target, folders.expand_folders(paths))
     if output:
-        writers.format_of(output)
+        registry.encoder_for(output)
+    if devices and after in (None, before):
+        metric = metric or Metric.DEVICE  # two devices of one trace share its steps
+    options = comparing.checked_options(filter=pattern, metric=metric, fail_above=fail_above)
     sides = []
     with progress_bar():
         for path, rank, device in zip(paths, _pair(ranks, "--ranks"), _pair(devices, "--devices"), strict=True):
-            cut = partial(shared.cut, steps=steps, ranks=rank, devices=device)
+            cuts = Cuts(steps=steps, ranks=rank, devices=device)
             # One rank is picked from a whole job, not from each of its files.
-            sides.append(comparing.Side([trace.as_one(path) if rank or device else path], cut))
-        # Two devices of one trace share its steps.
-        metric = metric or ("device" if devices and after in (None, before) else None)
-        report = comparing.compare(sides[0], sides[1], pattern, metric, fail_above)
+            sides.append(comparing.Side([trace.as_one(path) if rank or device else path], cuts.apply))
+        report = comparing.compare(sides[0], sides[1], options)
         if output:
             tell(shared.save(comparing.side_by_side(*sides), output))
     show(report, as_json, html)

@@ -6,60 +6,57 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from kprof_trace.choices import Align, Layout
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell, tell_notes
+from kprof_trace.cli.cuts import Cuts, with_all_cuts
 from kprof_trace.errors import TraceError
 from kprof_trace.text import duration
 
 if TYPE_CHECKING:
+    from kprof_trace.analysis.tables import RankRow
     from kprof_trace.parallel import Executor
 
 
+@with_all_cuts
 def merge(
     inputs: shared.Inputs,
     output: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The merged trace.")],
-    align: Annotated[str, Option(metavar="auto|none", help="Whether to correct the ranks' clocks.")] = "auto",
+    align: Annotated[Align, Option(help="Whether to correct the ranks' clocks.")] = Align.AUTO,
     offset: Annotated[
         list[str] | None, Option(metavar="RANK=TIME", help="Move a rank by hand: 1=-250us. A bare number is in ns.")
     ] = None,
-    layout: Annotated[str, Option(metavar="ranks|devices", help="Group by rank, or put all devices first.")] = "ranks",
+    layout: Annotated[Layout, Option(help="Group by rank, or put all devices first.")] = Layout.RANKS,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Do the per-rank work on this Dask cluster.")
     ] = None,
     as_json: shared.Json = False,
-    steps: shared.Steps = None,
-    window: shared.Window = None,
-    ranks: shared.Ranks = None,
-    devices: shared.Devices = None,
-    categories: shared.Categories = None,
-    min_duration: shared.MinDuration = None,
-    drop_args: shared.DropArgs = False,
-    short_names: shared.ShortNames = False,
-    pack_streams: shared.PackStreams = False,
+    *,
+    cuts: Cuts,
 ) -> None:
     """Put the traces of many ranks on one clock, in one file."""
-    from kprof_trace import merging, readers, writers
+    from kprof_trace import merging
+    from kprof_trace.analysis.rows import note_rows, to_plain
     from kprof_trace.analysis.tables import rank_rows
+    from kprof_trace.formats import folders, registry
+    from kprof_trace.passes.merge.joining import MergeOptions
 
-    writers.format_of(output)
-    paths = readers.expand_folders(inputs)
+    registry.encoder_for(output)
+    paths = folders.expand_folders(inputs)
     shared.check_output(output, paths)
     offsets = dict(map(_parse_offset, shared.split(offset) or []))
     with _cluster(scheduler) as executor, progress_bar():
-        timeline = merging.merge(paths, align, offsets, executor, layout)
-        slim = drop_args, short_names, pack_streams
-        timeline = shared.cut(timeline, steps, window, ranks, devices, categories, min_duration, *slim)
+        timeline = cuts.apply(merging.merge(paths, MergeOptions(align=align, offsets=offsets, layout=layout), executor))
         result = shared.save(timeline, output, executor)
     tell_notes(timeline.notes)
     if as_json:
         tell(result)
-        print(
-            json.dumps({"ranks": rank_rows(timeline), "notes": [note.to_dict() for note in timeline.notes]}, indent=2)
-        )
+        rows = {"ranks": to_plain(rank_rows(timeline)), "notes": to_plain(note_rows(timeline.notes))}
+        print(json.dumps(rows, indent=2))
     else:
         print(*_alignment_lines(rank_rows(timeline)), result, sep="\n")
 
@@ -71,11 +68,11 @@ def _parse_offset(text: str) -> tuple[int, int]:
     return int(rank), shared.nanoseconds(time, "--offset", "ns")
 
 
-def _alignment_lines(ranks: list[dict[str, Any]]) -> Iterator[str]:
+def _alignment_lines(ranks: list[RankRow]) -> Iterator[str]:
     yield f"{'rank':>5}  {'method':<12}{'shift (ns)':>22}{'drift (ppm)':>13}{'uncertainty':>13}"
-    for rank in ranks:
-        error = "unknown" if rank["uncertainty_ns"] is None else f"±{duration(rank['uncertainty_ns'])}"
-        yield f"{rank['rank']:>5}  {rank['method']:<12}{rank['shift_ns']:>+22,}{rank['drift_ppm']:>13.2f}{error:>13}"
+    for row in ranks:
+        error = "unknown" if row.uncertainty_ns is None else f"±{duration(row.uncertainty_ns)}"
+        yield f"{row.rank:>5}  {row.method:<12}{row.shift_ns:>+22,}{row.drift_ppm:>13.2f}{error:>13}"
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell, tell_notes
+from kprof_trace.cli.cuts import Cuts, Devices, Ranks, Steps
 from kprof_trace.errors import TraceError
 from kprof_trace.text import printable
 
@@ -28,19 +29,20 @@ def summary(
     comm: Annotated[list[str] | None, Option(metavar="REGEX", help="Count these kernels as communication too.")] = None,
     peak_gb_per_s: Annotated[float | None, Option(metavar="GB/S", help="For devices that state no peak.")] = None,
     peak_tflops: Annotated[float | None, Option(metavar="TFLOP/S", help="Likewise, at the precision in use.")] = None,
-    steps: shared.Steps = None,
-    ranks: shared.Ranks = None,
-    devices: shared.Devices = None,
+    steps: Steps = None,
+    ranks: Ranks = None,
+    devices: Devices = None,
 ) -> None:
     """Say where the time went: by kernel, device, graph, step and rank."""
-    from kprof_trace import readers, trace
+    from kprof_trace import trace
+    from kprof_trace.formats import folders
 
     if html:
-        shared.check_output(html, readers.expand_folders(inputs))
+        shared.check_output(html, folders.expand_folders(inputs))
     with progress_bar():
         whole = trace.as_one(inputs)
         report = trace.summarize(
-            trace.Trace(shared.cut(whole, steps, None, ranks, devices)),
+            trace.Trace(Cuts(steps=steps, ranks=ranks, devices=devices).apply(whole)),
             filter=pattern,
             ops=ops,
             comm=comm or (),
@@ -51,28 +53,24 @@ def summary(
 
 
 def show(report: Report, as_json: bool, html: Path | None) -> None:
+    from kprof_trace.formats.output_file import write_atomically
+    from kprof_trace.report import base
+
     if html:
-        from kprof_trace.formats.output_file import write_atomically
-        from kprof_trace.report.html import document
-
-        try:
-            from kprof_trace.report.charts import for_report
-
-            charts = list(for_report(report._data))
-        except ImportError:
-            charts = []
+        page, has_charts = base.as_html(report)
+        if not has_charts:
             tell(f"{html}: has no charts, which need Matplotlib: install kprof_trace with its report extra")
-        write_atomically(html, [document(report._page, charts).encode()])
+        write_atomically(html, [page.encode()])
         tell(f"wrote {html}")
-    print(report._json() if as_json else report)
+    print(base.as_json(report) if as_json else report)
 
 
 def graph(
     source: Annotated[Path, Argument(metavar="IN", help="A recording with ops=True, or graph events.", readable=False)],
     output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="A .svg, .dot or .txt file.")] = None,
-    steps: shared.Steps = None,
+    steps: Steps = None,
     range_name: Annotated[str | None, Option("--range", metavar="NAME", help="Keep what ran in this range.")] = None,
-    ranks: shared.Ranks = None,
+    ranks: Ranks = None,
 ) -> None:
     """Draw which operator or kernel fed which. With no -o, print a text tree."""
     from kprof_trace import trace
@@ -87,7 +85,7 @@ def graph(
         shared.check_output(output, [source])
     timeline = trace.as_one([source])
     try:
-        nodes = dataflow.build(shared.cut(timeline, steps, None, ranks), range_name)
+        nodes = dataflow.build(Cuts(steps=steps, ranks=ranks).apply(timeline), range_name)
         text = formats[output.suffix if output else ".txt"](nodes)
     except TraceError as error:
         raise TraceError(f"{source}: {error}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,10 +13,10 @@ from typer import Argument, Context, Option
 
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import complain
-from kprof_trace.errors import TraceError, file_error
+from kprof_trace.errors import TraceError
 
 if TYPE_CHECKING:
-    from kprof_trace.capture.session.recording import Recording
+    from kprof_trace.capture.session.session import Session
 
 
 def run(
@@ -42,8 +42,9 @@ def run(
 ) -> None:
     """Record a script with no change to it. Options go before the script."""
     from kprof_trace.capture.launch import program
-    from kprof_trace.capture.launch.recording import LaunchedRecording, Plan
-    from kprof_trace.capture.session import options as checks
+    from kprof_trace.capture.launch.plan import Plan
+    from kprof_trace.capture.session.options import RecordOptions, checked_sources
+    from kprof_trace.capture.session.window import checked_window
 
     timed = delay is not None or duration is not None
     if timed and steps:
@@ -53,25 +54,30 @@ def run(
     start = program.prepare(target, module, arguments or [])
     path = output or Path(f"{target if module else Path(target).resolve().stem}.pftrace")
     shared.check_output(path, [Path(target)])
-    checked = (
-        checks.checked_sources(shared.split(sources)),
-        checks.checked_window(steps),
-        checks.checked_flush(flush_every),
+    options = RecordOptions(
+        shapes=shapes,
+        stacks=stacks,
+        memory=memory,
+        ops=ops,
+        threads=threads or timed,  # a timer's thread can start and stop only a profiler of all threads
+        sources=checked_sources(shared.split(sources)),
     )
-    # A timer thread starts and stops a timed window, which torch allows only for a profiler of all threads.
-    options = checks.Options(shapes, stacks, memory, ops, threads or timed, *checked, all_ranks)
-    begin = time.monotonic() + _seconds(delay or "0", "--delay") if timed else None
-    end = begin + _seconds(duration, "--duration") if begin and duration else None
-    if children:
-        from kprof_trace.capture.launch.children import ParentRecording
+    window = checked_window(steps, flush_every)
+    if timed:
+        opens_at = time.monotonic() + _seconds(delay or "0", "--delay")
+        closes_at = opens_at + _seconds(duration, "--duration") if duration else None
+        window = replace(window, opens_at=opens_at, closes_at=closes_at)
+    plan = Plan(options=options, window=window, step_on=step_on, all_ranks=all_ranks)
 
-        recording: LaunchedRecording = ParentRecording(path, Plan(options, step_on, begin, end, _folder_beside(path)))
-    else:
-        recording = LaunchedRecording(path, Plan(options, step_on, begin, end))
-
+    sessions: list[Session] = []
     if summary:
-        atexit.register(_summary_printer(recording))  # first, so that it runs after the trace is saved
-    recording.launch()
+        atexit.register(_print_summary, sessions, os.getpid())  # first, so that it runs after the trace is saved
+    if children:
+        from kprof_trace.capture.launch.children import start_as_parent
+
+        sessions.append(start_as_parent(path, plan))
+    else:
+        sessions.append(plan.start(path))
     # The program runs once the command line parser has returned, so that it cannot catch the program's exits.
     context.obj.append(start)
 
@@ -83,25 +89,11 @@ def _seconds(text: str, option: str) -> float:
     return seconds
 
 
-def _folder_beside(path: Path) -> str:
-    import tempfile
+def _print_summary(sessions: list[Session], pid: int) -> None:
+    from kprof_trace.trace import Trace, summarize
 
     try:
-        return os.path.abspath(tempfile.mkdtemp(prefix=f"{path.name}.children-", dir=path.parent))
-    except OSError as error:
-        raise file_error(path.parent, "be written", error) from None
-
-
-def _summary_printer(recording: Recording) -> Callable[[], None]:
-    pid = os.getpid()
-
-    def print_summary() -> None:
-        from kprof_trace.trace import summarize
-
-        try:
-            if os.getpid() == pid and recording.trace:
-                print(summarize(recording.trace), flush=True)
-        except TraceError as error:
-            complain(error)
-
-    return print_summary
+        if os.getpid() == pid and sessions and sessions[0].is_finished:
+            print(summarize(Trace(sessions[0].sink.timeline())), flush=True)
+    except TraceError as error:
+        complain(error)

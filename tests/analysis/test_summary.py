@@ -191,7 +191,7 @@ def test_the_terminal_report_fits_leads_with_kernels_and_ends_with_notes(tmp_pat
     assert max(map(cell_len, text.splitlines())) <= 100
     assert "\\x1b[31m[bold]red" in text and "\x1b" not in text
     assert [line for line in text.splitlines() if line.isalpha()] == ["Kernels", "Devices", "Steps", "Notes"]
-    assert text.count("? includes an implausible duration") == 3 and "implausible_duration" in text.split("Notes")[1]
+    assert text.count("? an implausible duration is left out") == 3 and "implausible_duration" in text.split("Notes")[1]
 
 
 def test_json_filter_and_pandas(tmp_path):

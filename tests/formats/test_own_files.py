@@ -2,6 +2,7 @@
 
 import json
 import random
+import zlib
 
 import pytest
 
@@ -31,14 +32,18 @@ def test_a_saved_trace_holds_the_same(tmp_path, trace, name):
     assert loaded.save(path).read_bytes() == saved
 
 
-def test_the_header_is_version_1_and_carries_its_schema(tmp_path, trace):
+def test_the_header_is_version_2_and_carries_its_schema(tmp_path, trace):
     header = pb.File.FromString(trace.save(tmp_path / "run.pftrace").read_bytes()).packet[0].header
-    assert (header.format_version, header.clock, header.schema) == (1, "unix", pb.DESCRIPTOR.serialized_pb)
+    assert (header.format_version, header.clock, zlib.decompress(header.schema)) == (
+        2,
+        "unix",
+        pb.DESCRIPTOR.serialized_pb,
+    )
 
 
 def test_a_newer_version_says_so(tmp_path):
-    newer = pb.File(packet=[pb.Packet(header=pb.Header(format_version=2))]).SerializeToString()
-    with pytest.raises(kp.TraceError, match=r"new\.pftrace: has format version 2.*upgrade"):
+    newer = pb.File(packet=[pb.Packet(header=pb.Header(format_version=3))]).SerializeToString()
+    with pytest.raises(kp.TraceError, match=r"new\.pftrace: has format version 3.*upgrade"):
         kp.load(write(tmp_path / "new.pftrace", newer))
 
 

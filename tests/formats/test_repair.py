@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kprof_trace as kp
-from kprof_trace import readers
+from kprof_trace import loading
 from tests.support import converted, document, kernel, launch, reasons, rows, span, write
 
 ADD, MUL = span("aten::add", 1000, 5), span("aten::mul", 2000, 5)
@@ -161,7 +161,7 @@ def test_an_open_array_is_no_fault(tmp_path):
 )
 def test_encodings_read_as_a_clean_file_does(tmp_path, content):
     for chunk_bytes in (1, 1 << 18):
-        trace = kp.Trace(readers.read(write(tmp_path / "in.json", content), chunk_bytes))
+        trace = kp.Trace(loading.read(write(tmp_path / "in.json", content), chunk_bytes))
         assert (names(trace), trace.notes) == (["aten::add", "aten::relu", "aten::mul"], [])
 
 
@@ -231,7 +231,7 @@ def test_a_cut_anywhere_keeps_every_whole_event(tmp_path, drawn, data):
 
 def outcome(path, chunk_bytes):
     try:
-        return kp.Trace(readers.read(path, chunk_bytes)).save(path.with_suffix(".pftrace")).read_bytes()
+        return kp.Trace(loading.read(path, chunk_bytes)).save(path.with_suffix(".pftrace")).read_bytes()
     except kp.TraceError as error:
         return str(error)
 

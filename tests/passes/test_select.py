@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import kprof_trace as kp
-from kprof_trace.analysis import browser_fit
+from kprof_trace.report import browser_fit
 from tests.support import Seen, kernel, kprof, launch, reasons, span, step, write
 
 LONG_NAME = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int, float*)"
