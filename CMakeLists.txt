@@ -13,6 +13,8 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS kprof_trace/_native/*.cpp)
 # NOMINSIZE keeps -O3: nanobind would otherwise optimise the scanning loops for size.
 nanobind_add_module(_kprof_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# As one unit the parsers' small functions are inlined across files, and nanobind's headers are compiled once.
+set_target_properties(_kprof_native nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_kprof_native PRIVATE kprof_trace/_native)
 target_link_libraries(_kprof_native PRIVATE Threads::Threads)
 target_compile_options(_kprof_native PRIVATE -Wall -Wextra $<$<BOOL:${KPROF_WERROR}>:-Werror>)

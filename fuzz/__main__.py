@@ -16,8 +16,8 @@ TARGETS = ("json", "pftrace", "pickle")
 _SANITIZERS = "-fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all"
 
 
-def build(folder: Path) -> Path:
-    flags = f"{_SANITIZERS} -fsanitize=fuzzer-no-link -O1 -g1 -D_GLIBCXX_ASSERTIONS"
+def build(folder: Path, optimisation: str) -> Path:
+    flags = f"{_SANITIZERS} -fsanitize=fuzzer-no-link {optimisation} -g1 -D_GLIBCXX_ASSERTIONS"
     settings = {
         "CMAKE_CXX_COMPILER": "clang++",
         "CMAKE_BUILD_TYPE": "Debug",
@@ -39,7 +39,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="0 picks one at random")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "fuzz", help="for the build, corpus and findings")
     options = parser.parse_args()
-    module = build(options.work / "native")
+    # A short pass would spend longer optimising than running.
+    module = build(options.work / "native", "-O0" if 0 <= options.runs <= 10_000 else "-O1")
     # Python itself has no sanitizer, so the runtime goes first, and with it the library that throws exceptions.
     libstdcxx = subprocess.check_output(["clang++", "-print-file-name=libstdc++.so"], text=True).strip()
     environment = os.environ | {

@@ -3,6 +3,10 @@
 
 #include "python.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace kprof {
 namespace {
 
@@ -17,6 +21,15 @@ template <class Work>
 auto without_gil(Work work) {
   nb::gil_scoped_release release;
   return work();
+}
+
+// glibc hands freed columns back to the system at once, and faults them in again for the next step. That is a
+// twentieth of a large conversion. This changes the whole process, so only our own commands may call it.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+#endif
 }
 
 void bind_intervals(nb::module_& module) {
@@ -52,6 +65,7 @@ void bind_intervals(nb::module_& module) {
 
 NB_MODULE(_kprof_native, module) {
   nb::set_leak_warnings(false);  // a trace that a daemon thread holds at exit is no leak
+  module.def("keep_freed_memory", &kprof::keep_freed_memory);
   kprof::bind_pool(module);
   kprof::bind_intervals(module);
   kprof::bind_formats(module);

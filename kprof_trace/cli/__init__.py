@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from kprof_trace import _native
 from kprof_trace.errors import TraceError
 
 
@@ -19,6 +20,7 @@ def main() -> None:
         # Nearly all our objects are modules, so looking for garbage among them, often or at exit, is wasted.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        _native.keep_freed_memory()
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # a terminal may have no µ

@@ -49,7 +49,7 @@ class Table:
         columns = []
         for field in fields:
             cells = np.asarray(given.get(field.name, field.metadata["default"]), field.metadata["dtype"])
-            columns.append(np.ascontiguousarray(cells) if cells.ndim else np.full(count, cells))
+            columns.append(np.ascontiguousarray(cells) if cells.ndim else _filled(count, cells))
         return cls(*columns)
 
     @classmethod
@@ -71,7 +71,9 @@ class Table:
         return len(next(iter(vars(self).values())))
 
     def take(self, rows: Rows | Mask) -> Self:
-        chosen: Column = np.flatnonzero(rows) if rows.dtype == bool else rows
+        chosen = (
+            np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.intp, copy=False)
+        )  # once, not per column
         return type(self)(**{name: cells.take(chosen) for name, cells in vars(self).items()})
 
     def without(self, rows: Rows) -> Self:
@@ -79,7 +81,14 @@ class Table:
         count = len(self) - len(rows)
         if rows.min(initial=count) >= count:
             return type(self)(**{name: cells[:count] for name, cells in vars(self).items()})
-        return self.take(np.delete(np.arange(len(self)), rows))
+        bounds = np.sort(rows).tolist()
+        runs = [slice(first + 1, stop) for first, stop in zip([-1, *bounds], [*bounds, len(self)], strict=True)]
+        return type(self)(**{name: np.concatenate([cells[run] for run in runs]) for name, cells in vars(self).items()})
+
+
+def _filled(count: int, value: Column) -> Column:
+    """Zeros cost nothing until they are written to."""
+    return np.full(count, value) if value else np.zeros(count, value.dtype)
 
 
 def marked(rows: Rows, count: int) -> Mask:
@@ -129,11 +138,15 @@ def group_ids(*columns: Column) -> tuple[Ids, Rows]:
     return ids, order[starts]
 
 
-def number_by_first_use(values: Column) -> tuple[Ids, Column]:
-    """Number distinct values in the order in which they appear. Returns each row's number, and each number's value."""
-    ids, firsts = group_ids(values)
-    by_first_use = np.argsort(firsts)
-    return np.argsort(by_first_use)[ids], values[firsts[by_first_use]]
+def number_by_first_use(ids: Ids) -> tuple[Ids, Ids]:
+    """Number small natural numbers in the order in which they appear.
+
+    Returns each row's number, and each number's id.
+    """
+    first_use = reduce_by(np.minimum, ids, np.arange(len(ids)), int(ids.max(initial=0)) + 1, len(ids))
+    used = np.flatnonzero(first_use < len(ids))
+    used = used[np.argsort(first_use[used], kind="stable")]
+    return spread(used, np.arange(len(used), dtype=np.int32), len(first_use)).take(ids), used
 
 
 def count_earlier_equals(*columns: Column) -> Amounts:

@@ -80,7 +80,8 @@ void PacketDecoder::read_definitions(std::string_view definitions) {
     std::string_view bytes;
     for (WireReader in(table.bytes); in.next();) {
       if (in.id == field::interned::kId) id = in.number;
-      const bool is_original = in.id == field::interned::kOriginalText || in.id == field::interned::kOriginalTextInVersion1;
+      const bool is_original =
+          in.id == field::interned::kOriginalText || in.id == field::interned::kOriginalTextInVersion1;
       if (in.id == field::interned::kText || is_original) bytes = in.bytes;
     }
     valid.clear();

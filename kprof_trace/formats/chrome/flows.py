@@ -6,7 +6,7 @@ import numpy as np
 
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Rows, group_ids, marked, pick
+from kprof_trace.model.columns import Rows, group_ids, marked
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Arrows
@@ -41,13 +41,13 @@ def _from_flow_events(scanned: Scan, flows: Records, part: Part, thread_rows: in
 def _bind(flows: Records, part: Part, thread_rows: int) -> Rows:
     """A flow event belongs to the slice around it, but a plain end to the next one that begins."""
     events = part.events
-    rows = np.flatnonzero(~events.instant[:thread_rows])
-    thread, start = events.track[rows], events.start[rows]
-    found = intervals.around(thread, start, events.end[rows], flows.thread, flows.time)
+    thread, start = events.track[:thread_rows].astype(np.int64), events.start[:thread_rows]
+    thread[events.instant[:thread_rows]] = -1  # no flow is on that thread, so none binds to an instant
+    found = intervals.around(thread, start, events.end[:thread_rows], flows.thread, flows.time)
     ahead = np.flatnonzero(flows.in_phases("f") & ~flows.has(Flag.BINDS_ENCLOSING))
     if len(ahead):
         found[ahead] = intervals.earliest(thread, start, flows.thread[ahead], flows.time[ahead])
-    return pick(rows, found)
+    return found
 
 
 def _from_bind_ids(part: Part) -> Arrows:

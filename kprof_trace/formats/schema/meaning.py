@@ -27,7 +27,6 @@ from kprof_trace.model.columns import (
     Rows,
     Table,
     number_by_first_use,
-    reduce_by,
     spread,
 )
 from kprof_trace.model.fields import Field
@@ -39,7 +38,7 @@ _Table = TypeVar("_Table", bound=Table)
 
 _EVENT_COLUMNS = ("kind", "traits", "step")
 _WIDTHS = (1, 2, 4, 8)
-_LEVEL = 6
+_SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 1  # in a large part the meaning is a tiny share anyway
 _MAX_BYTES = 1 << 30
 
 
@@ -48,7 +47,7 @@ def encode(part: Part, order: Rows) -> bytes:
     if not part.settled:
         return b""
     by_track, sizes = _by_track(part.events.track.take(order))
-    order = order.take(by_track)
+    order = order.take(by_track).astype(np.intp)
     events = {name: vars(part.events)[name].take(order) for name in _EVENT_COLUMNS}
     tables = [_encode_table("events", Events, events)]
     position = spread(order, np.arange(len(order), dtype=np.int32), len(order))
@@ -63,7 +62,8 @@ def encode(part: Part, order: Rows) -> bytes:
         offloads=part.offloads,
         track_sizes=sizes.tolist(),
     )
-    return bytes(deflate.zlib_compress(message.SerializeToString(), _LEVEL))
+    level = _SMALL_LEVEL if len(order) <= _SMALL_PART else _LARGE_LEVEL
+    return bytes(deflate.zlib_compress(message.SerializeToString(), level))
 
 
 def decode(data: bytes, part: Part) -> Part:
@@ -102,11 +102,9 @@ def decode(data: bytes, part: Part) -> Part:
 
 def _by_track(track: Ids) -> tuple[Rows, Amounts]:
     """Take the tracks of events in file order. Return the events track by track, and how many each track has."""
-    sizes = np.bincount(track)
-    first_use = reduce_by(np.minimum, track, np.arange(len(track)), len(sizes), len(track))
-    tracks = np.argsort(first_use, kind="stable")[: np.count_nonzero(sizes)]
-    number = spread(tracks, np.arange(len(tracks)), len(sizes)).astype(np.min_scalar_type(len(tracks)))
-    return np.argsort(number.take(track), kind="stable"), sizes[tracks]  # narrow integers sort in linear time
+    number, tracks = number_by_first_use(track)
+    number = number.astype(np.min_scalar_type(len(tracks)))  # narrow integers sort in linear time
+    return np.argsort(number, kind="stable"), np.bincount(number)
 
 
 def _places(track: Ids, stored_sizes: Amounts) -> Rows:
@@ -169,6 +167,8 @@ def _decode_table(stored: pb.Table, empty: _Table, texts: Ids, row_of_place: Row
     _require(columns.keys() >= set(empty.holding(Holds.EVENTS)))
     for name in columns.keys() & _stored_as_differences(empty):
         columns[name] = np.cumsum(columns[name], dtype=np.int64)
+    for name in columns.keys() & empty.holding(Holds.LABELS):
+        _require_within(columns[name], -1, stored.rows)
     for name in columns.keys() & empty.holding(Holds.TEXTS):
         _require_within(columns[name], 0, len(texts))
         columns[name] = texts[columns[name]]
