@@ -10,7 +10,7 @@ import pytest
 import typer
 
 import kprof_trace as kp
-from kprof_trace.cli.app import app
+from kprof_trace.cli import app
 from kprof_trace.model.reasons import Reason
 from tests.support import ROOT, kprof, python, write
 
@@ -71,7 +71,7 @@ def test_every_reason_name_and_flag_is_listed():
     assert [reason for reason in Reason if f"| `{reason.name.lower()}` | {reason.severity} |" not in notes] == []
     flags = [
         option
-        for command in typer.main.get_command(app).commands.values()
+        for command in typer.main.get_command(app.build()).commands.values()
         for p in command.params
         for option in p.opts[:2]
     ]

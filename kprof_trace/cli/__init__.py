@@ -14,7 +14,8 @@ from kprof_trace.errors import TraceError
 
 def main() -> None:
     """Turn the failures that we expect into a message and an exit status."""
-    if sys.argv[1:2] != ["run"]:
+    command = sys.argv[1] if len(sys.argv) > 1 else None
+    if command != "run":
         # We multiply no matrices, and OpenBLAS's idle threads would cost more than a small conversion.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         # Nearly all our objects are modules, so looking for garbage among them, often or at exit, is wasted.
@@ -24,12 +25,12 @@ def main() -> None:
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # a terminal may have no µ
-    from kprof_trace.cli.app import app
+    from kprof_trace.cli import app
     from kprof_trace.cli.console import complain
 
     programs: list[Callable[[], None]] = []
     try:
-        app(prog_name="kprof", obj=programs)
+        app.build(command)(prog_name="kprof", obj=programs)
     except TraceError as error:
         complain(error)
         sys.exit(2)

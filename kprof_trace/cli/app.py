@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Annotated
 
 import typer
 
-from kprof_trace.cli.compare import compare
-from kprof_trace.cli.convert import convert
-from kprof_trace.cli.merge import merge
-from kprof_trace.cli.open import open_trace
-from kprof_trace.cli.reports import graph, summary
-from kprof_trace.cli.run import run
+# Each command, and its module and function.
+COMMANDS = {
+    "run": ("run", "run"),
+    "convert": ("convert", "convert"),
+    "merge": ("merge", "merge"),
+    "summary": ("reports", "summary"),
+    "compare": ("compare", "compare"),
+    "graph": ("reports", "graph"),
+    "open": ("open", "open_trace"),
+}
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (convert, merge, summary, compare, graph):
-    app.command()(command)
-app.command("open")(open_trace)
+
+def build(wanted: str | None = None) -> typer.Typer:
+    """If a command is wanted, only that one is loaded: typer takes its time over each flag of each command."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_options)
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        module, function = COMMANDS[name]
+        settings = {"allow_interspersed_args": name != "run"}  # what follows a script is the script's
+        app.command(name, context_settings=settings)(
+            getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        )
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -34,7 +46,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Rows, group_ids, marked
+from kprof_trace.model.columns import FOREVER, Rows, group_ids, marked, pick
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Arrows
@@ -41,13 +41,23 @@ def _from_flow_events(scanned: Scan, flows: Records, part: Part, thread_rows: in
 def _bind(flows: Records, part: Part, thread_rows: int) -> Rows:
     """A flow event belongs to the slice around it, but a plain end to the next one that begins."""
     events = part.events
-    thread, start = events.track[:thread_rows].astype(np.int64), events.start[:thread_rows]
-    thread[events.instant[:thread_rows]] = -1  # no flow is on that thread, so none binds to an instant
-    found = intervals.around(thread, start, events.end[:thread_rows], flows.thread, flows.time)
+    rows = _slices_near(flows, part, thread_rows)
+    found = pick(
+        rows, intervals.around(events.track[rows], events.start[rows], events.end[rows], flows.thread, flows.time)
+    )
     ahead = np.flatnonzero(flows.in_phases("f") & ~flows.has(Flag.BINDS_ENCLOSING))
     if len(ahead):
-        found[ahead] = intervals.earliest(thread, start, flows.thread[ahead], flows.time[ahead])
+        rows = np.flatnonzero(~events.instant[:thread_rows])
+        following = intervals.earliest(events.track[rows], events.start[rows], flows.thread[ahead], flows.time[ahead])
+        found[ahead] = pick(rows, following)
     return found
+
+
+def _slices_near(flows: Records, part: Part, thread_rows: int) -> Rows:
+    """Return the slices in which a flow event of any thread falls. They are few, and far quicker to sort than all."""
+    events, times = part.events, np.append(np.sort(flows.time), FOREVER)
+    next_flow = times[np.searchsorted(times, events.start[:thread_rows])]
+    return np.flatnonzero((next_flow <= events.end[:thread_rows]) & ~events.instant[:thread_rows])
 
 
 def _from_bind_ids(part: Part) -> Arrows:

@@ -10,7 +10,7 @@ import numpy as np
 from kprof_trace.knowledge import runtimes
 from kprof_trace.model import intervals
 from kprof_trace.model.args import FLOAT
-from kprof_trace.model.columns import FOREVER, Column, Ids, Mask, Rows, Times, marked, pick
+from kprof_trace.model.columns import FOREVER, Column, Ids, Mask, Rows, Times, marked, pick, run_starts
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Launches
@@ -66,6 +66,11 @@ def _zero_is_an_id(call_traits: Column, work_count: int) -> bool:
 
 def _nearest_call(call_ids: Ids, call_times: Times, work_ids: Ids, work_times: Times) -> Rows:
     """Ids repeat in some files, so the nearest earlier call wins; failing that, the nearest later one."""
+    by_id = np.argsort(call_ids, kind="stable")
+    sorted_ids = call_ids[by_id]
+    if run_starts(sorted_ids).all():  # no id repeats, so times need not be looked at
+        found = pick(by_id, np.searchsorted(sorted_ids, work_ids))
+        return np.where(pick(call_ids, found) == work_ids, found, -1)
     found = intervals.latest(call_ids, call_times, work_ids, work_times)
     missed = np.flatnonzero(found < 0)
     if len(missed):
