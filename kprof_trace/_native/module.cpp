@@ -32,6 +32,38 @@ void keep_freed_memory() {
 #endif
 }
 
+// NumPy takes several passes and temporary columns for each of these, and every stage calls them many times.
+void bind_searches(nb::module_& module) {
+  module.def("slices_of_kinds", [](Input<uint16_t> kind, Input<bool> instant, uint16_t wanted) {
+    require(kind.size() == instant.size(), "columns do not match");
+    const uint16_t* kinds = kind.data();
+    const auto* instants = reinterpret_cast<const uint8_t*>(instant.data());
+    const size_t size = kind.size();
+    auto matches = [&](size_t row) { return ((kinds[row] & wanted) != 0) & (instants[row] == 0); };
+    size_t count = 0;
+    for (size_t row = 0; row < size; ++row) count += matches(row);
+    Column<int64_t> rows(count);
+    int64_t* found = rows.data();
+    for (size_t row = 0, next = 0; next < count; ++row) {
+      found[next] = static_cast<int64_t>(row);
+      next += matches(row);
+    }
+    return to_numpy(std::move(rows));
+  });
+  module.def("distinct", [](Input<uint32_t> ids) {
+    const Span<uint32_t> all = span(ids);
+    uint32_t largest = 0;
+    for (const uint32_t id : all) largest = std::max(largest, id);
+    std::vector<uint8_t> seen(size_t{largest} + 1);
+    for (const uint32_t id : all) seen[id] = 1;
+    std::vector<uint32_t> found;
+    for (size_t id = 0; id < seen.size(); ++id) {
+      if (seen[id]) found.push_back(static_cast<uint32_t>(id));
+    }
+    return found;
+  });
+}
+
 void bind_intervals(nb::module_& module) {
   module.def("time_order", [](Times start, Times end) {
     return to_numpy(without_gil([&] { return time_order(intervals(start, end, start.size())); }));
@@ -67,6 +99,7 @@ NB_MODULE(_kprof_native, module) {
   nb::set_leak_warnings(false);  // a trace that a daemon thread holds at exit is no leak
   module.def("keep_freed_memory", &kprof::keep_freed_memory);
   kprof::bind_pool(module);
+  kprof::bind_searches(module);
   kprof::bind_intervals(module);
   kprof::bind_formats(module);
   kprof::bind_annotations(module);

@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from kprof_trace import _native
+
 Column = NDArray[Any]
 Rows = NDArray[np.integer[Any]]  # indices into a table. Where a search can fail, -1 means "none"
 Ids = NDArray[np.integer[Any]]  # numbers that stand for something else, such as a text or a track
@@ -112,7 +114,7 @@ def pick(values: Column, found: Rows) -> Column:
 
 def distinct(ids: Ids) -> list[int]:
     """Return the values of a column of small natural numbers, sorted, without sorting it."""
-    return list(np.flatnonzero(marked(ids, int(ids.max(initial=0)) + 1)).tolist())
+    return _native.distinct(np.ascontiguousarray(ids, np.uint32))
 
 
 def run_starts(*sorted_columns: Column) -> Mask:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kprof_trace._native import Pool
+from kprof_trace._native import Pool, slices_of_kinds
 from kprof_trace.model import args as arguments
 from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
@@ -80,7 +80,7 @@ class Part:
 
     def rows(self, kinds: Kind) -> Rows:
         """Return the slices of these kinds. Instants, whose length is unknown, are left out."""
-        return np.flatnonzero(self.events.are(kinds) & ~self.events.instant)
+        return slices_of_kinds(self.events.kind, self.events.instant, kinds.value)
 
     def having(self, traits: Trait, rows: Rows) -> Rows:
         return rows[self.events.have(traits, rows)]

@@ -110,8 +110,7 @@ class Kineto(Dialect):
 
     def _named(self, chosen: Mask, names: Ids, pattern: re.Pattern[str]) -> Mask:
         """Narrow a mask to the rows whose name matches."""
-        matching = [name for name in distinct(names[chosen]) if pattern.match(self.scanned.pool.text(name))]
-        chosen[chosen] = np.isin(names[chosen], matching)
+        chosen[chosen] = Part(self.scanned.pool).map_texts(names[chosen], lambda name: bool(pattern.match(name)), bool)
         return chosen
 
     def _flag_untimed(self) -> None:

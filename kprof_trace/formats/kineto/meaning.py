@@ -10,7 +10,7 @@ import numpy as np
 
 from kprof_trace.formats.kineto import launches
 from kprof_trace.knowledge.collectives import is_communication, operation_of
-from kprof_trace.model.columns import Amounts, Rows
+from kprof_trace.model.columns import Amounts, Rows, marked
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
@@ -63,7 +63,8 @@ def with_costs(part: Part) -> Part:
     stated = stated_costs(part)
     if max(part.pool.find("kernel_num_gb"), part.pool.find("kernel_flop")) < 0:
         return replace(part, costs=stated)
-    rows = np.setdiff1d(part.rows(Kind.OPERATOR), stated.row)
+    rows = part.rows(Kind.OPERATOR)
+    rows = rows[~marked(stated.row, len(part.events))[rows]]
     size, flops = _positive(part, "kernel_num_gb", rows, 1e9), _positive(part, "kernel_flop", rows, 1)
     estimates = Costs.of(rows, size, flops).take((size >= 0) | (flops >= 0))
     return replace(part.with_traits(estimates.row, Trait.ESTIMATED), costs=Costs.concat([stated, estimates]))

@@ -11,6 +11,7 @@ import numpy as np
 
 from kprof_trace.formats.chrome.scan import Records, Scan
 from kprof_trace.formats.chrome.tracks import Place, Placer, whole_number
+from kprof_trace.model.columns import distinct
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.tracks import Role, Track, device_track, thread_track
@@ -103,7 +104,7 @@ class KinetoPlacer(Placer):
         if not len(waits):
             return part
         track = part.events.track.copy()
-        for old in np.unique(track[waits]).tolist():
+        for old in distinct(track[waits]):
             new = self.tracks.number(device_track(part.tracks[old].group, "waits", Role.RANGES))
             track[waits[part.events.track[waits] == old]] = new
         return replace(part.with_events(track=track), tracks=self.tracks.freeze())

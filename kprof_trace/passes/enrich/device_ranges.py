@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kprof_trace.model import args, intervals
-from kprof_trace.model.columns import Amounts, Mask, Rows, Times, distinct, groups, reduce_by
+from kprof_trace.model.columns import Amounts, Mask, Rows, Times, distinct, groups, marked, reduce_by
 from kprof_trace.model.fields import Mark
 from kprof_trace.model.kinds import CATEGORY, Kind, Trait
 from kprof_trace.model.part import Part
@@ -96,7 +96,7 @@ def _drawn_by_profiler(part: Part, launched: _Launched, theirs: Rows) -> Mask:
     """Mark the ranges whose work the profiler's device ranges of the same name cover, all but a small share."""
     events = part.events
     drawn = np.zeros(len(launched.ranges), bool)
-    candidates = np.flatnonzero(np.isin(events.name[launched.ranges], events.name[theirs]))
+    candidates = np.flatnonzero(marked(events.name[theirs], len(part.pool))[events.name[launched.ranges]])
     pairs_so_far = np.cumsum((launched.stop - launched.first)[candidates])
     for _, batch in groups(pairs_so_far // _PAIRS_AT_ONCE):
         missed, total = _missed_time(part, launched.take(candidates[batch]), theirs)

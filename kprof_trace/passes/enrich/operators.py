@@ -54,4 +54,5 @@ def on_real_tensors(part: Part, operators: Rows) -> Rows:
     if allocations.any():
         parents = part.enclosing(rows)[allocations]
         shape_only.append(part.named(rows[parents[parents >= 0]], allocates_only_for_meta))
-    return operators[~np.isin(operators, np.concatenate(shape_only))]
+    unreal = np.concatenate(shape_only)
+    return operators[~marked(unreal[unreal >= 0], len(part.events))[operators]]
