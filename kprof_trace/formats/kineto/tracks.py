@@ -20,7 +20,6 @@ DEVICE_LABEL = re.compile(r"(?!CPU)[A-Z]{3,4} \d+")
 _ANY_NUMBERED_LABEL = re.compile(r"(?!CPU)[A-Za-z]\w* \d+")  # enough, for a pid that has device events
 _COUNTERS_PID = re.compile(rf"({DEVICE_LABEL.pattern}) Counters")
 _OVERHEAD_PID = "-1"
-_NO_STREAM = (-1, 2**32 - 1)
 _SUFFIXES = {Kind.DEVICE_RANGE: " · ranges", Kind.GRAPH: " · graphs", Kind.WAIT: " · waits"}
 
 
@@ -100,7 +99,8 @@ class KinetoPlacer(Placer):
     def _with_device_waits(self, part: Part) -> Part:
         """A wait for a whole device or for an event is on no stream, whatever tid Kineto makes up for it."""
         waits = np.flatnonzero(part.events.are(Kind.WAIT))
-        waits = waits[np.isin(part.arg("stream", waits).integers(0), _NO_STREAM)]
+        stream = part.arg("stream", waits).integers(0)
+        waits = waits[(stream == -1) | (stream == 2**32 - 1)]  # "none", signed or unsigned
         if not len(waits):
             return part
         track = part.events.track.copy()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from functools import partial
 
 import deflate
 
@@ -15,9 +16,7 @@ from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.formats.written import Written
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Clock, Rank, Timeline
-
-if TYPE_CHECKING:
-    from kprof_trace.parallel import Executor
+from kprof_trace.parallel import Executor, map_in_order
 
 _CHUNK_BYTES = 400_000  # Perfetto wants a packet under 512 KB
 # libdeflate makes files 12% to 17% smaller than ISA-L's best level does. A small part can afford its level 6.
@@ -31,8 +30,6 @@ def encode(timeline: Timeline, written: Written, executor: Executor | None = Non
     if count == 1:
         yield from _encode_rank(*jobs[0], written)
         return
-    from kprof_trace.parallel import map_in_order
-
     for done, (encoded, counts) in enumerate(map_in_order(_encode_whole_rank, jobs, executor), 1):
         progress.report("Writing", done, count)
         written.slices += counts.slices
@@ -42,7 +39,7 @@ def encode(timeline: Timeline, written: Written, executor: Executor | None = Non
 
 def encode_opening(timeline: Timeline) -> bytes:
     first = header.encode(timeline)
-    first.schema = bytes(deflate.zlib_compress(pb.DESCRIPTOR.serialized_pb, _SMALL_LEVEL))
+    first.schema = _deflated(pb.DESCRIPTOR.serialized_pb, _SMALL_LEVEL)
     wall_clock = _native.encode_wall_clock() if timeline.clock == Clock.UNIX else b""
     return _framed(pb.Packet(header=first)) + wall_clock + encode_root(timeline)
 
@@ -70,20 +67,31 @@ class RankEncoder:
         sequence = 1 + self._slot.unique(self._parts)
         self._parts += 1
         encoder = _native.PacketEncoder(part.pool, placed.part.to_native(), placed.order, sequence, placed.busiest)
-        checksum, level = 0, _SMALL_LEVEL if len(part.events) <= _SMALL_PART else _LARGE_LEVEL
+        checksum = 0
         # The meaning goes first, so that a file that is cut short has it for all the events that it has.
         encoded = meaning.encode(part, placed.order)
         for offset in range(0, len(encoded), _CHUNK_BYTES):
             piece = encoded[offset : offset + _CHUNK_BYTES]
             checksum = deflate.crc32(piece, checksum)
             yield _framed(pb.Packet(meaning=piece))
-        while packets := encoder.next(_CHUNK_BYTES):
-            compressed = bytes(deflate.zlib_compress(packets, level))
+        for compressed in self._compress(iter(partial(encoder.next, _CHUNK_BYTES), b""), len(part.events)):
             checksum = deflate.crc32(compressed, checksum)
             if self._slot.count == 1:
                 progress.report("Writing", encoder.events_done(), len(part.events))
             yield _framed(pb.Packet(compressed_packets=compressed))
         yield _framed(pb.Packet(part_end=pb.PartEnd(checksum=checksum)))
+
+    def _compress(self, chunks: Iterator[bytes], event_count: int) -> Iterator[bytes]:
+        """This is a third of a large conversion, so other threads take it on, unless they have other ranks to do."""
+        is_large = event_count > _SMALL_PART
+        jobs = ((chunk, _LARGE_LEVEL if is_large else _SMALL_LEVEL) for chunk in chunks)
+        if is_large and self._slot.count == 1:
+            return map_in_order(_deflated, jobs, None)
+        return itertools.starmap(_deflated, jobs)
+
+
+def _deflated(data: bytes, level: int) -> bytes:
+    return bytes(deflate.zlib_compress(data, level))
 
 
 def _encode_rank(rank: Rank, slot: RankSlot, written: Written) -> Iterator[bytes]:
