@@ -78,3 +78,8 @@ def test_every_reason_name_and_flag_is_listed():
     # A plural flag may also be given in the singular.
     wanted = [flag for flag in flags if flag.startswith("--") and flag not in ("--rank", "--device", "--category")]
     assert [name for name in [*kp.__all__, *wanted] if f"`{name}" not in reference] == []
+
+
+def test_every_reason_has_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert [reason for reason in Reason if not re.search(rf"\b{reason.name.lower()}\b", tests)] == []

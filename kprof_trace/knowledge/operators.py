@@ -53,8 +53,12 @@ _WHOLE = (MATMULS | CONVOLUTIONS | UNARY | BINARY | TERNARY | REDUCTIONS | NORMS
 _BOOKKEEPING_NAMESPACES = ("autograd::", "torch::", "c10d::", "profiler::", "_c10d")
 # What torch records inside an operator that it hands to a dispatch mode or a tensor subclass.
 _PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")
-# For meta and fake tensors, these operators only make a result of the right shape, with `new_empty`.
-_META_ALLOCATES = MATMULS | CONVOLUTIONS | NORMS | _names("cat index index_select gather max_pool2d_with_indices")
+# For meta and fake tensors, these operators only make a result of the right shape, with a call that their real kernels
+# never make.
+_META_ALLOCATES = {
+    "new_empty": MATMULS | CONVOLUTIONS | NORMS | _names("cat index index_select gather max_pool2d_with_indices"),
+    "empty_like": _names("_softmax _log_softmax"),
+}
 
 
 class Activity(IntEnum):
@@ -62,7 +66,7 @@ class Activity(IntEnum):
 
     NONE = 0  # a view, an allocation or bookkeeping
     PYTHON_DISPATCH = 1  # the operator around it is handed to Python, which may run it again, run others or run none
-    SHAPED_ALLOCATION = 2  # `new_empty`
+    SHAPED_ALLOCATION = 2  # `new_empty` or `empty_like`
     HELPER = 3  # it computes, but other operators call it on the way to their own work
     MAYBE = 4  # it computes if no operator inside it does
     DELEGATE = 5  # it leaves any computation to the operators inside it
@@ -81,7 +85,7 @@ def activity_of(name: str) -> Activity:
         return Activity.WHOLE
     if name in _PYTHON_DISPATCH:
         return Activity.PYTHON_DISPATCH
-    if base == "new_empty":
+    if base in _META_ALLOCATES:
         return Activity.SHAPED_ALLOCATION
     if name.startswith("prims::"):
         return Activity.PRIMITIVE
@@ -90,9 +94,9 @@ def activity_of(name: str) -> Activity:
     return Activity.HELPER if base in _HELPERS else Activity.MAYBE
 
 
-def allocates_only_for_meta(name: str) -> bool:
-    """Whether a `new_empty` directly inside this operator shows that its tensors have no data."""
-    return base_name(name) in _META_ALLOCATES
+def allocates_only_for_meta(operator: str, allocation: str) -> bool:
+    """Whether this allocation, directly inside this operator, shows that its tensors have no data."""
+    return base_name(operator) in _META_ALLOCATES[base_name(allocation)]
 
 
 def is_view(name: str) -> bool:

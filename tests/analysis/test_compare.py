@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kprof_trace as kp
-from tests.support import ROOT, Seen, kernel, kprof, launch, need, public, run, span, step, write
+from tests.support import ROOT, Seen, kernel, kprof, launch, need, public, reasons, run, span, step, write
 
 
 def run_file(path, kernels, steps=6, jitter=0.0, scale=1.0, seed=0, marked=True, **members):
@@ -137,6 +137,7 @@ def test_both_runs_start_together_on_one_timeline(tmp_path):
         ("before", 0),
     ]
     assert len(seen.arrows) == 12 and all(a.row[1] == b.row[1] for a, b in seen.arrows)
+    assert "runs_start_together" in reasons(kp.load(tmp_path / "both.pftrace"))
 
 
 @pytest.mark.parametrize("name", ["tracelens/qwen_h100", "hta/nccl_args"])

@@ -1,6 +1,7 @@
 """`annotate`, `mark`, `counter` and `step`, with no framework."""
 
 import asyncio
+import sys
 import threading
 import time
 import weakref
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import kprof_trace as kp
-from tests.support import Seen, reasons, rows
+from tests.support import Seen, need, reasons, rows, run, script
 
 AWKWARD_NAMES = [
     'say "hi"',
@@ -150,3 +151,17 @@ def test_a_disabled_recording_does_nothing(tmp_path, capsys):
         recording.step()
         kp.counter("unread", pytest.fail)
     assert (recording.trace, list(tmp_path.iterdir()), capsys.readouterr().err) == (None, [], "")
+
+
+def test_a_system_clock_that_is_set_is_noted_and_stretches_no_range(tmp_path):
+    need("faketime")
+    source = """
+        import os, kprof_trace as kp
+        with kp.record("run.pftrace"), kp.annotate("across"):
+            os.environ["FAKETIME"] = "+3600s"
+    """
+    settings = {"FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    run("faketime", "-f", "+0s", sys.executable, script(tmp_path, source), cwd=tmp_path, env=settings)
+    (note,) = kp.load(tmp_path / "run.pftrace").notes
+    assert (note.reason, note.detail) == ("clock_stepped", "by 3,600 s")
+    assert Seen(tmp_path / "run.pftrace").one("across").dur < 60 * 10**9

@@ -177,3 +177,16 @@ def test_under_torchrun_all_ranks_are_merged(tmp_path):
     trace = kp.load(tmp_path / "job.pftrace")
     assert list(trace.table("ranks")["method"]) == ["reference", "measured"]
     assert [(row["rank"], row["step"]) for row in rows(trace.table("steps"))] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def test_a_child_that_is_killed_is_noted(tmp_path):
+    source = """
+        import os, signal
+        if not (child := os.fork()):
+            os.kill(os.getpid(), signal.SIGKILL)
+        os.waitpid(child, 0)
+        print(child)
+    """
+    done = kprof("run", "--children", script(tmp_path, source), cwd=tmp_path)
+    (note,) = kp.load(tmp_path / "job.pftrace").notes
+    assert (note.reason, note.detail) == ("child_unfinished", done.stdout.strip())

@@ -77,3 +77,17 @@ def test_a_bad_byte_gives_a_trace_or_a_message(tmp_path, trace):
             assert "bad.pftrace" in str(error)
         else:
             assert found == expected or {"cut_short", "damaged_bytes"} & reasons(loaded).keys()
+
+
+def test_our_packet_fields_are_outside_the_ranges_that_perfetto_has_allocated(tmp_path, trace):
+    packets = pb.File.FromString(trace.save(tmp_path / "run.pftrace").read_bytes()).packet
+    assert {field.number for packet in packets for field, _ in packet.ListFields()} == {50, 9996, 9997, 9998, 9999}
+
+
+def test_our_json_with_its_events_in_another_order_gives_no_wrong_meaning(tmp_path):
+    trace = kp.load(write(tmp_path / "in.json", [step(7, 10, 50), span("aten::mm", 11, 9), span("aten::view", 70, 9)]))
+    edited = json.loads(trace.save(tmp_path / "run.json").read_text())
+    edited["traceEvents"].reverse()
+    assert rows(kp.load(write(tmp_path / "edited.json", json.dumps(edited))).table("events")) == rows(
+        trace.table("events")
+    )

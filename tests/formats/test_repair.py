@@ -260,3 +260,28 @@ def test_one_bad_byte_costs_at_most_the_events_that_it_touches(tmp_path):
         untouched = {(f"op{n}", 5000) for n, (start, end) in enumerate(bounds) if not start <= place < end}
         assert untouched <= found, (place, byte)
         assert len(found) == 3 or trace.notes, (place, byte)
+
+
+def test_an_event_that_cannot_be_read_is_counted(tmp_path):
+    _, notes = check(tmp_path, between(span("@", 1500, 5)).replace('"name": "@",', '"name" ]] 7'))
+    assert notes == {"unreadable_event": 1}
+
+
+def test_missing_and_extra_commas_are_ignored_and_counted(tmp_path):
+    _, notes = check(tmp_path, f"[{json.dumps(ADD)} {json.dumps(MUL)},, {json.dumps(ADD | {'name': 'last'})}]")
+    assert notes == {"stray_comma": 2}
+
+
+@pytest.mark.parametrize("base", ["yesterday", -1, 2**63])
+def test_an_unusable_base_time_leaves_the_times_as_they_are(tmp_path, base):
+    assert check(tmp_path, document([ADD, MUL], baseTimeNanoseconds=base))[1] == {"bad_base_time": 1}
+
+
+def test_a_large_top_level_entry_is_named_and_not_carried_over(tmp_path):
+    assert check(tmp_path, document([ADD, MUL], small="kept", large="x" * 20_000))[1] == {"metadata_dropped": 1}
+    saved = (tmp_path / "out.pftrace").read_bytes()
+    assert (
+        b'"small":"kept"' in saved
+        and b"xxxx" not in saved
+        and kp.load(tmp_path / "out.pftrace").notes[0].detail == "large"
+    )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from kprof_trace.knowledge.operators import Activity, activity_of, allocates_only_for_meta
@@ -42,7 +44,7 @@ def on_real_tensors(part: Part, operators: Rows) -> Rows:
     """Of the computing operators, leave out those that a compiler traced or that ran on tensors with no data.
 
     A profiler does not record a tensor's device. But for meta and fake tensors, torch runs functions that only work out
-    shapes, and those leave signs inside the operator: primitives, or a `new_empty` where the real kernel has none.
+    shapes, and those leave signs inside the operator: primitives, or an allocation where the real kernel has none.
     """
     compilations = part.having(Trait.COMPILING, part.rows(Kind.OPERATOR | Kind.RANGE))
     operators = operators[part.holding(compilations, operators) < 0]
@@ -53,6 +55,16 @@ def on_real_tensors(part: Part, operators: Rows) -> Rows:
     allocations = activity == Activity.SHAPED_ALLOCATION
     if allocations.any():
         parents = part.enclosing(rows)[allocations]
-        shape_only.append(part.named(rows[parents[parents >= 0]], allocates_only_for_meta))
+        shape_only.append(_allocating_for_meta(part, rows[parents[parents >= 0]], rows[allocations][parents >= 0]))
     unreal = np.concatenate(shape_only)
     return operators[~marked(unreal[unreal >= 0], len(part.events))[operators]]
+
+
+def _allocating_for_meta(part: Part, operators: Rows, allocations: Rows) -> Rows:
+    """Return the operators whose allocation shows that their tensors have no data. The two go in pairs."""
+    found = []
+    allocation_names = part.events.name[allocations]
+    for name in np.unique(allocation_names).tolist():
+        callers = operators[allocation_names == name]
+        found.append(part.named(callers, partial(allocates_only_for_meta, allocation=part.pool.text(name))))
+    return np.concatenate([operators[:0], *found])
