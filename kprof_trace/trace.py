@@ -158,7 +158,7 @@ def summarize(
         filter=compile_filter(filter), communication=users_patterns(comm), peaks=peaks, ops=ops
     )
     result = summary.summarize(as_one(trace), options)
-    return base.Report(result, summary_page.page(result))
+    return base.Report(result, summary_page.page(result, is_filtered=bool(filter)))
 
 
 def compare(

@@ -10,6 +10,8 @@ settings.load_profile("seeded")
 
 # Tests run side by side, and their models are tiny.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Inductor would otherwise compile and run a probe for each instruction set that the CPU reports.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def pytest_runtest_setup(item):

@@ -62,4 +62,5 @@ def _column(cells: list[Any], hint: object) -> Column:
         return values
     from kprof_trace.analysis.unknowns import with_unknowns
 
-    return with_unknowns(values, np.array([cell is None for cell in cells]))
+    unknown = np.array([cell is None for cell in cells])
+    return with_unknowns(values, unknown) if unknown.any() else values

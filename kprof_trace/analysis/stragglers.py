@@ -61,7 +61,8 @@ class Stragglers:
         for late, by_waiter in self._waits.items():
             # One rank can wait in several collectives at once, and that costs it only once.
             waits = [intervals.union_length(*_joined(spans)) for spans in by_waiter.values()]
-            if wait := round(sum(waits) / len(waits)):
+            # If a cut took the late rank's own collectives, it also took all the times that it waited for others.
+            if self._times_last[late] and (wait := round(sum(waits) / len(waits))):
                 per_step = round(wait / self._steps[late]) if self._steps[late] else None
                 rows.append(StragglerRow(late, self._times_last[late], wait, per_step))
         rows.sort(key=lambda row: (-row.wait_ns, row.rank))

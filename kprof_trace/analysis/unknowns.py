@@ -14,6 +14,8 @@ import numpy as np
 from kprof_trace.model.columns import Column, Mask
 
 _LARGEST_EXACT_FLOAT = 2**53
+# These take no notice of a mask, so they are given the known cells alone.
+_IGNORE_MASKS = (np.median, np.percentile, np.quantile, np.nanmedian, np.nanpercentile, np.nanquantile)
 
 
 class _Numbers(np.ma.MaskedArray[Any, Any]):
@@ -25,6 +27,14 @@ class _Numbers(np.ma.MaskedArray[Any, Any]):
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.tolist()
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        if function in _IGNORE_MASKS and args and args[0] is self:
+            return function(self.compressed().view(np.ndarray), *args[1:], **keywords)
+        return super().__array_function__(function, types, args, keywords)
+
+    def take(self, *args: Any, **keywords: Any) -> Any:
+        return self._as_masked().take(*args, **keywords)  # np.ma's own functions expect its way with single cells
 
     def __eq__(self, other: object) -> Any:
         return np.ma.getmaskarray(self).copy() if other is None else np.ma.filled(self._as_masked() == other, False)
@@ -55,7 +65,7 @@ class _WholeNumbers(_Numbers):
 
 def with_unknowns(values: Column, unknown: Mask) -> Column:
     if not unknown.any():
-        return values
+        return _Numbers(values)
     if values.dtype.kind == "f":
         return _Numbers(np.where(unknown, np.nan, values), unknown)
     if np.abs(values[~unknown]).max(initial=0) > _LARGEST_EXACT_FLOAT:

@@ -8,7 +8,12 @@ from kprof_trace.text import short_kernel_name
 
 _LIBRARY = re.compile(r"nccl|rccl|msccl|nvshmem|deep_ep|oneccl", re.IGNORECASE)
 # The collectives of symmetric memory, vLLM and TensorRT-LLM do not say whose they are.
-_COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce", re.IGNORECASE)
+_COLLECTIVE = re.compile(
+    r"(?<!sm)all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device_reduce",  # but not "small_reduce"
+    re.IGNORECASE,
+)
+# The threads of one kernel have collectives too.
+_WITHIN_DEVICE = re.compile(r"(warp|block|wave|wavefront)_?all_?reduce", re.IGNORECASE)
 # Expert parallelism sends tokens out ("dispatch") and back ("combine"). DeepEP's kernels are copied into many
 # namespaces. Attention and cub use those two words too, so neither counts without a second sign.
 _EXPERT_EXCHANGE = re.compile(
@@ -35,7 +40,7 @@ def before_templates(kernel_name: str) -> str:
 
 def is_communication(kernel_name: str) -> bool:
     name = before_templates(kernel_name)
-    if _GENERATED.match(name):
+    if _GENERATED.match(name) or _WITHIN_DEVICE.search(name):
         return False
     return any(pattern.search(name) for pattern in (_LIBRARY, _COLLECTIVE, _EXPERT_EXCHANGE))
 

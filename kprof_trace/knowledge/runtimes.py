@@ -8,7 +8,7 @@ from kprof_trace.model.kinds import Trait
 from kprof_trace.model.timeline import DeviceKind
 
 # Copies and memsets are left out: one of zero bytes rightly has no record, and its call does not give its size.
-_LAUNCH = re.compile(r"[a-z_]\w*(Launch|InvokeKernel|EnqueueNDRangeKernel)")
+_LAUNCH = re.compile(r"[a-z_]\w*(Launch|InvokeKernel|EnqueueNDRangeKernel)|launch_?[Kk]ernel")
 _NO_DEVICE_WORK = re.compile(r"Launch(HostFunc|Attribute|Config)")
 
 # Between these two, launches are put into a graph, and nothing runs.

@@ -65,6 +65,11 @@ class Reason(Enum):
         "device events launched before the capture began",
         "They count as device time, but belong to no step or operator.",
     )
+    STEP_TIME_UNKNOWN = (
+        "warning",
+        "steps whose true time is unknown, since the host ran ahead and its launches were not recorded",
+        "Their times are the host's, and too short. Record launches, or synchronise in each step.",
+    )
     KERNEL_BEFORE_LAUNCH = (
         "warning",
         "device events stamped before their launch",

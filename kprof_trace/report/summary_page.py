@@ -28,7 +28,7 @@ _LEGEND = {
 _RUNS_AHEAD = 1.1  # a step's time and the host's differ by this factor before the headline mentions both
 
 
-def page(summary: Summary) -> Page:
+def page(summary: Summary, *, is_filtered: bool) -> Page:
     sections: list[Section[Any]] = [
         _kernels(summary.kernels),
         _devices(summary.devices),
@@ -37,7 +37,7 @@ def page(summary: Summary) -> Page:
         _steps(summary.steps),
     ]
     listing = [] if summary.ops is None else list(_operator_lines(summary.ops))
-    return Page("Summary", list(_headlines(summary)), sections, summary.notes, listing)
+    return Page("Summary", list(_headlines(summary, is_filtered)), sections, summary.notes, listing)
 
 
 def _kernels(rows: list[KernelRow]) -> Section[KernelRow]:
@@ -137,8 +137,8 @@ def _marked_section(
     return Section(title, headings, rows, terminal_rows, legend, lambda row: not {"!", "?"}.isdisjoint(marks(row)))
 
 
-def _headlines(summary: Summary) -> Iterator[str]:
-    yield _work_headline(summary)
+def _headlines(summary: Summary, is_filtered: bool) -> Iterator[str]:
+    yield _work_headline(summary, is_filtered)
     if span := sum(device.span_ns for device in summary.devices):
         devices = summary.devices
         subject = f"{devices[0].name} is" if len(devices) == 1 else f"The {len(devices)} devices are"
@@ -157,10 +157,10 @@ def _headlines(summary: Summary) -> Iterator[str]:
         yield sentence
 
 
-def _work_headline(summary: Summary) -> str:
+def _work_headline(summary: Summary, is_filtered: bool) -> str:
     totals = summary.totals
     if not totals.kernels:
-        return "No kernel matches the filter." if summary.devices else "The trace has no kernels or copies."
+        return "No kernel matches the filter." if is_filtered else "The trace has no kernels or copies."
     amounts = [size(totals.bytes)] if totals.bytes is not None else []
     amounts += [f"{giga(totals.flops)} GFLOP"] if totals.flops is not None else []
     known = f", with {' and '.join(amounts)} known" if amounts else ""

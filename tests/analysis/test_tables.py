@@ -1,5 +1,7 @@
 """Columns of numbers are numeric, whatever is unknown in them."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,6 +24,12 @@ def test_unknown_cells_are_nan_in_pandas_and_skipped_in_sums(trace):
     assert np.isnan(np.concatenate([table["bytes"]] * 2)).sum() == 2  # which ignores masks
     assert (list(table["bytes"]), table["step"][0], table["step"][1]) == ([512, None, 8], 4, None)
     assert list(table["name"][table["step"] == 4]) == ["a"] and "512" in repr(table["bytes"])
+
+
+def test_order_statistics_skip_unknown_cells(trace):
+    sizes = trace.table("kernels")["bytes"]
+    assert [np.median(sizes), np.nanmedian(sizes), np.ma.median(sizes), np.percentile(sizes, 50)] == [260] * 4
+    assert json.dumps(list(trace.select(steps=4).table("kernels")["step"])) == "[4]"
 
 
 def test_no_column_of_a_report_holds_numbers_as_objects(trace):

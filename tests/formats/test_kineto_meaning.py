@@ -61,7 +61,7 @@ def test_correlation_zero_is_unknown_so_its_work_goes_by_time(tmp_path, calls_wi
         events += [launch(20 + 300 * n, 0 if n < calls_with_zero else 21 + n), kernel("nccl", 140 + 300 * n, 99, 0, 9)]
     seen, notes = converted(tmp_path, events)
     assert [row["kernels"] for row in kp.summarize(tmp_path / "out.pftrace").to_dict()["steps"]] == [4, 2]
-    assert "launched_earlier" not in notes and {target for _, target in seen.arrow_names} == {"gemm"}
+    assert not notes and {target for _, target in seen.arrow_names} == {"gemm"}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,9 @@ COMMUNICATION = [
     "ncclDevKernel_Generic",
 ]
 COMPUTE = [
+    "small_reduce_kernel",
+    "cub::BlockAllReduce",
+    "softmax_warp_all_reduce",
     "triton_poi_fused__to_copy_all_gather_into_tensor_0",
     "triton_red_fused_add_all_reduce_mean_mul_rsqrt_1",
     "triton_poi_fused_all_to_all_single_index_2",

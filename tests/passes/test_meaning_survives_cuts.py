@@ -132,3 +132,9 @@ def test_a_file_that_is_cut_short_keeps_the_meaning_of_what_is_left(tmp_path):
     data = whole.save(tmp_path / "whole.pftrace").read_bytes()
     left = rows(kp.load(write(tmp_path / "cut.pftrace", data[: len(data) * 2 // 3])).table("kernels"))[:-1]
     assert 3000 < len(left) < 14_000 and left == rows(whole.table("kernels"))[: len(left)]
+
+
+def test_cutting_a_ranks_device_away_does_not_make_it_the_straggler():
+    merged = kp.merge(public("real/hta/sampled"))
+    assert kp.summarize(merged).to_dict()["stragglers"][0]["rank"] == 0
+    assert 1 not in [row["rank"] for row in kp.summarize(merged.select(devices=0)).to_dict()["stragglers"]]

@@ -2,11 +2,12 @@
 
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import kprof_trace as kp
-from tests.support import kernel, launch, public, span, step, write
+from tests.support import kernel, launch, public, reasons, span, step, write
 
 
 def simulate(path, steps, extra=()):
@@ -57,6 +58,33 @@ def test_background_work_and_runaways_hold_up_no_step(tmp_path):
     others = [kernel("polling", 500, 5000, stream=11), kernel("runaway", 1400, 9e8, stream=13)]
     assert times(simulate(tmp_path / "in.json", [(10, 85, True)] * 6, copy + others[1:])[0]) == [100] * 6
     assert times(simulate(tmp_path / "in.json", [(10, 85, True)] * 6, others[:1])[0]) == [100] * 6
+
+
+def on_side_stream(number, start, length, stream=9):
+    return [launch(1001 + 100 * number, 90 + number, 1), kernel("side", start, length, 90 + number, stream=stream)]
+
+
+@pytest.mark.parametrize(("number", "length"), [(5, 3000), (2, 150), (0, 350)])
+def test_a_copy_that_nothing_waits_for_costs_nothing_wherever_it_is(tmp_path, number, length):
+    extra = on_side_stream(number, 1005 + 100 * number, length)
+    assert times(simulate(tmp_path / "in.json", [(10, 85, True)] * 6, extra)[0]) == [100] * 6
+
+
+@pytest.mark.parametrize(("length", "total"), [(150, 800), (600, 2400)])
+def test_an_occasional_stream_sets_the_pace_only_if_it_falls_behind(tmp_path, length, total):
+    extra = [event for n in range(4) for event in on_side_stream(2 * n, 1005 + n * max(length, 200), length)]
+    assert sum(times(simulate(tmp_path / "in.json", [(10, 85, True)] * 8, extra)[0])) == total
+
+
+def test_a_new_stream_in_each_step_sets_the_pace(tmp_path):
+    extra = [event for n in range(6) for event in on_side_stream(n, 1000 + 300 * n, 300, stream=20 + n)]
+    assert times(simulate(tmp_path / "in.json", [(10, 85, True)] * 6, extra)[0]) == [300] * 6
+
+
+def test_without_launches_a_host_that_runs_ahead_is_noted(tmp_path):
+    events = [event for n in range(6) for event in (step(n, 1 + 100 * n, 100), kernel("k", 10 + 1000 * n, 1000))]
+    trace = kp.load(write(tmp_path / "in.json", events))
+    assert (times(trace), reasons(trace)) == ([100] * 6, {"step_time_unknown": 6})
 
 
 def test_on_a_cpu_it_is_the_hosts_time(tmp_path):

@@ -23,6 +23,7 @@ def describe(part: Part) -> Part:
     traits = part.map_names(calls, runtimes.traits_of, np.uint16)
     work = part.rows(Kind.DEVICE_WORK | Kind.WAIT)
     (call_ids, call_has_id), (work_ids, work_has_id) = _correlations(part, calls), _correlations(part, work)
+    lost = work[:0]
     if not _zero_is_an_id(traits[call_has_id & (call_ids == 0)], int((work_has_id & (work_ids == 0)).sum())):
         # Such work is placed by its own time, unless it began before any launch that could be its own.
         lost = work[work_has_id & (work_ids == 0) & events.are(Kind.DEVICE_WORK, work)]
@@ -46,6 +47,8 @@ def describe(part: Part) -> Part:
         # A runtime call and the driver call inside it can share one id, and one record.
         shares_a_record = call_has_id[unanswered] & np.isin(call_ids[unanswered], joined_ids)
         traits[unanswered[shares_a_record | _during_graph_capture(part, calls, calls[unanswered])]] = Trait.NONE
+        if np.count_nonzero(traits[unanswered]) <= len(lost):  # their records are there, without their ids
+            traits[unanswered] = Trait.NONE
     return replace(part.with_traits(calls, traits), launches=launches, offloads=offloads)
 
 

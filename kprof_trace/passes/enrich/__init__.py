@@ -21,6 +21,7 @@ from kprof_trace.passes.enrich import (
     implausible,
     launch_arrows,
     owners,
+    pacing,
     replays,
     steps,
 )
@@ -41,6 +42,7 @@ class Enricher:
         part = replace(part, offloads=self._offloads)
         capture_faults.note(part, ledger)
         part = implausible.flag_and_mark(part, ledger)
+        pacing.note_unplaced(part, ledger)
         part = costs.estimate(_with_work(part), ledger)
         part = replays.draw(part, self._replay_numbers)
         part = concat([part, device_ranges.draw(part, since), bandwidth.draw(part)])

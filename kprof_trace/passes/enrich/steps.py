@@ -13,10 +13,11 @@ from dataclasses import replace
 import numpy as np
 
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, Rows, Times, pick, reduce_by
+from kprof_trace.model.columns import FOREVER, Rows, Times, pick
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Step
+from kprof_trace.passes.enrich import pacing
 
 
 def assign(part: Part) -> Part:
@@ -66,7 +67,7 @@ def _first_work_under(part: Part, covers: Rows) -> Rows:
 
 
 def _with_backlogs(part: Part, issued: Times) -> tuple[Step, ...]:
-    work = _in_the_foreground(part, part.lacking(Trait.IMPLAUSIBLE, part.rows(Kind.DEVICE_WORK)), issued)
+    work = pacing.pacing_work(part)
     if not len(work):
         return part.steps
     work = work[np.argsort(issued[work], kind="stable")]
@@ -82,21 +83,6 @@ def _with_backlogs(part: Part, issued: Times) -> tuple[Step, ...]:
     at_start[0] += min(_hidden_lead_in(part, work, at_start), max(at_end[0] - at_start[0], 0))
     backlogs = zip(part.steps, at_start.tolist(), at_end.tolist(), strict=True)
     return tuple(step._replace(backlog_at_start=before, backlog_at_end=after) for step, before, after in backlogs)
-
-
-def _in_the_foreground(part: Part, work: Rows, issued: Times) -> Rows:
-    """Leave out work that holds no step up, such as a checkpoint's copy or a kernel that polls for the whole run.
-
-    Such work is still running when a later step, and all that this step launched, is over.
-    """
-    events, (start, end) = part.events, _bounds(part.steps)
-    owned = work[events.step[work] >= 0]
-    work_done = reduce_by(np.maximum, events.step[owned], events.end[owned], len(start), -FOREVER)
-    over = np.where(work_done > -FOREVER, np.maximum(work_done, end), FOREVER)  # a step with no work shows nothing
-    order = np.argsort(start, kind="stable")
-    soonest_over_from = np.minimum.accumulate(np.append(over[order], FOREVER)[::-1])[::-1]
-    next_step = np.searchsorted(start[order], issued[work], "right")
-    return work[events.end[work] <= soonest_over_from[next_step]]
 
 
 def _hidden_lead_in(part: Part, work: Rows, backlog_at_start: Times) -> int:
