@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pytest
 
 import kprof_trace as kp
+from tests import forked_cli
 from tests.perfetto_tools.sql import PerfettoSQL
 
 ROOT = Path(__file__).parent.parent
@@ -76,8 +77,12 @@ def run(*command, cwd=None, env=None, status=0, timeout=240):
     return done
 
 
-def kprof(*arguments, **options):
-    done = run(sys.executable, "-m", "kprof_trace", *arguments, **options)
+def kprof(*arguments, cwd=None, status=0, **options):
+    if arguments[0] == "run" or options:  # these depend on how the interpreter starts and ends
+        done = run(sys.executable, "-m", "kprof_trace", *arguments, cwd=cwd, status=status, **options)
+    else:
+        done = forked_cli.run(list(map(str, arguments)), cwd)
+        assert status is None or done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr or arguments[0] == "run"
     return done
 

@@ -122,6 +122,7 @@ def test_an_aotinductor_package_shows_its_kernels(tmp_path):
         class Model(torch.nn.Module):
             def forward(self, x): return x.sin() * x
         program, settings = torch.export.export(Model(), (torch.ones(99),)), {"cpp.enable_kernel_profile": True}
+        settings |= {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
         package = torch._inductor.aoti_compile_and_package(program, inductor_configs=settings)
         model = torch._inductor.aoti_load_package(package)
         with kp.record("run.pftrace"):
