@@ -49,7 +49,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         for module, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                from kprof_trace.capture.process.hidden import signals_blocked
+
+                with signals_blocked():  # NumPy starts threads
+                    globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

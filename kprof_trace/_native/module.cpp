@@ -104,4 +104,5 @@ NB_MODULE(_kprof_native, module) {
   kprof::bind_formats(module);
   kprof::bind_annotations(module);
   kprof::bind_signals(module);
+  kprof::bind_collections(module);
 }

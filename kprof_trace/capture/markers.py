@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from kprof_trace._native import add_mark, make_range, set_decorator
 from kprof_trace.capture import active
+from kprof_trace.capture.process import worker_log
 from kprof_trace.capture.process.uncompiled import nothing, when_compiled
 
 if TYPE_CHECKING:
     from kprof_trace._native import Range
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_REQUIRED: Any = object()
 
 
 def _no_range(*args: object, **keywords: object) -> contextlib.nullcontext[None]:
@@ -25,26 +27,45 @@ def _no_range(*args: object, **keywords: object) -> contextlib.nullcontext[None]
 
 
 @when_compiled(_no_range)
-def annotate(name: str, *, stream: Any = None, **args: Any) -> Range | _StreamRange:
+def annotate(name: str = _REQUIRED, /, *, stream: Any = None, **args: Any) -> Range | _RangeWithEnding:
     """Name a range of time, as a context manager or a decorator. Keywords become its arguments.
 
     With a CUDA `stream`, the range is also timed on that stream.
     """
-    if stream is None:
+    if name is _REQUIRED:
+        name = _name_among(args)
+    if stream is None and not (worker_log.is_child and _is_unrecorded_worker()):
         return make_range(name, args)
-    return _StreamRange(name, args, stream)
+    return _RangeWithEnding(name, args, stream)
 
 
-class _StreamRange:
+def _name_among(args: dict[str, Any]) -> Any:
+    """The name may be given by keyword. Given by position, it leaves that keyword free for an argument."""
+    if "name" not in args:
+        raise TypeError("a name is needed, as the first argument")
+    return args.pop("name")
+
+
+def _is_unrecorded_worker() -> bool:
+    return active.session is None and worker_log.identity() is not None
+
+
+class _RangeWithEnding:
+    """A range that is also timed on a stream, or sent to the process that this one works for."""
+
     def __init__(self, name: str, args: dict[str, Any], stream: Any) -> None:
         self._name, self._args, self._stream = name, args, stream
         self._on_host = make_range(name, args)
         self._endings: list[Callable[[], None] | None] = []
 
-    def __enter__(self) -> _StreamRange:
+    def __enter__(self) -> _RangeWithEnding:
         self._on_host.__enter__()
-        session = active.session
-        self._endings.append(session.begin_stream_range(self._name, self._args, self._stream) if session else None)
+        if (session := active.session) is None:
+            self._endings.append(worker_log.begin_range(self._name, self._args) if worker_log.is_child else None)
+        elif self._stream is not None:
+            self._endings.append(session.begin_stream_range(self._name, self._args, self._stream))
+        else:
+            self._endings.append(None)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -57,10 +78,14 @@ class _StreamRange:
 
 
 @when_compiled(nothing)
-def mark(name: str, **args: Any) -> None:
+def mark(name: str = _REQUIRED, /, **args: Any) -> None:
     """Mark an instant on the calling thread."""
+    if name is _REQUIRED:
+        name = _name_among(args)
     if active.session is not None:
         add_mark(name, args)
+    elif worker_log.is_child:
+        worker_log.write("mark", name, None, args)
 
 
 @when_compiled(nothing)
@@ -68,6 +93,8 @@ def counter(name: str, value: Any) -> None:
     """Add a sample to a counter. Passing a GPU tensor waits for its value, but only while recording."""
     if (session := active.session) is not None:
         session.add_sample(name, value)
+    elif worker_log.is_child:
+        worker_log.write("counter", name, None, {"value": value})
 
 
 @when_compiled(nothing)

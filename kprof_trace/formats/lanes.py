@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from kprof_trace import _native
 from kprof_trace.model.columns import Rows, distinct
 from kprof_trace.model.part import Part
-from kprof_trace.model.tracks import Role, Track, TrackList
+from kprof_trace.model.tracks import Role, Track
 from kprof_trace.text import natural_order
 
 
@@ -22,36 +22,37 @@ class Placed(NamedTuple):
     busiest: int  # the id of the lane with most events, or 0
 
 
+@dataclass
+class _Lane:
+    track: Track
+    end: int = 0  # of its last slice
+    id: int = 0  # once it has been opened
+
+
 class LaneBook:
     """The lanes of one rank. `open_lane` is called once for each, and returns its id."""
 
     def __init__(self, open_lane: Callable[[Track], int]) -> None:
         self._open_lane = open_lane
-        self._tracks = TrackList()
-        self._lanes: list[tuple[int, int]] = []  # track, and when its last slice ends
-        self._lane_ids: list[int] = []
+        self._lanes: dict[Track, list[_Lane]] = {}
         self._counter_ids: dict[Track, int] = {}
 
     def place(self, part: Part) -> Placed:
         events = part.events
         order = _native.time_order(events.start, events.end)
-        numbers = part.map_tracks(self._tracks.number, np.uint32)
-        numbers_are_unchanged = np.array_equal(numbers, np.arange(len(numbers)))
-        track = events.track if numbers_are_unchanged else numbers[events.track]
-        lane, self._lanes = _native.assign_lanes(events.start, events.end, track, order, self._lanes)
-        self._lane_ids += [0] * (len(self._lanes) - len(self._lane_ids))
+        lane, in_part = self._assign(part, order)
 
         sizes = np.bincount(lane, minlength=1)
-        slice_lanes: dict[Track, list[int]] = {}
+        slice_lanes: dict[Track, list[_Lane]] = {}
         for index in np.flatnonzero(sizes).tolist():
-            slice_lanes.setdefault(self._tracks[self._lanes[index][0]], []).append(index)
+            slice_lanes.setdefault(in_part[index].track, []).append(in_part[index])
         counters = {part.tracks[number] for number in distinct(part.samples.track)}
 
         lanes: dict[Track, list[int]] = {}
         for shown in _in_display_order([t for t in part.tracks if t in slice_lanes or t in counters]):
-            for index in slice_lanes.get(shown, ()):
-                self._lane_ids[index] = self._lane_ids[index] or self._open_lane(shown)
-            lanes[shown] = [self._lane_ids[index] for index in slice_lanes.get(shown, ())]
+            for used in slice_lanes.get(shown, ()):
+                used.id = used.id or self._open_lane(shown)
+            lanes[shown] = [used.id for used in slice_lanes.get(shown, ())]
             if shown in counters:
                 self._counter_ids[shown] = self._counter_ids.get(shown) or self._open_lane(shown)
                 lanes[shown].append(self._counter_ids[shown])
@@ -60,10 +61,26 @@ class LaneBook:
         samples = part.samples.take(_native.time_order(part.samples.time, part.samples.time))
         placed = replace(
             part,
-            events=replace(events, track=np.array(self._lane_ids, np.uint32).take(lane)),
+            events=replace(events, track=np.array([known.id for known in in_part], np.uint32).take(lane)),
             samples=replace(samples, track=counter_ids[samples.track]),
         )
-        return Placed(placed, order, lanes, self._lane_ids[sizes.argmax()] if len(events) else 0)
+        return Placed(placed, order, lanes, in_part[sizes.argmax()].id if len(events) else 0)
+
+    def _assign(self, part: Part, order: Rows) -> tuple[Rows, list[_Lane]]:
+        """Return each event's index among the lanes of the part's own tracks, and those. No others cost any time."""
+        numbers = {track: number for number, track in enumerate(part.tracks)}
+        lanes = [lane for track in numbers for lane in self._lanes.get(track, ())]
+        events, known = part.events, [(numbers[lane.track], lane.end) for lane in lanes]
+        track = (
+            events.track if len(numbers) == len(part.tracks) else part.map_tracks(numbers.get, np.uint32)[events.track]
+        )
+        assigned, known = _native.assign_lanes(events.start, events.end, track, order, known)
+        for number, _ in known[len(lanes) :]:
+            lanes.append(_Lane(part.tracks[number]))
+            self._lanes.setdefault(part.tracks[number], []).append(lanes[-1])
+        for lane, (_, end) in zip(lanes, known, strict=True):
+            lane.end = end
+        return assigned, lanes
 
 
 def _in_display_order(tracks: list[Track]) -> list[Track]:

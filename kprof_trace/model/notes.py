@@ -78,6 +78,6 @@ class Ledger:
 def _combined(first: Note, second: Note) -> Note:
     positions = [note.position for note in (first, second) if note.position is not None]
     detail = first.detail
-    if second.detail not in detail and not detail.endswith("; …"):
+    if f"; {second.detail}; " not in f"; {detail}; " and second.detail and not detail.endswith("; …"):
         detail = "; ".join(filter(None, [detail, second.detail if len(detail) < _DETAIL_LIMIT else "…"]))
     return Note(first.reason, min(first.count + second.count, 2**63), min(positions, default=None), detail)

@@ -21,6 +21,7 @@ class Reason(Enum):
     UNREADABLE_EVENT = "loss", "events too damaged to read", "The events around them are kept."
     DAMAGED_BYTES = "loss", "runs of bytes that could not be read", "They were skipped. Copy the file again."
     UNESCAPED_QUOTE = "repair", "events with an unescaped quote", "The quote is kept as part of the text."
+    UNQUOTED_TEXT = "repair", "events with text that has no quotes around it", "It is kept as text."
     CONTROL_CHARACTER = "repair", "events with a raw line break or control character", "It is kept in the text."
     BAD_ESCAPE = "repair", "events with unescaped backslashes", "They are kept as written, as in a Windows path."
     INVALID_UTF8 = "repair", "events with bytes that are not UTF-8", "Each bad sequence became U+FFFD."
@@ -58,13 +59,15 @@ class Reason(Enum):
     DEVICE_RECORDS_STOP = (
         "loss",
         "launches after the device's records stop",
-        "Kineto's GPU buffers probably filled up (128 MB by default). Record fewer steps, or use kprof_trace.record().",
+        "Kineto's GPU buffers probably filled up (128 MB by default; on ROCm, ROCTRACER_MAX_EVENTS). "
+        "Record fewer steps, or use kprof_trace.record().",
     )
     LAUNCHED_EARLIER = (
         "info",
         "device events launched before the capture began",
         "They count as device time, but belong to no step or operator.",
     )
+    STEP_CUT_SHORT = "info", "last steps that the profiler's stop cut short", "They stay out of step statistics."
     STEP_TIME_UNKNOWN = (
         "warning",
         "steps whose true time is unknown, since the host ran ahead and its launches were not recorded",
@@ -125,7 +128,7 @@ class Reason(Enum):
     NOISE_UNKNOWN = (
         "warning",
         "there is too little data to know the noise",
-        "The gate judges by its threshold alone. Record more steps, or give a folder of repeated runs.",
+        "The gate can fail by its threshold alone, but cannot pass. Record more steps, or give repeated runs.",
     )
     STEPS_ON_ONE_SIDE = "warning", "only some of the traces have steps", "Totals are compared, so lengths must match."
     RUNS_START_TOGETHER = "info", "both runs were moved to start at zero", "Their own files have the real times."
@@ -165,6 +168,17 @@ class Reason(Enum):
         "Starting it again there would corrupt memory, so later operators are missing. Call step() between operators.",
     )
     STEP_NAME_UNSEEN = "warning", "no function or range of the name given to --step-on ran", "Check its spelling."
+    SEVERAL_OPTIMIZERS = (
+        "warning",
+        "the job has several optimizers, and only the first ends steps",
+        "If that is not once in each iteration, use --step-on, or call kprof_trace.step().",
+    )
+    STEP_IN_GRAPH = (
+        "warning",
+        "an optimizer's step was captured into a CUDA graph, whose replays end no steps",
+        "Use --step-on CUDAGraph.replay, or call kprof_trace.step().",
+    )
+    PROFILER_WARNING = "warning", "warnings that torch's profiler logged", "Device records may be missing."
     CHILD_UNFINISHED = (
         "loss",
         "child processes that were killed, or still running, when the trace was merged",

@@ -6,9 +6,10 @@ largest part. Only what this process or its own workers pickled is ever unpickle
 
 from __future__ import annotations
 
+import contextlib
+import os
 import pickle
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any
 
 from isal import isal_zlib
 
-from kprof_trace.errors import file_error
+from kprof_trace.errors import TraceError, file_error
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import PartLoader, held
 
@@ -27,39 +28,66 @@ Blob = Callable[[], bytes]
 
 class Spool:
     def __init__(self) -> None:
-        import tempfile
-
-        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
+        self._in_memory = 0
+        self._file: _Scratch | None = None
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
 
     def put(self, data: bytes) -> Blob:
         try:
             with self._lock:
-                offset = self._file.seek(0, 2)
-                self._file.write(data)
+                if self._in_memory + len(data) <= _MEMORY_BYTES:
+                    self._in_memory += len(data)
+                    return partial(bytes, data)
+                self._file = self._file or _Scratch()
+                return _Stored(self._file, self._file.append(data), len(data))
         except OSError as error:
             raise file_error("the temporary folder (TMPDIR)", "be written", error) from None
-        return _Stored(self, offset, len(data))
-
-    def read(self, offset: int, size: int) -> bytes:
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(size)
 
     def keep(self, frozen: bytes) -> PartLoader:
         """Store the result of `freeze`."""
         return partial(_thaw, self.put(frozen))
 
 
+class _Scratch:
+    """A file with no name. A job may close its descriptor and reuse the number, so that is checked at each use."""
+
+    def __init__(self) -> None:
+        import tempfile
+
+        self._descriptor, self._stamp = -1, os.urandom(16)
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(self._stamp)
+            self._descriptor, self._size = os.dup(file.fileno()), len(self._stamp)
+
+    def append(self, data: bytes) -> int:
+        offset = self._size
+        with open(self._checked(), "r+b", closefd=False) as file:
+            file.seek(offset)
+            self._size += file.write(data)
+        return offset
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._checked(), size, offset)
+
+    def _checked(self) -> int:
+        with contextlib.suppress(OSError):
+            if os.pread(self._descriptor, len(self._stamp), 0) == self._stamp:
+                return self._descriptor
+        raise TraceError("the program closed the temporary file that held a part of the trace")
+
+    def __del__(self) -> None:
+        with contextlib.suppress(TraceError):
+            os.close(self._checked())
+
+
 @dataclass(frozen=True)
 class _Stored:
-    spool: Spool
+    file: _Scratch
     offset: int
     size: int
 
     def __call__(self) -> bytes:
-        return self.spool.read(self.offset, self.size)
+        return self.file.read(self.offset, self.size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (bytes, self())  # another process cannot reach this spool

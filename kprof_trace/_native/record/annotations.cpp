@@ -2,23 +2,14 @@
 //
 // `Range` is written against CPython's own API, because entering and leaving one is the cost that
 // users pay on every step, recording or not.
-#include <time.h>
-
 #include <cmath>
 #include <memory>
 
 #include "python.h"
+#include "record/clock.h"
 
 namespace kprof {
 namespace {
-
-// Kineto reads the processor's tick counter. The raw clock runs in step with that, while the
-// ordinary monotonic clock is slewed, which would let ranges slip against their operators.
-int64_t now() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC_RAW, &time);
-  return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
-}
 
 struct OpenRange {
   int64_t start;
@@ -97,12 +88,12 @@ void enter(Range& range) {
   } else {
     range.top = std::exchange(buffer->free_slot, buffer->open[buffer->free_slot].below);
   }
-  entry.start = now();
+  entry.start = raw_clock_ns();
   buffer->open[range.top] = entry;
 }
 
 void leave(Range& range) {
-  const int64_t end = now();
+  const int64_t end = raw_clock_ns();
   // This thread's newest entry; failing that any, since a generator can resume on another thread.
   uint32_t* link = &range.top;
   while (*link != kNone && buffer->open[*link].thread != this_thread.number) link = &buffer->open[*link].below;
@@ -168,7 +159,7 @@ nb::tuple drain(bool include_open) {
   std::unique_ptr<Pool> pool = std::exchange(buffer->pool, std::make_unique<Pool>());
   PartData part = std::exchange(buffer->part, {});
   const size_t closed = part.start.size();
-  const int64_t end = now();
+  const int64_t end = raw_clock_ns();
   for (OpenRange& entry : buffer->open) {
     if (!entry.used) continue;
     if (include_open) add_event(part, entry.start, end, entry.name, 0, entry.thread, entry.args, false);
@@ -200,7 +191,7 @@ void bind_annotations(nb::module_& module) {
   if (!range_type || PyModule_AddFunctions(module.ptr(), functions)) throw nb::python_error();
   module.attr("Range") = nb::handle(reinterpret_cast<PyObject*>(range_type));
 
-  module.def("raw_clock_ns", &now);
+  module.def("raw_clock_ns", &raw_clock_ns);
   module.def("set_decorator", [](nb::object decorate) { Py_XSETREF(hooks.decorate, decorate.release().ptr()); });
   module.def("start_annotations", [](nb::object simplify, nb::object number_thread) {
     Py_XSETREF(hooks.simplify, simplify.release().ptr());
@@ -211,13 +202,13 @@ void bind_annotations(nb::module_& module) {
   module.def("stop_annotations", [] { delete std::exchange(buffer, nullptr); });
   module.def("drain_annotations", &drain);
   module.def("add_mark", [](nb::handle name, nb::dict args) {
-    const int64_t time = now();
+    const int64_t time = raw_clock_ns();
     OpenRange entry{};
     if (buffer && describe(name, args, entry))
       add_event(buffer->part, time, time, entry.name, 0, entry.thread, entry.args, true);
   });
   module.def("add_sample", [](nb::str name, double value) {
-    if (buffer) add_sample(buffer->part, now(), intern(*buffer->pool, name), value);
+    if (buffer) add_sample(buffer->part, raw_clock_ns(), intern(*buffer->pool, name), value);
   });
 }
 

@@ -13,20 +13,26 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kprof_trace import loading, merging
 from kprof_trace.capture.launch.plan import Plan
+from kprof_trace.capture.process import worker_log
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.session.session import Session
 from kprof_trace.capture.session.sink import Handover, Sink
 from kprof_trace.capture.session.source import Stop
 from kprof_trace.capture.session.window import Window
+from kprof_trace.capture.session.worker_source import process_title
 from kprof_trace.choices import Align
 from kprof_trace.errors import TraceError, file_error
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.passes.merge.joining import MergeOptions
@@ -88,7 +94,9 @@ class _LeaveForParent(Handover):
         return self._marker.exists()  # else the parent has merged, and left
 
     def complete(self, sink: Sink, why: Stop, seconds: float) -> None:
-        """The parent speaks for all."""
+        """The parent speaks for all. A DataLoader's worker leaves word of whose it is."""
+        if worker := worker_log.identity():
+            self._marker.with_suffix(".worker").write_text(" ".join(map(str, worker)))
 
     def close(self) -> None:
         self._marker.unlink(missing_ok=True)
@@ -99,16 +107,16 @@ class _MergeChildren(Handover):
         self._folder, self._window = folder, window
 
     def complete(self, sink: Sink, why: Stop, seconds: float) -> str:
-        ledger, children = Ledger(), []
+        ledger, found = Ledger(), {os.getpid(): _labelled(sink.timeline(), "parent")}
         unfinished = self._await_children()
         ledger.add(Reason.CHILD_UNFINISHED, len(unfinished), detail=listing(unfinished))
         for path in sorted(self._folder.glob("pid*.pftrace"), key=_pid_of):
             try:
-                children.append(_labelled(loading.read(path), f"child {_pid_of(path)}"))
+                found[_pid_of(path)] = _labelled(loading.read(path), f"child {_pid_of(path)}")
             except TraceError as error:
                 ledger.add(Reason.CHILD_UNFINISHED, detail=str(error))
-        children = list(filter(_did_something, children))
-        own = _labelled(sink.timeline(), "parent")
+        self._move_workers_to_their_ranks(found)
+        own, children = found.pop(os.getpid()), list(filter(_did_something, found.values()))
         # A launcher that only waits for its ranks takes no rank's place.
         inputs = [own, *children] if _did_something(own) or not children else children
         merged = merging.merge(inputs, MergeOptions(align=Align.NONE))
@@ -116,6 +124,15 @@ class _MergeChildren(Handover):
         line = sink.replace_with(replace(merged, notes=ledger.freeze()), sink.own_path)
         shutil.rmtree(self._folder, ignore_errors=True)
         return line
+
+    def _move_workers_to_their_ranks(self, by_pid: dict[int, Timeline]) -> None:
+        for path in sorted(self._folder.glob("pid*.worker"), key=_pid_of):
+            (number, owner), pid = map(int, path.read_text().split()), _pid_of(path)
+            if owner in by_pid and pid in by_pid:
+                worker, (rank,) = by_pid.pop(pid), by_pid[owner].ranks
+                parts = worker.ranks[0].mapped(partial(_under_heading, process_title(number, pid))).parts
+                notes = Ledger([*by_pid[owner].notes, *worker.notes]).freeze()
+                by_pid[owner] = replace(by_pid[owner], ranks=(replace(rank, parts=rank.parts + parts),), notes=notes)
 
     def _await_children(self) -> list[int]:
         """Return the pids of children that did not save."""
@@ -125,6 +142,12 @@ class _MergeChildren(Handover):
             if time.monotonic() > deadline or not any(map(_is_alive, pids)):
                 return pids
             time.sleep(0.02)
+
+
+def _under_heading(process: str, part: Part) -> Part:
+    """A worker's steps are not its rank's."""
+    part = part.take_steps(np.zeros(len(part.steps), bool))
+    return part.retracked([track if track.on_device else track._replace(group=process) for track in part.tracks])
 
 
 def _pid_of(path: Path) -> int:

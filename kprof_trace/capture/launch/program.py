@@ -9,7 +9,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import BuiltinImporter, FrozenImporter, PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -42,6 +42,7 @@ def prepare(target: str, is_module: bool, arguments: list[str]) -> Callable[[], 
         sys.argv = ["-m" if is_module else target, *arguments]
         if not sys.flags.safe_path:
             sys.path[0] = first_entry
+            _forget_shadowed_modules(first_entry)
         sys.modules["__main__"] = main
         try:
             start()
@@ -50,6 +51,23 @@ def prepare(target: str, is_module: bool, arguments: list[str]) -> Callable[[], 
             raise
 
     return run
+
+
+def _forget_shadowed_modules(folder: str) -> None:
+    """Let the program import its own `secrets.py`, say, though we have loaded the standard one. We keep using that."""
+    loaded = list(sys.modules)  # in order, and the interpreter's own start-up ends with `site`
+    ours = loaded[loaded.index("site" if "site" in loaded else "__main__") + 1 :]
+    shadowed = {name for name in ours if "." not in name and _is_found_first_in(folder, name)} - {"__main__"}
+    for name in ours:
+        if name.partition(".")[0] in shadowed:
+            del sys.modules[name]
+
+
+def _is_found_first_in(folder: str, name: str) -> bool:
+    if BuiltinImporter.find_spec(name) or FrozenImporter.find_spec(name):
+        return False
+    spec = PathFinder.find_spec(name, [folder])
+    return spec is not None and spec.origin not in (None, getattr(sys.modules[name], "__file__", None))
 
 
 def _hide_our_frames() -> None:

@@ -13,9 +13,13 @@ from types import CodeType, FrameType
 from typing import Any
 
 from kprof_trace.capture import markers
+from kprof_trace.capture.process.announce import say
 from kprof_trace.capture.process.imports import ImportWatcher
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.process.uncompiled import nothing, when_compiled
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.reasons import Reason
+from kprof_trace.text import counted
 
 _RETURNS = {dis.opmap[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in dis.opmap}
 
@@ -31,9 +35,10 @@ class Stepper:
         self._optimizer: Callable[[], Any] = lambda: None
         self._matches: dict[tuple[str, str], bool] = {}
         self._open = False
+        self._ledger = Ledger()
 
-    def start(self, end_step: Callable[[], None]) -> None:
-        self._end_step, self._open = end_step, True
+    def start(self, end_step: Callable[[], None], ledger: Ledger) -> None:
+        self._end_step, self._ledger, self._open = end_step, ledger, True
         self._imports.when_imported("torch", self._attach_to_torch)
         if self.name is not None:
             self._patches.wrap(markers, "make_range", self._make_range)
@@ -84,8 +89,24 @@ class Stepper:
         """Of several optimizers, as in a GAN, only the first counts."""
         if self._optimizer() is None:
             self._optimizer = weakref.ref(optimizer)
-        if self._open and self._optimizer() is optimizer:
-            self._step()
+        if not self._open:
+            return
+        if self._optimizer() is not optimizer:
+            self._warn_once(
+                Reason.SEVERAL_OPTIMIZERS,
+                lambda: f"{_title(self._optimizer())} ends them, and {_title(optimizer)} does not",
+            )
+            return
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized() and cuda.is_current_stream_capturing():
+            self._warn_once(Reason.STEP_IN_GRAPH, lambda: _title(optimizer))
+        self._step()
+
+    def _warn_once(self, reason: Reason, detail: Callable[[], str]) -> None:
+        """The user hears at once, since the window that they asked for may never come."""
+        if not self._ledger.count(reason):
+            self._ledger.add(reason, detail=detail())
+            say(f"{reason.meaning}: {detail()}. {reason.advice}")
 
     def _leave_torch_range(self, original: Any, *exception: Any) -> Any:
         result = original(*exception)
@@ -128,6 +149,11 @@ class Stepper:
             _SteppingRange.function_steps += 1
             self._step()
         return self._on_return
+
+
+def _title(optimizer: Any) -> str:
+    size = sum(tensor.numel() for group in optimizer.param_groups for tensor in group["params"])
+    return f"{type(optimizer).__name__} with {counted(size, 'parameter')}"
 
 
 class _SteppingRange:

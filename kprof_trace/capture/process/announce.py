@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 
+from kprof_trace.capture.process import handlers
 from kprof_trace.text import printable
 
 
 def say(message: str) -> None:
-    with contextlib.suppress(Exception):  # a closed or full stderr must not break the job
+    with handlers.deferred(), contextlib.suppress(Exception):  # a closed or full stderr must not break the job
         sys.stderr.write(f"kprof_trace: {printable(message)}\n")
         sys.stderr.flush()

@@ -56,7 +56,7 @@ def tagged(path: Path, tag: str) -> Path:
 
 
 def _named_rank(path: Path) -> int | None:
-    """Only one number can match, so ranks that share a path never share a file."""
-    in_name = re.search(r"(?:rank|worker|(?<![a-z0-9])r?)[-_]?(\d+)\D*$", path.name, re.IGNORECASE)
+    """Only one number can match, so ranks that share a path never share a file. That of "llama-7b" is no rank."""
+    in_name = re.search(r"(?:rank[-_]?|worker[-_]?|^r?|[._]r?|-r)(\d+)(?![a-z])\D*$", path.name, re.IGNORECASE)
     match = in_name or re.search(r"rank[-_]?(\d+)$", path.parent.name, re.IGNORECASE)
     return int(match[1]) if match else None

@@ -9,6 +9,8 @@ from types import ModuleType
 
 import wrapt
 
+from kprof_trace.capture.process import handlers
+
 # wrapt cannot take a hook back. So it gets one for each module, and that serves whoever is still waiting.
 _waiting: dict[str, list[Callable[[], None]]] = {}
 
@@ -36,5 +38,7 @@ class ImportWatcher:
 
 def _on_import(module: ModuleType) -> None:
     for callback in _waiting.pop(module.__name__, ()):
-        with contextlib.suppress(Exception):  # this is the job's own import statement, and it must succeed
+        try:
             callback()
+        except Exception as error:  # this is the job's own import statement, and it must succeed
+            handlers.reraise_if_the_jobs(error)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -12,9 +11,9 @@ from types import FrameType
 from typing import Any
 
 from kprof_trace import _native
+from kprof_trace.capture.process import handlers, hidden
 from kprof_trace.capture.process.patches import Patches
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _STUCK_SECONDS = 1.5
 
 # Takes the signal, whether it will end the process, and whether the main thread is stuck.
@@ -27,73 +26,62 @@ class Interrupts:
     def __init__(self, save: Save) -> None:
         self._save = save
         self._behind: dict[int, Any] = {}
-        self._install, self._lookup = _signal.signal, _signal.getsignal
         self._patches = Patches()
         self._heard = threading.Event()
         self._holds = 0
         self._held: list[tuple[int, FrameType | None]] = []
-        self._pipe: tuple[int, int] | None = None
-        self._watchdog: threading.Thread | None = None
+        self._watchdog_gone: threading.Event | None = None  # None while this is not open
 
     def open(self) -> None:
         """Python lets only the main thread handle signals."""
-        if threading.current_thread() is not threading.main_thread():
+        if not handlers.on_main_thread():
             return
-        self._pipe = os.pipe()
-        os.set_blocking(self._pipe[1], False)
-        for number in _SIGNALS:
-            if (handler := self._lookup(number)) is not None:  # None is a handler that native code set
+        _native.start_tapping()
+        self._watchdog_gone = hidden.start(self._watch)
+        for number in handlers.INTERRUPTS:
+            if (handler := handlers.lookup(number)) is not None:  # None is a handler that native code set
                 self._stand_before(number, handler)
         self._patches.wrap(_signal, "signal", self._replace_behind)
         self._patches.wrap(_signal, "getsignal", lambda original, number: self._behind.get(number, original(number)))
-        self._watchdog = threading.Thread(
-            target=self._watch, args=self._pipe[:1], name="kprof_trace watchdog", daemon=True
-        )
-        self._watchdog.start()
 
     def close(self, forked: bool = False) -> None:
-        pipe, self._pipe = self._pipe, None
-        if pipe is None:
+        watchdog_gone, self._watchdog_gone = self._watchdog_gone, None
+        if watchdog_gone is None:
             return
         self._patches.undo()
-        _native.stop_tapping()
         for number, handler in self._behind.items():
-            _native.set_signal_fatal(number, False)
             with contextlib.suppress(ValueError):  # off the main thread ours stays, and only passes signals on
-                self._install(number, handler)
-        os.close(pipe[1])
-        if self._watchdog and not forked:
+                handlers.install(number, handler)
+        _native.stop_tapping()
+        if not forked:
             self._heard.set()
-            self._watchdog.join()
-        os.close(pipe[0])
+            watchdog_gone.wait()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """A handler runs between any two bytecodes, so one that comes while we save waits until we are done."""
-        on_main = threading.current_thread() is threading.main_thread()
-        self._set_holds(self._holds + on_main)
-        try:
-            yield
-        finally:
-            self._set_holds(self._holds - on_main)
-            while on_main and self._held and not self._holds:
-                self._handle(*self._held.pop(0))
+        on_main = handlers.on_main_thread()
+        with handlers.deferred():
+            self._set_holds(self._holds + on_main)
+            try:
+                yield
+            finally:
+                self._set_holds(self._holds - on_main)
+                while on_main and self._held and not self._holds:
+                    self._handle(*self._held.pop(0))
 
     def _set_holds(self, holds: int) -> None:
         self._holds = holds
-        for number, handler in self._behind.items():
-            # Saving a large trace keeps the GIL for long, too.
-            _native.set_signal_fatal(number, handler == signal.SIG_DFL and not holds and self._pipe is not None)
+        _native.set_saving(holds > 0)
 
     def _stand_before(self, number: int, handler: Any) -> None:
-        assert self._pipe is not None
-        self._install(number, handler if handler == signal.SIG_IGN else self._handle)
         self._behind[number] = handler
-        _native.tap_signal(number, self._pipe[1])
-        self._set_holds(self._holds)
+        handlers.install(number, handler if handler == signal.SIG_IGN else self._handle)
+        _native.tap_signal(number, handler == signal.SIG_DFL)
 
     def _replace_behind(self, original: Callable[..., Any], number: int, handler: Any) -> Any:
-        if number not in self._behind or not (callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)):
+        is_ours = number in self._behind and handlers.on_main_thread()
+        if not is_ours or not (callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)):
             return original(number, handler)
         previous = self._behind[number]
         self._stand_before(number, handler)
@@ -105,19 +93,24 @@ class Interrupts:
         if self._holds and (number != signal.SIGINT or not self._held):  # a second Ctrl-C will not wait
             self._held.append((number, frame))
             return
-        if not self._holds and self._pipe is not None:
+        if not self._holds and self._watchdog_gone is not None:
             with self.held():
                 self._save(number, handler == signal.SIG_DFL, False)
         if callable(handler):
-            handler(number, frame)
+            try:
+                handler(number, frame)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
+                raise
         elif handler == signal.SIG_DFL:
             _native.die_of_signal(number)
 
-    def _watch(self, descriptor: int) -> None:
-        while number := _native.await_signal(descriptor):
+    def _watch(self) -> None:
+        while number := _native.await_signal():
             if not self._heard.wait(_STUCK_SECONDS) and not self._holds:
                 fatal = self._behind[number] == signal.SIG_DFL
                 self._save(number, fatal, True)
                 if fatal:
                     _native.die_of_signal(number)
+                hidden.unlist()
             self._heard.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import time
 from collections.abc import Callable
 
@@ -43,7 +44,9 @@ class UnixMapping:
 
     def __call__(self, times: Times) -> Times:
         origin, base = self._times[-1], self._offsets[-1]
-        corners = np.array(self._times) - origin, np.array(self._offsets) - base
+        # Only the corners from the earliest time on are needed, so a late flush costs no more than an early one.
+        first = max(bisect.bisect_right(self._times, int(times.min(initial=origin))) - 1, 0)
+        corners = np.array(self._times[first:]) - origin, np.array(self._offsets[first:]) - base
         return np.asarray(times + base + np.rint(np.interp(times - origin, *corners)).astype(np.int64))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kprof_trace import _native
+from kprof_trace.capture.process import handlers
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.model import args
 from kprof_trace.model.columns import Column, Mask, distinct
@@ -36,14 +37,13 @@ class HostSource(Source):
         self._drained: tuple[_native.Pool, dict[str, Column], int] | None = None
         self._steps: list[Step] = []
         self._pauses: list[tuple[int, int]] = []
-        self._collections: list[tuple[int, int, int, int, int]] = []
-        self._collection_start = 0
 
     def start(self) -> None:
         if not self._started:
             self._started = True
             _native.start_annotations(args.simplify, self._number_thread)
-            gc.callbacks.append(self._on_collection)
+            _native.drain_collections()  # a forked child has its parent's
+            gc.callbacks.append(_native.on_collection)
 
     def add_step(self, step: Step) -> None:
         self._steps.append(step)
@@ -59,7 +59,8 @@ class HostSource(Source):
             return
         try:
             number = float(value.detach() if hasattr(value, "detach") else value)
-        except Exception:
+        except Exception as error:
+            handlers.reraise_if_the_jobs(error)
             number = math.nan
         if math.isfinite(number):
             _native.add_sample(str(name), number)
@@ -84,18 +85,10 @@ class HostSource(Source):
         if self._started:
             self._started = False
             _native.stop_annotations()
-            gc.callbacks[:] = [callback for callback in gc.callbacks if callback != self._on_collection]
+            gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not _native.on_collection]
 
     def _number_thread(self) -> int:
         return self.context.name_thread(threading.current_thread())
-
-    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
-        now = _native.raw_clock_ns()
-        if phase == "start":
-            self._collection_start = now
-        elif self._collection_start:
-            tid = threading.get_native_id()
-            self._collections.append((self._collection_start, now, tid, info["generation"], info["collected"]))
 
     def _on_threads(self, events: Events, tracks: TrackList) -> Events:
         """Replace the tids in the track column with tracks."""
@@ -148,7 +141,7 @@ class HostSource(Source):
         return Part(pool, (_STEPS_TRACK,), Events.concat([of_steps, of_pauses]), steps=tuple(steps))
 
     def _collection_slices(self, pool: _native.Pool) -> Part:
-        collections, self._collections = self._collections, []
+        collections = _native.drain_collections()
         start, end, tid, generation, collected = np.array(collections, np.int64).reshape(-1, 5).T
         values = {"generation": args.Arg.of(generation.copy()), "collected": args.Arg.of(collected.copy())}
         handles = args.with_args(pool, np.zeros(len(start), np.uint32), values)

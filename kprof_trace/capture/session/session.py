@@ -21,6 +21,7 @@ from kprof_trace.capture.session.source import Stop
 from kprof_trace.capture.session.sources import Sources
 from kprof_trace.capture.session.window import Timer, Window
 from kprof_trace.errors import RecordingError
+from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Step
@@ -36,7 +37,7 @@ class StepFinder(Protocol):
     name: str | None  # of the function or range that ends a step, if the user chose one
     found: int
 
-    def start(self, end_step: Callable[[], None]) -> None: ...
+    def start(self, end_step: Callable[[], None], ledger: Ledger) -> None: ...
 
     def close(self) -> None: ...
 
@@ -51,7 +52,8 @@ class Session:
         self._ledger = sources.context.ledger
         self._interrupts = Interrupts(self._on_signal)
         self._lock = threading.RLock()
-        self._is_running = self._is_collecting = False
+        sources.context.exclusive = self._exclusive
+        self._is_running = self._is_collecting = self._flush_is_due = False
         self._step = self._step_start = self._opened = 0
         self._first_step: int | None = 0  # the first that is recorded whole; None while a timer has cut into one
 
@@ -63,11 +65,16 @@ class Session:
             self.sink.handover.open(self.sink)
             active.session, self._is_running = self, True
         atexit.register(self.stop)
-        self._interrupts.open()
-        self._approach_window()
-        if self._step_finder:
-            self._step_finder.start(self._end_step)
-        self._timer.start(lambda: self._open_window(None), lambda: self._finish(Stop(is_last=True)))
+        try:
+            with self._interrupts.held():
+                self._interrupts.open()
+                self._approach_window()
+                if self._step_finder:
+                    self._step_finder.start(self._end_step, self._ledger)
+                self._timer.start(lambda: self._open_window(None), self._close_window)
+        except BaseException:  # a signal handler raised it, and the block that would have stopped us will never run
+            self.stop(after_exception=True)
+            raise
 
     def stop(self, after_exception: bool = False) -> None:
         if not self._is_running:
@@ -142,7 +149,7 @@ class Session:
         if not self._is_running or self.is_finished:
             return
         with self._lock:
-            self.sink.on_step()
+            self._tell_sink_of_step()
             if self._is_collecting and self._first_step is not None:
                 now = max(now, self._step_start)
                 self.sources.host.add_step(Step(self._step, self._step_start, now))
@@ -150,12 +157,20 @@ class Session:
             if self._first_step is None:
                 self._first_step = self._step
             elif self._window.closes_with(self._step):
-                if self.sources.can_stop():  # else a longer window is better than an empty one
-                    self._finish(Stop(is_last=True))
+                self._close_window()
             elif not self._is_collecting:
                 self._approach_window()
-            elif self._window.flushes_after(self._step - self._first_step):
-                self._flush()
+            elif self._flush_is_due or self._window.flushes_after(self._step - self._first_step):
+                self._flush_is_due = self.sources.would_harm_by_stopping()
+                if not self._flush_is_due:
+                    self._flush()
+
+    def _tell_sink_of_step(self) -> None:
+        if self.sink.handover.merges_ranks:  # it may talk to other ranks, and catches what goes wrong with that
+            with self._interrupts.held():
+                self.sink.on_step()
+        else:
+            self.sink.on_step()
 
     def _approach_window(self) -> None:
         """Outside the window nothing runs, but for a warm-up during the step before it."""
@@ -171,6 +186,12 @@ class Session:
                 self.sources.start()
                 self._is_collecting, self._first_step = True, first_step
                 self._opened = self._step_start = raw_clock_ns()
+
+    def _close_window(self) -> bool:
+        """Returns False if it must be tried again: a longer window is better than an empty one, or a broken job."""
+        if self.sources.can_stop() and not self.sources.would_harm_by_stopping():
+            self._finish(Stop(is_last=True))
+        return self.is_finished
 
     # Saving.
 

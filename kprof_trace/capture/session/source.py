@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +44,7 @@ class Stop:
         return self.is_last or self.signal is not None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     """What the sources of one session have in common, and what they learn for its header."""
 
@@ -54,6 +55,8 @@ class Context:
     thread_names: dict[int, str] = field(default_factory=dict)  # by tid; the first name seen stays
     raw_files: RawFiles = field(default_factory=RawFiles)
     replay_numbers: Iterator[int] = field(default_factory=itertools.count)
+    # Keeps saves and signals out, for what a source does when the job calls it. The session sets this.
+    exclusive: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def name_thread(self, thread: threading.Thread) -> int:
         """Remember a thread's name, and return its tid."""
@@ -83,6 +86,10 @@ class Source:
     def can_stop(self) -> bool:
         """Whether `stop` would work on this thread, at this moment."""
         return True
+
+    def would_harm_by_stopping(self) -> bool:
+        """Whether the job is in the middle of something that waiting for its devices would spoil."""
+        return False
 
     def stop(self, why: Stop) -> None:
         """Stop collecting. All sources stop before any reads, so that none records another's reading."""

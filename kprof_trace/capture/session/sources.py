@@ -13,12 +13,14 @@ from typing import TypeVar
 import numpy as np
 
 from kprof_trace._native import raw_clock_ns
+from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.imports import ImportWatcher
 from kprof_trace.capture.session.event_source import EventSource
 from kprof_trace.capture.session.host_source import HostSource
 from kprof_trace.capture.session.options import RUNTIMES
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.capture.session.stack_source import StackSource
+from kprof_trace.capture.session.worker_source import WorkerSource
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
 from kprof_trace.passes.enrich import Enricher
@@ -33,7 +35,12 @@ class Sources:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.host, self.events = HostSource(context), EventSource(context)
-        self._running: dict[str, Source] = {"stacks": StackSource(context), "host": self.host, "events": self.events}
+        self._running: dict[str, Source] = {
+            "stacks": StackSource(context),
+            "host": self.host,
+            "workers": WorkerSource(context),
+            "events": self.events,
+        }
         self._enricher = Enricher(context.ledger, context.replay_numbers)
         self._imports = ImportWatcher()
         self._is_collecting = self._is_watching = False
@@ -67,6 +74,9 @@ class Sources:
     def can_stop(self) -> bool:
         return all(self._each(lambda source: source.can_stop()))
 
+    def would_harm_by_stopping(self) -> bool:
+        return any(self._each(lambda source: source.would_harm_by_stopping()))
+
     def stop(self, why: Stop) -> None:
         with self._lock:
             self._sample_clock()
@@ -96,7 +106,7 @@ class Sources:
             self.context.ledger.add(Reason.CLOCK_STEPPED, detail=f"by {duration(jump)}")
 
     def _join(self, name: str) -> None:
-        with self._lock:
+        with self.context.exclusive(), self._lock:
             try:
                 self._running[name] = _module_of(name).create(self.context)
             except Exception as error:
@@ -117,6 +127,7 @@ class Sources:
                 if name in self._running:
                     results.append(action(self._running[name]))
             except Exception as error:
+                handlers.reraise_if_the_jobs(error)
                 self._drop(name, error)
         return results
 

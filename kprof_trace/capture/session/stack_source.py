@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 from kprof_trace._native import raw_clock_ns
+from kprof_trace.capture.process import hidden
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.model.builder import PartBuilder
 from kprof_trace.model.fields import Mark
@@ -34,7 +35,7 @@ class StackSource(Source):
         start = end - (end - (self._since or end)) // _SHOWN_SHARE
         values = {Mark.DERIVED.value: f"the stack at {why.signal}, drawn with a length so that it can be seen"}
         for thread in threading.enumerate():
-            if thread.ident in frames and not thread.name.startswith("kprof_trace"):
+            if thread.ident in frames and thread.ident not in hidden.idents:
                 track = self.context.track_of(self.context.name_thread(thread), f" · stack at {why.signal}")
                 for frame, line in reversed(list(traceback.walk_stack(frames[thread.ident]))):
                     if not frame.f_code.co_filename.startswith(_PACKAGE):

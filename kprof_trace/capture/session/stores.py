@@ -30,6 +30,8 @@ from kprof_trace.model.spool import Shelf
 from kprof_trace.model.timeline import PartLoader, Timeline, held
 from kprof_trace.text import counted, listing
 
+_ONLY_RANK = RankSlot(0, 1, Layout.RANKS)
+
 
 class Store(Protocol):
     written: Written
@@ -96,21 +98,22 @@ class RollingStore:
     def __init__(self, context: Context) -> None:
         self.written = Written()
         self._context = context
-        self._encoder = writer.RankEncoder(RankSlot(0, 1, Layout.RANKS))
+        self._encoder = writer.RankEncoder(_ONLY_RANK)
         self._path: Path | None = None  # once the file exists
         self._settled_size: int | None = None  # of the file without its provisional part
         self._header_on_disk: Timeline | None = None
 
     def add(self, header: Timeline, part: Part, path: Path | None, why: Stop) -> None:
         assert path is not None
-        encoder = copy.deepcopy(self._encoder)  # tracks that a failed write described must be described again
-        chunks = encoder.encode(header.ranks[0], part)
+        if self._path is None:  # a first write that failed has left nothing
+            self._encoder = writer.RankEncoder(_ONLY_RANK)
+        chunks = self._encoder.encode(header.ranks[0], part)
         if self._path is None:
             self.written.size = write_atomically(path, itertools.chain([writer.encode_opening(header)], chunks))
         else:
             changed = [writer.encode_header(header)] if header != self._header_on_disk else []
             self.written.size = append_whole(self._path, itertools.chain(changed, chunks), self._settled_size)
-        self._encoder, self._path, self._header_on_disk, self._settled_size = encoder, path, header, None
+        self._path, self._header_on_disk, self._settled_size = path, header, None
         self.written.count(part)
 
     def checkpoint(self, header: Timeline, provisional: Part, path: Path | None) -> None:

@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kprof_trace.capture.process import hidden
 from kprof_trace.errors import TraceError
 from kprof_trace.model.number_sets import Numbers, NumberSet
 
 _NEVER = sys.maxsize
+_RETRY_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +68,19 @@ class Timer:
         self._window = window
         self._cancelled = threading.Event()
 
-    def start(self, open_window: Callable[[], None], close_window: Callable[[], None]) -> None:
+    def start(self, open_window: Callable[[], None], close_window: Callable[[], bool]) -> None:
+        """`close_window` is called again for as long as it returns False."""
+
         def keep_time() -> None:
             for moment, action in ((self._window.opens_at, open_window), (self._window.closes_at, close_window)):
                 if moment is None or self._cancelled.wait(moment - time.monotonic()):
                     return
-                action()
+                while action() is False and not self._cancelled.wait(_RETRY_SECONDS):
+                    pass
+                hidden.unlist()
 
         if self._window.opens_at is not None:
-            threading.Thread(target=keep_time, name="kprof_trace timer", daemon=True).start()
+            hidden.start(keep_time)
 
     def cancel(self) -> None:
         self._cancelled.set()

@@ -13,6 +13,7 @@ from typing import Any
 from tinygrad import device, helpers
 from tinygrad.engine import realize
 
+from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.formats.tinygrad.profile import Profile, Span, parse, plain_name
@@ -159,6 +160,7 @@ class TinygradSource(Source):
         try:
             self._log_launches(execution.var_vals, call, int(started * 1000))
         except Exception as error:
+            handlers.reraise_if_the_jobs(error)
             if not self.context.ledger.count(Reason.SOURCE_FAILED):
                 self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"tinygrad's estimates: {error!r}")
         return original(execution, call, started, *rest)
@@ -171,7 +173,7 @@ class TinygradSource(Source):
             runtime = realize.get_graph_runtime(call.src[0])
             if hasattr(runtime, "collect_timestamps"):
                 self._graphs[id(runtime)] = runtime
-        for name, kernel in kernels:
+        for name, kernel, *_ in kernels:  # releases after 0.14 add a third item
             program, estimates = kernel.src[0], realize.estimate_uop(kernel)
             label = plain_name(_name_of(kernel))
             size, flops = (int(realize.sym_infer(amount, variables)) for amount in (estimates.mem, estimates.ops))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from isal import isal_zlib
@@ -53,6 +56,15 @@ def read(file: InputFile) -> Timeline:
     ledger.extend(timeline.notes)
     ranks = tuple(replace(rank, parts=tuple(own)) for rank, own in zip(timeline.ranks, loaders, strict=True))
     return replace(timeline, ranks=ranks, notes=ledger.freeze())
+
+
+def is_merged(path: Path) -> bool:
+    """Whether this is a file of ours that a merge wrote. Only its first packet is read."""
+    with contextlib.suppress(TraceError), InputFile(path) as file:
+        for _, packet in itertools.islice(_packets(file, Ledger()), 1):
+            ranks = packet.header.ranks or packet.version1_header.ranks
+            return any(rank.HasField("alignment") for rank in ranks)
+    return False
 
 
 def _store(file: InputFile, ledger: Ledger) -> tuple[Timeline, list[_StoredPart]]:

@@ -64,9 +64,11 @@ class TrackTree:
         order = self._orders.setdefault(track, band * _BAND + len(self._orders))
         return self._add(parent, track.name, order, unit=track.unit if track.role == Role.COUNTER else None)
 
-    def take_packets(self) -> bytes:
-        packets, self._packets = self._packets, []
-        return b"".join(packets)
+    def new_packets(self) -> bytes:
+        return b"".join(self._packets)
+
+    def forget_packets(self) -> None:
+        self._packets.clear()
 
     def _group(self, track: Track) -> int:
         key = (track.group, track.on_device)

@@ -62,7 +62,7 @@ class RankEncoder:
         self._tree.rank = rank
         placed = self._lanes.place(part)
         yield _framed(pb.Packet(part=header.encode_part(self._slot.index, placed.lanes, part.steps)))
-        yield self._tree.take_packets()
+        yield self._tree.new_packets()
 
         sequence = 1 + self._slot.unique(self._parts)
         self._parts += 1
@@ -80,6 +80,7 @@ class RankEncoder:
                 progress.report("Writing", encoder.events_done(), len(part.events))
             yield _framed(pb.Packet(compressed_packets=compressed))
         yield _framed(pb.Packet(part_end=pb.PartEnd(checksum=checksum)))
+        self._tree.forget_packets()  # only now: if a write fails, the next part describes those tracks again
 
     def _compress(self, chunks: Iterator[bytes], event_count: int) -> Iterator[bytes]:
         """This is a third of a large conversion, so other threads take it on, unless they have other ranks to do."""

@@ -82,7 +82,8 @@ def _by_thread(part: Part, ranges: Rows, launches: Launches, helpers: _Helpers) 
     yield _launched_in(part, ranges[is_step], launches)
     ranges, launcher = ranges[~is_step], events.track[launches.call]
     for thread, members in groups(events.track[ranges]):
-        working_for_it = [helper for helper, served in helpers.items() if served is None or thread in served]
+        nearby = (helper for helper in helpers if part.tracks[helper].group == part.tracks[thread].group)
+        working_for_it = [helper for helper in nearby if thread in (helpers[helper] or {thread})]
         yield _launched_in(part, ranges[members], launches.take(np.isin(launcher, [thread, *working_for_it])))
 
 
