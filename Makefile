@@ -4,13 +4,17 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 NATIVE := $(shell find kprof_trace/_native -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint bench proto
+.PHONY: demo test gpu lint bench proto
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py demo.pftrace
 
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+# With the Python that has this package, torch and the test tools already, so that it needs no network.
+gpu:
+	$(PYTHON) -m pytest -m gpu -rP tests/capture/test_gpu.py tests/capture/test_cuda.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

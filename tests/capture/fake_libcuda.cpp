@@ -3,6 +3,7 @@
 // its stream's backlog.
 #include <time.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -21,6 +22,7 @@ std::map<std::string, long> counts;
 std::map<uintptr_t, int64_t> backlog_ns;
 uintptr_t captured_stream = UINTPTR_MAX;
 int capture_mode = 0;
+int64_t shared_queue_free_at = 0;  // as under CUDA_DEVICE_MAX_CONNECTIONS=1
 double clock_rate = 1 + 50e-6;
 
 int64_t now() {
@@ -85,7 +87,7 @@ const std::map<std::string, void*> kFunctions = {
        return count("events", -1);
      })},
     {"cuEventRecord", address([](Event* event, uintptr_t stream) {
-       event->host_ns = now() + backlog_ns[stream];
+       event->host_ns = std::max(now() + backlog_ns[stream], shared_queue_free_at);
        return count("spoiled captures", stream == captured_stream);
      })},
     {"cuEventQuery", address([](Event* event) { return unsafe_during_capture() + (event->host_ns > now()) * kNotReady; })},
@@ -109,5 +111,6 @@ int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* s
 
 long fake_count(const char* what) { return counts[what]; }
 void fake_backlog(uintptr_t stream, int64_t nanoseconds) { backlog_ns[stream] = nanoseconds; }
+void fake_fill_shared_queue(int64_t nanoseconds) { shared_queue_free_at = now() + nanoseconds; }
 void fake_capture(uintptr_t stream) { captured_stream = stream; }
 }

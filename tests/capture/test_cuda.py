@@ -90,6 +90,19 @@ def test_an_hour_of_drift_and_float32_costs_no_precision(tmp_path, driver):
     assert trace.table("devices")["drift_ppm"][0] == pytest.approx(-50, abs=0.1)
 
 
+def test_the_job_never_waits_for_an_anchor_behind_its_own_work(tmp_path, driver):
+    source = """
+        import types
+        with kp.record("run.pftrace"):
+            fake.fake_fill_shared_queue(400_000_000)
+            with kp.annotate("queued", stream=types.SimpleNamespace(native_handle=0x70)):  # as torch.Stream has
+                pass
+    """
+    job(tmp_path, driver, source)
+    host, device = sorted(Seen(tmp_path / "run.pftrace").named("queued"), key=lambda s: s.ts)
+    assert device.row[-1] == "CUDA stream 0x70 · ranges" and device.ts > host.ts + host.dur
+
+
 def test_a_capture_is_left_alone(tmp_path, driver):
     source = """
         with kp.record("run.pftrace"):

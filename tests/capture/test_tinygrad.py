@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 from collections import Counter
+from decimal import Decimal
 
 import pytest
 
@@ -169,3 +170,15 @@ def test_a_damaged_pickle_gives_a_trace_or_a_message(tmp_path, profiled):
             assert kp.load(write(tmp_path / "bad.pkl", bytes(damaged))).save(tmp_path / "bad.pftrace").stat().st_size
         except kp.TraceError as error:
             assert "bad.pkl" in str(error)
+
+
+def test_a_newer_release_has_no_deps_and_gives_sizes_in_bytes(tmp_path):
+    from tinygrad import device, helpers
+
+    entries = [device.ProfileGraphEntry("NV", name, 2 * n, 2 * n + 1) for n, name in enumerate(("r_4", "E_4"))]
+    graph = device.ProfileGraphEvent(entries, [], list(map(Decimal, (10, 20, 21, 30))))
+    del vars(graph)["deps"]
+    allocation = helpers.ProfilePointEvent("NV", "alloc", 1, {"nbytes": 64}, Decimal(5))
+    (tmp_path / "new.pkl").write_bytes(pickle.dumps([device.ProfileDeviceEvent("NV"), allocation, graph]))
+    trace = kp.load(tmp_path / "new.pkl")
+    assert (list(trace.table("kernels")["name"]), list(trace.table("counters")["value"])) == (["r_4", "E_4"], [64])

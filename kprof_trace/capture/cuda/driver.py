@@ -13,6 +13,8 @@ from typing import Any
 from kprof_trace.model import args
 from kprof_trace.model.timeline import Device
 
+_HANDLE_NAMES = ("cuda_stream", "native_handle", "ptr")  # of torch.cuda.Stream, torch.Stream and CuPy
+
 
 class CudaError(RuntimeError):
     pass
@@ -77,13 +79,13 @@ class Driver:
         peak = 2 * attribute("MEMORY_CLOCK_RATE") * 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         return Device(device_name(ordinal), model, args.to_json(properties), peak or None)
 
-    def context_of(self, stream: object) -> tuple[int, Any]:
+    def context_of(self, stream: Any) -> tuple[int, Any]:
         """Return a stream's handle and context. It may be torch's, CuPy's, cuda.core's, a CUstream or a number."""
         if hasattr(stream, "__cuda_stream__"):
             described = stream.__cuda_stream__
             handle = int((described() if callable(described) else described)[1])
         else:
-            handle = int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+            handle = int(next((getattr(stream, name) for name in _HANDLE_NAMES if hasattr(stream, name)), stream))
         ordinal = getattr(stream, "device_index", None)
         # Every GPU's default stream is 0, and this thread may have another context, or none yet.
         if not handle and ordinal is not None and self._has_context(ordinal):

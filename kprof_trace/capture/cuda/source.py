@@ -13,6 +13,7 @@ from typing import Any
 from kprof_trace.capture.cuda import driver as cuda_driver
 from kprof_trace.capture.cuda.driver import Driver
 from kprof_trace.capture.cuda.timer import ContextTimer, StreamRange
+from kprof_trace.capture.process import handlers
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.model import args
 from kprof_trace.model.builder import PartBuilder
@@ -66,7 +67,8 @@ class CudaSource(Source):
                 assert self._driver is not None
                 with self._driver.inside(context):
                     done, unfinished = timer.take(_PATIENCE_SECONDS if why.is_last and why.may_wait else 0)
-                self._fits[timer.ordinal] = timer.fit()
+                if fit := timer.fit():
+                    self._fits[timer.ordinal] = fit
                 if why.is_last:
                     self.context.ledger.add(Reason.STREAM_RANGE_UNTIMED, unfinished, detail="still running at the end")
                 for timed in done:
@@ -110,6 +112,7 @@ class CudaSource(Source):
             raise cuda_driver.CudaError("the stream was being captured into a graph")
 
     def _note(self, error: Exception) -> None:
+        handlers.reraise_if_the_jobs(error)
         detail = "cuda-bindings is not installed" if isinstance(error, ImportError) else str(error)
         self.context.ledger.add(Reason.STREAM_RANGE_UNTIMED, detail=detail)
 

@@ -3,12 +3,16 @@
 The driver gives only the time between two events, as float32 milliseconds: good to 0.1 µs over
 two seconds, but to 62 µs over ten minutes. So every few seconds an *anchor* is recorded on an idle
 stream of our own, between two readings of the host's clock, and each event is measured from its
-nearest anchor. No stream of the job's is ever waited for while it runs.
+nearest anchor.
+
+Nothing is waited for while the job runs. Even our own stream may share a hardware queue with the job's, as it does
+under CUDA_DEVICE_MAX_CONNECTIONS=1, so an anchor that is not done at once is given up and tried again later.
 """
 
 from __future__ import annotations
 
 import bisect
+import itertools
 import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +24,7 @@ from kprof_trace.model.clocks import ClockFit, fit_line
 
 ANCHOR_PERIOD_NS = 2 * 10**9
 _ANCHOR_TRIES = 5
+_ANCHOR_PATIENCE_NS, _ANCHOR_RETRY_NS = 200_000, 10**8
 _HARVEST_AT = 4096  # pending ranges
 
 
@@ -34,7 +39,7 @@ class StreamRange:
     name: str
     args: dict[str, Any]
     stream: int
-    anchor: _Anchor  # the last one before it began
+    anchor: _Anchor | None  # the last one before it began
     events: list[Any]
     times: tuple[int, int] = (0, 0)
 
@@ -52,12 +57,13 @@ class ContextTimer:
         self._pending: list[StreamRange] = []
         self._done: list[StreamRange] = []
         self._harvest_at = _HARVEST_AT
+        self._anchor_due = 0
         self.open_count = 0
 
     def begin(self, name: str, args: dict[str, Any], stream: int) -> StreamRange:
         self._keep_up()
         self.open_count += 1
-        return StreamRange(name, args, stream, self._anchors[-1], [self._record(stream)])
+        return StreamRange(name, args, stream, self._anchors[-1] if self._anchors else None, [self._record(stream)])
 
     def end(self, timed: StreamRange) -> None:
         timed.events.append(self._record(timed.stream))
@@ -70,7 +76,10 @@ class ContextTimer:
         deadline = time.monotonic() + patience_seconds
         while time.monotonic() < deadline and not all(self._driver.is_done(r.events[1]) for r in self._pending[::-1]):
             time.sleep(0.001)
-        self._add_anchor()
+        while not self._add_anchor() and not self._anchors and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if not self._anchors:
+            return [], len(self._pending) + self.open_count
         self._harvest()
         done, self._done = self._done, []
         corners = [anchor.device_ns for anchor in self._anchors]
@@ -81,8 +90,8 @@ class ContextTimer:
             timed.times = start, max(start, end)
         return done, len(self._pending) + self.open_count
 
-    def fit(self) -> ClockFit:
-        return fit_line([(anchor.device_ns, anchor.host_ns) for anchor in self._anchors])
+    def fit(self) -> ClockFit | None:
+        return fit_line([(anchor.device_ns, anchor.host_ns) for anchor in self._anchors]) if self._anchors else None
 
     def close(self) -> None:
         while self._created:
@@ -90,10 +99,8 @@ class ContextTimer:
         self._driver.call("cuStreamDestroy", self._stream)
 
     def _keep_up(self) -> None:
-        stale = not self._anchors or time.perf_counter_ns() - self._anchors[-1].host_ns > ANCHOR_PERIOD_NS
-        if stale:
-            self._add_anchor()
-        if stale or len(self._pending) >= self._harvest_at:
+        has_new_anchor = time.perf_counter_ns() >= self._anchor_due and self._add_anchor()
+        if has_new_anchor or (self._anchors and len(self._pending) >= self._harvest_at):
             self._harvest()
 
     def _record(self, stream: Any) -> Any:
@@ -104,19 +111,28 @@ class ContextTimer:
         self._driver.call("cuEventRecord", event, stream)
         return event
 
-    def _add_anchor(self) -> None:
-        """Keep the try that took least time: its midpoint is nearest the truth."""
-        tries = []
-        for _ in range(_ANCHOR_TRIES):
-            event = self._record(self._stream)  # this first record leaves creation out of the bracket
-            before = time.perf_counter_ns()
-            self._driver.call("cuEventRecord", event, self._stream)
-            self._driver.call("cuEventSynchronize", event)
-            tries.append((time.perf_counter_ns() - before, before, event))
+    def _add_anchor(self) -> bool:
+        """Keep the try that took least time: its midpoint is nearest the truth. Returns whether any was done."""
+        tries = list(itertools.islice(iter(self._try_anchor, None), _ANCHOR_TRIES))
+        self._anchor_due = time.perf_counter_ns() + (ANCHOR_PERIOD_NS if tries else _ANCHOR_RETRY_NS)
+        if not tries:
+            return False
         (width, before, event), *others = sorted(tries, key=lambda attempt: attempt[0])
         self._spare += [other for _, _, other in others]
         device_ns = self._since(self._anchors[-1], event) if self._anchors else 0
         self._anchors.append(_Anchor(device_ns, before + width // 2, event))
+        return True
+
+    def _try_anchor(self) -> tuple[int, int, Any] | None:
+        """Return how long an event took to be done, when it was recorded, and the event."""
+        event = self._record(self._stream)  # this first record leaves creation out of the bracket
+        before = time.perf_counter_ns()
+        self._driver.call("cuEventRecord", event, self._stream)
+        while not self._driver.is_done(event):
+            if time.perf_counter_ns() - before > _ANCHOR_PATIENCE_NS:
+                self._spare.append(event)
+                return None
+        return time.perf_counter_ns() - before, before, event
 
     def _since(self, anchor: _Anchor, event: Any) -> int:
         return anchor.device_ns + round(float(self._driver.call("cuEventElapsedTime", anchor.event, event)) * 1e6)
@@ -133,7 +149,7 @@ class ContextTimer:
             if not self._driver.is_done(timed.events[1]):
                 self._pending.append(timed)
                 continue
-            start, end = (self._device_time(event, timed.anchor) for event in timed.events)
+            start, end = (self._device_time(event, timed.anchor or self._anchors[0]) for event in timed.events)
             timed.times = start, end
             self._spare += timed.events
             self._done.append(timed)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kprof_trace import loading
+from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.announce import say
 from kprof_trace.capture.process.identity import this_rank
 from kprof_trace.errors import file_error
@@ -28,6 +29,10 @@ def trace_handler(folder: str | os.PathLike[str]) -> Callable[[Any], None]:
     check_writable(target / "trace.pftrace")
 
     def handle(profiler: Any) -> None:
+        with handlers.deferred():
+            save(profiler)
+
+    def save(profiler: Any) -> None:
         raw = None
         try:
             descriptor, raw = tempfile.mkstemp(prefix="kprof-raw-", suffix=".json")

@@ -13,22 +13,25 @@ from typing import Any
 import torch
 
 from kprof_trace.capture.session.source import Context
+from kprof_trace.capture.torch import accelerators
 from kprof_trace.model.reasons import Reason
 
 # Kineto stops collecting GPU records at 128 MB, with only a log line. torch pastes this text into
 # Kineto's configuration, where the second line is a setting of its own. Older builds count the
 # bytes in 32 bits, so 2047 MB is the most that is safe.
 _KINETO_SETTINGS = "kprof_trace\nACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=2047"
+_ROCM_SETTINGS = "\nROCTRACER_MAX_EVENTS=10000000"  # ROCm counts events instead
+_LOG_WARNINGS, _LOG_NOTHING = "2", "6"
 _SETTLE_SECONDS = 0.02
 
 
 class KinetoSession:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, device: str | None) -> None:
         self._context = context
         self._thread = threading.get_ident()
         self.started, self.stopped_at = False, 0
         options = context.options
-        self.device = _profiled_device()
+        self.device = device
         # torch.profiler.profile would import Inductor, which takes seconds.
         self.profile: Any = torch.autograd.profiler.profile(
             use_kineto=True,
@@ -40,8 +43,8 @@ class KinetoSession:
         )
 
     def warm_up(self) -> None:
-        # Kineto logs every start and stop. With a device its log stays on, since it is where CUPTI's errors go.
-        with _default_environment("KINETO_LOG_LEVEL", None if self.device else "6"):
+        # Kineto reads this once. It reports a failure of CUPTI, and a full buffer, as warnings, which torch would hide.
+        with _default_environment("KINETO_LOG_LEVEL", _LOG_WARNINGS if accelerators.is_built_in() else _LOG_NOTHING):
             self.profile._prepare_trace()
 
     def start(self) -> None:
@@ -78,7 +81,11 @@ class KinetoSession:
         if make is None:
             self._context.ledger.add(Reason.TORCH_FEATURE_MISSING, detail="_ExperimentalConfig")
             return None
-        wanted: dict[str, object] = {"custom_profiler_config": _KINETO_SETTINGS}
+        wanted: dict[str, object] = {
+            "custom_profiler_config": _KINETO_SETTINGS + (_ROCM_SETTINGS if torch.version.hip else "")
+        }
+        if self.device == "cuda":
+            wanted["enable_cuda_sync_events"] = True
         if options.threads:
             wanted["profile_all_threads"] = True
         settings = {name: value for name, value in wanted.items() if _accepts(make, name, value)}
@@ -92,11 +99,13 @@ class KinetoSession:
     def _synchronize(self) -> None:
         """Wait for the devices, because work that is still running has no record."""
         runtime = getattr(torch, self.device, None) if self.device else None
-        if runtime is None or not runtime.is_initialized():
+        if runtime is None or not getattr(runtime, "is_initialized", runtime.is_available)():
             return
         in_use = getattr(torch._C, "_cuda_hasPrimaryContext", None) if self.device == "cuda" else None
         try:
-            for index in filter(in_use, range(runtime.device_count())) if in_use else [runtime.current_device()]:
+            if in_use is None:
+                runtime.synchronize()
+            for index in filter(in_use, range(runtime.device_count())) if in_use else ():
                 runtime.synchronize(index)
         except RuntimeError as error:  # after a device fault, the events before it matter most
             self._context.ledger.add(Reason.SOURCE_FAILED, detail=f"waiting for the device: {error}")
@@ -111,13 +120,6 @@ class KinetoSession:
         time.sleep(_SETTLE_SECONDS)
 
 
-def _profiled_device() -> str | None:
-    supported = {activity.name.lower() for activity in torch.autograd._supported_activities()}
-    return next(
-        (name for name in ("cuda", "xpu", "mtia") if name in supported and getattr(torch, name).is_available()), None
-    )
-
-
 def _accepts(make: Any, name: str, value: object) -> bool:
     try:
         make(**{name: value})
@@ -127,8 +129,8 @@ def _accepts(make: Any, name: str, value: object) -> bool:
 
 
 @contextlib.contextmanager
-def _default_environment(name: str, value: str | None) -> Iterator[None]:
-    if value is None or name in os.environ:
+def _default_environment(name: str, value: str) -> Iterator[None]:
+    if name in os.environ:
         yield
         return
     os.environ[name] = value

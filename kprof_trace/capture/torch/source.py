@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.session.source import Context, Source, Stop
-from kprof_trace.capture.torch import open_scopes
+from kprof_trace.capture.torch import accelerators, open_scopes
 from kprof_trace.capture.torch.inductor_kernels import InductorKernels
 from kprof_trace.capture.torch.kineto_session import KinetoSession
 from kprof_trace.capture.torch.operator_observer import OperatorObserver
@@ -22,7 +23,7 @@ from kprof_trace.formats.chrome import reader, scan
 from kprof_trace.formats.input_file import InputFile
 from kprof_trace.formats.kineto.dialect import Kineto
 from kprof_trace.model.kinds import Kind
-from kprof_trace.model.part import Part
+from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
 
 # Sessions that we could not stop: they belong to another thread, or were inherited through a fork.
@@ -51,6 +52,21 @@ def refuse_nesting() -> None:
         )
 
 
+def _mute_inherited_profiler(has_stacks: bool) -> None:
+    """A forked child would go on buffering events that nobody reads. torch's own switch for that logs a warning."""
+    patches = Patches()
+
+    def unmute(original: Any, *args: Any, **keywords: Any) -> Any:
+        patches.undo()
+        torch.autograd._enable_record_function(True)
+        return original(*args, **keywords)
+
+    torch.autograd._enable_record_function(False)
+    patches.wrap(torch.autograd.profiler.profile, "_prepare_trace", unmute)  # for a profiler of the child's own
+    if has_stacks:
+        sys.setprofile(None)
+
+
 class TorchSource(Source):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -62,11 +78,15 @@ class TorchSource(Source):
         self._observer = OperatorObserver(context) if context.options.ops else None
         for method in ("_prepare_trace", "_start_trace"):
             self._patches.wrap(torch.autograd.profiler.profile, method, self._before_any_profiler)
+        self._is_capturing_graph = accelerators.GraphCaptures(self._patches)
+        self._before_device: list[Part] = []  # what was recorded before the job started its accelerator
+        accelerators.listeners.append(self._on_device_start)
 
     def warm_up(self) -> None:
         if self._session is None and not self._retired:
             refuse_nesting()
-            self._session = KinetoSession(self.context)
+            accelerators.watch_for_start()
+            self._session = KinetoSession(self.context, accelerators.in_use())
             self._session.warm_up()
 
     def start(self) -> None:
@@ -77,6 +97,9 @@ class TorchSource(Source):
 
     def can_stop(self) -> bool:
         return self._session is None or self._session.can_stop_here()
+
+    def would_harm_by_stopping(self) -> bool:
+        return bool(self._is_capturing_graph)
 
     def stop(self, why: Stop) -> None:
         session = self._session
@@ -89,7 +112,7 @@ class TorchSource(Source):
         self._session = None
         for thread in threading.enumerate():
             self.context.name_thread(thread)
-        session.stop(synchronize=why.may_wait)
+        session.stop(synchronize=why.may_wait and not self._is_capturing_graph)
         if self._observer:
             self._observer.stop()
         self._stopped = _Stopped(session.stopped_at, why.is_last, None)
@@ -99,6 +122,40 @@ class TorchSource(Source):
             self._stopped = self._stopped._replace(export=path)
 
     def read(self) -> Part:
+        earlier, self._before_device = self._before_device, []
+        return concat([self._read_stopped(), *earlier]) if earlier else self._read_stopped()
+
+    def _on_device_start(self, device: str) -> None:
+        """torch cannot add a device to a running profiler, so it is started again. This runs inside the job's call."""
+        with self.context.exclusive():
+            session = self._session
+            if session is None or session.device:
+                return
+            try:
+                if not accelerators.can_profile(device):
+                    self.context.ledger.add(Reason.TORCH_FEATURE_MISSING, detail=f"a profiler for {device}")
+                elif session.can_stop_here():
+                    self._restart(session, device)
+                else:
+                    detail = f"another thread started {device}; start it before the recording"
+                    self.context.ledger.add(Reason.NO_DEVICE_RECORDS, detail=detail)
+            except Exception as error:
+                self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
+
+    def _restart(self, session: KinetoSession, device: str) -> None:
+        was_started = session.started
+        if was_started:
+            self.stop(Stop())
+            self._before_device.append(self._read_stopped())
+        else:
+            session.stop(synchronize=False)
+        self._session = None if self._retired else KinetoSession(self.context, device)
+        if self._session:
+            self._session.warm_up()
+        if was_started:
+            self.start()
+
+    def _read_stopped(self) -> Part:
         stopped, self._stopped, part = self._stopped, None, Part()
         if stopped is None:
             return part
@@ -134,6 +191,8 @@ class TorchSource(Source):
 
     def _unpatch(self) -> None:
         self._patches.undo()
+        with contextlib.suppress(ValueError):
+            accelerators.listeners.remove(self._on_device_start)
         if self._kernels:
             self._kernels.close()
 
@@ -150,8 +209,7 @@ class TorchSource(Source):
         if self._observer:
             self._observer.abandon()
         if self._session is not None and self._session.started:
-            # Otherwise a DataLoader worker would go on buffering events that nobody reads.
-            torch._C._autograd._toggle_collection_dynamic(False, {torch.profiler.ProfilerActivity.CPU})
+            _mute_inherited_profiler(self.context.options.stacks)
             _strays.append(self._session)
 
     def _read_export(self, path: Path) -> Part:
@@ -166,9 +224,8 @@ class TorchSource(Source):
         for device in rank.devices:
             context.devices.setdefault(device.name, device)
         if torch.cuda.is_initialized() and len(part.events) and not len(part.rows(Kind.DEVICE_WORK | Kind.RUNTIME)):
-            context.ledger.add(Reason.NO_DEVICE_RECORDS, detail="CUDA is in use")
-        # A step of the job's own torch.profiler schedule is not one of this recording's.
-        return replace(part, steps=())
+            context.ledger.add(Reason.NO_DEVICE_RECORDS, detail=accelerators.why_no_records())
+        return part
 
     def _before_any_profiler(self, original: Any, *args: Any, **keywords: Any) -> Any:
         """Give way to a profiler that the job starts itself, saving what we have first."""
@@ -178,11 +235,12 @@ class TorchSource(Source):
             if not self._retired:
                 self._retired = True
                 self.context.ledger.add(Reason.PROFILER_TAKEN_OVER)
-                try:
-                    self.stop(Stop(is_last=True))
-                    self._let_go()
-                except Exception as error:
-                    self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
+                with handlers.deferred():
+                    try:
+                        self.stop(Stop(is_last=True))
+                        self._let_go()
+                    except Exception as error:
+                        self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"torch: {error}")
             if interrupted and original.__name__ == "_start_trace":
                 profile._prepare_trace()  # our warm-up replaced its own
         return original(*args, **keywords)

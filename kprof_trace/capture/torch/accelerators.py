@@ -1,0 +1,105 @@
+"""Which accelerator a job uses, found without starting any.
+
+Even `torch.cuda.is_available()` makes CUDA unusable in every child that is forked later.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kprof_trace.capture.process.patches import Patches
+
+_BUILT_IN = {"cuda": "CUDA", "xpu": "XPU", "mtia": "MTIA", "hpu": "HPU"}  # each runtime, and its profiler activity
+
+# torch cannot take a callback back. So each runtime gets one, and that serves whoever is listening.
+_hooked: set[str] = set()
+listeners: list[Callable[[str], None]] = []
+
+
+def in_use() -> str | None:
+    """Return the runtime that the job has started, if torch can profile it."""
+    return next((name for name, runtime in _runtimes().items() if _is_started(runtime) and can_profile(name)), None)
+
+
+def available() -> list[str]:
+    """This does start them."""
+    return [name for name, runtime in _runtimes().items() if runtime.is_available()]
+
+
+def can_profile(name: str) -> bool:
+    supported = {activity.name for activity in torch.autograd._supported_activities()}
+    return _BUILT_IN.get(name, "PrivateUse1") in supported
+
+
+def is_built_in() -> bool:
+    """Whether this torch could use any accelerator."""
+    has_plug_in = bool(_runtimes().keys() - {"cuda", "xpu", "mtia"})
+    return any(getattr(torch.version, name, None) for name in ("cuda", "hip", "xpu")) or has_plug_in
+
+
+def why_no_records() -> str:
+    """CUPTI serves one tool at a time. Those that inject themselves into a process say so in its environment."""
+    if variable := next(filter(os.environ.get, ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")), None):
+        return f"another tool, such as nsys or ncu, holds CUPTI ({variable} is set)"
+    return "CUDA is in use; if CUPTI failed, Kineto's warnings on stderr say why"
+
+
+def watch_for_start() -> None:
+    """Tell the listeners when the job starts a runtime, which is before its first work there."""
+    for name, runtime in _runtimes().items():
+        if name not in _hooked and hasattr(runtime, "_lazy_call") and not _is_started(runtime):
+            _hooked.add(name)
+            runtime._lazy_call(_teller(name))
+
+
+class GraphCaptures:
+    """Knows whether a CUDA graph is being captured. Waiting for the device would then make the capture fail."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._open: set[int] = set()
+        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin)
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end)
+
+    def __bool__(self) -> bool:
+        with contextlib.suppress(RuntimeError):  # after a device fault
+            # One that began before we did, or in native code, shows only on its own stream.
+            return bool(self._open) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        return False
+
+    def _begin(self, original: Any, *args: Any, **keywords: Any) -> Any:
+        self._open.add(id(original.__self__))
+        try:
+            return original(*args, **keywords)
+        except BaseException:
+            self._open.discard(id(original.__self__))
+            raise
+
+    def _end(self, original: Any, *args: Any, **keywords: Any) -> Any:
+        try:
+            return original(*args, **keywords)
+        finally:
+            self._open.discard(id(original.__self__))
+
+
+def _runtimes() -> dict[str, Any]:
+    names = [*_BUILT_IN, torch._C._get_privateuse1_backend_name()]
+    return {name: vars(torch)[name] for name in names if name in vars(torch)}
+
+
+def _is_started(runtime: Any) -> bool:
+    """A plug-in that cannot tell of its start counts as started, since the job has imported it."""
+    can_tell = hasattr(runtime, "is_initialized") and hasattr(runtime, "_lazy_call")
+    return bool(runtime.is_initialized() if can_tell else runtime.is_available())
+
+
+def _teller(name: str) -> Callable[[], None]:
+    def tell() -> None:
+        for listener in list(listeners):
+            listener(name)
+
+    return tell
