@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,10 +12,11 @@ from kprof_trace.errors import TraceError, file_error
 from kprof_trace.formats import registry
 from kprof_trace.formats.input_file import InputFile
 from kprof_trace.formats.protocol import Match
-from kprof_trace.text import natural_order
+from kprof_trace.text import listing, natural_order
 
 _Input = TypeVar("_Input")
 _PEEK_BYTES = 1 << 16
+_MAX_FILES_SEARCHED = 2000
 
 
 def expand_folders(inputs: Iterable[_Input]) -> list[_Input | Path]:
@@ -36,8 +38,18 @@ def traces_in(folder: Path) -> list[Path]:
     traces = sorted(filter(_may_be_trace, files), key=lambda path: natural_order(path.name))
     converted = {converted_name(path) for path in traces if path.suffix != ".pftrace"}
     if not traces:
-        raise TraceError(f"{folder}: has no trace files")
+        below = listing(f"{name}/" for name in _subfolders_with_traces(folder))
+        raise TraceError(f"{folder}: has no trace files" + (f" of its own; give one of: {below}" if below else ""))
     return [path for path in traces if path not in converted]
+
+
+def _subfolders_with_traces(folder: Path) -> list[str]:
+    nearby = itertools.islice(itertools.chain(*map(folder.glob, ("*/*", "*/*/*", "*/*/*/*"))), _MAX_FILES_SEARCHED)
+    found: set[Path] = set()
+    for path in nearby:
+        if path.parent not in found and path.is_file() and _may_be_trace(path):
+            found.add(path.parent)
+    return sorted(map(str, found), key=natural_order)
 
 
 def converted_name(path: Path) -> Path:

@@ -42,7 +42,7 @@ class InputFile:
 
     def __enter__(self) -> Self:
         try:
-            self._file = open(self.path, "rb")
+            self._file = open(0, "rb", closefd=False) if str(self.path) == "-" else open(self.path, "rb")
         except OSError as error:
             raise file_error(self.path, "be read", error) from None
         try:

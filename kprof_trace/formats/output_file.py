@@ -16,8 +16,8 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> int:
     target = Path(os.path.realpath(path))
     temporary = _beside(target)
     try:
-        if _is_special(target):
-            with open(target, "wb") as file:
+        if _is_special(path):
+            with open(path, "wb") as file:
                 return sum(map(file.write, chunks))
         with open(temporary, "xb") as file:
             size = sum(map(file.write, chunks))
@@ -56,7 +56,7 @@ def check_writable(path: Path) -> None:
     try:
         if target.is_dir():
             raise OSError(errno.EISDIR, "it is a folder")
-        if not _is_special(target):
+        if not _is_special(path):
             temporary = _beside(target)
             temporary.touch(exist_ok=False)
             temporary.unlink()

@@ -8,18 +8,20 @@ from pathlib import Path
 
 from kprof_trace.model.notes import Note
 from kprof_trace.model.part import Part
+from kprof_trace.model.tracks import RATE_UNIT
 from kprof_trace.text import counted, printable, size
 
 
 @dataclass
 class Written:
     slices: int = 0  # instants too
-    samples: int = 0
+    samples: int = 0  # but for the rates that we derive
     size: int = 0
 
     def count(self, part: Part) -> None:
         self.slices += len(part.events)
-        self.samples += len(part.samples)
+        is_derived = part.map_tracks(lambda track: track.unit == RATE_UNIT, bool)
+        self.samples += len(part.samples) - int(is_derived[part.samples.track].sum())
 
     def describe(self, path: Path | None, notes: Sequence[Note]) -> str:
         serious = [note.reason for note in notes if note.severity in ("loss", "warning")]

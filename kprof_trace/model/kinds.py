@@ -43,6 +43,7 @@ class Trait(IntFlag):
     IMPLAUSIBLE = 256  # its duration is wrong, and stays out of every figure
     ESTIMATED = 512  # its bytes and FLOPs are not measured
     COST_ELSEWHERE = 1024  # its bytes and FLOPs are counted on another kernel of its operator
+    ALL_TO_ALL = 2048  # a kernel of sends and receives that was launched for an all-to-all
 
 
 # The category shown for events of our own making. People select by these, so they are as stable as a flag.

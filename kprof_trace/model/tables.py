@@ -131,6 +131,7 @@ class Step(NamedTuple):
     end: int
     backlog_at_start: int = 0
     backlog_at_end: int = 0
+    cut_short: bool = False  # the profiler stopped during it, so it stays out of statistics
 
     @property
     def time(self) -> int:

@@ -72,6 +72,7 @@ class Rank:
     measured: ClockFit | None = None
     alignment: Alignment | None = None
     parts: tuple[PartLoader, ...] = ()
+    replica: str = ""
 
     @property
     def title(self) -> str:

@@ -285,3 +285,26 @@ def test_a_large_top_level_entry_is_named_and_not_carried_over(tmp_path):
         and b"xxxx" not in saved
         and kp.load(tmp_path / "out.pftrace").notes[0].detail == "large"
     )
+
+
+@pytest.mark.parametrize(
+    "name", ['{"mode": "fast", "kind": "half"}(4): go', 'f({"a": {"name": "b", "id": "c"}})', 'a{"b']
+)
+def test_a_name_that_spells_out_an_object_is_whole(tmp_path, name):
+    text = document([ADD, span("@", 1500, 5)], traceName="x").replace("@", name)
+    seen, notes = converted(tmp_path, text)
+    assert (seen.one(name).args, notes) == ({"kprof_repaired": "unescaped_quote"}, {"unescaped_quote": 1})
+
+
+@pytest.mark.parametrize("more", [{}, {"id": 2}])
+def test_a_call_stack_with_no_quotes_is_text(tmp_path, more):
+    stack = "net.py(7): forward;a, b.py(3): <module>"
+    seen, notes = check(tmp_path, between(span("op", 1500, 5, stack="@", **more)).replace('"@"', stack))
+    assert (seen.one("op").args, notes) == (
+        {"stack": stack, "kprof_repaired": "unquoted_text"} | more,
+        {"unquoted_text": 1},
+    )
+
+
+def test_arrays_that_were_joined_end_to_end_lose_nothing(tmp_path):
+    assert check(tmp_path, f"[{json.dumps(ADD)}]\n[{json.dumps(MUL)}]")[1] == {"stray_comma": 1}

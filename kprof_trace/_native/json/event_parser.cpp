@@ -101,6 +101,9 @@ inline Argument EventParser::value(Place place) {
   const char first = cursor_.peek();
   if (first == '"') return {0, Type::kText, pool_.texts.intern(cursor_.string(place))};
   if (first == '[' || first == '{') return {0, Type::kJson, container()};
+  if (cursor_.quotes != Quotes::kStandard && place == Place::kObject) {
+    if (const auto bare = cursor_.unquoted_text()) return {0, Type::kText, pool_.texts.intern(*bare)};
+  }
   uint64_t number = 0;
   const char* stop = read_digits(cursor_.at, number);
   const size_t count = stop - cursor_.at;

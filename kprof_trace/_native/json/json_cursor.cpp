@@ -82,9 +82,13 @@ bool JsonCursor::structure_follows(const char* from, Place place, int depth) con
 }
 
 const char* JsonCursor::guessed_close(Place place) {
+  int open_braces = 0;
   for (const char* stop = at + 1; stop - at < kLongestGuessedString; ++stop) {
     if (stop >= end) throw Incomplete{};
-    if (*stop == '"' && structure_follows(stop + 1, place, 0)) return stop;
+    if (quotes == Quotes::kOutsideBraces && *stop == '{') ++open_braces;
+    // A brace that ends the event list shows that the text's own was never closed.
+    if (*stop == '}' && open_braces && !--open_braces && *look(stop + 1) == ']') break;
+    if (*stop == '"' && !open_braces && structure_follows(stop + 1, place, 0)) return stop;
     // A string that has lost its closing quote must not swallow the next event.
     if (*stop == '[' && event_starts_at(look(stop + 1))) break;
     if (*stop == '}') {
@@ -161,6 +165,23 @@ std::string_view JsonCursor::token() {
   check_length(at - first);
   if (at == first || (at >= end && !last)) fail();
   return {first, static_cast<size_t>(at - first)};
+}
+
+std::optional<std::string_view> JsonCursor::unquoted_text() {
+  const char* stop = at;
+  auto may_end_here = [&] { return *stop == ',' || *stop == '}' || *stop == '\n'; };
+  for (; !(may_end_here() && structure_follows(stop, Place::kObject, 0)); ++stop) {
+    if (stop >= end) throw Incomplete{};
+    if (*stop == '"' || *stop == '\n' || stop - at > kLongestGuessedString) return {};
+  }
+  const char* last_byte = stop;
+  while (last_byte > at && is_space(last_byte[-1])) --last_byte;
+  if (std::all_of(at, last_byte, is_token_byte)) return {};  // a number, or nothing
+  decoded_.clear();
+  if (!append_valid_utf8(decoded_, std::string_view(at, last_byte - at))) flags |= kBadUtf8;
+  flags |= kUnquotedText;
+  at = stop;
+  return decoded_;
 }
 
 bool JsonCursor::more(char close, bool first) {

@@ -20,7 +20,7 @@ constexpr size_t kPadding = 64;
 constexpr int kMaxDepth = 256;
 constexpr size_t kMaxStringBytes = size_t{64} << 20;
 
-// What the scanner saw in one event. `readers/json_scan.py` names the same bits.
+// What the scanner saw in one event. `formats/chrome/scan.py` names the same bits.
 enum Flag : uint32_t {
   kUnescapedQuote = 1 << 0,
   kControlCharacter = 1 << 1,
@@ -30,7 +30,6 @@ enum Flag : uint32_t {
   kBadNumber = 1 << 5,
   kTimeAsText = 1 << 6,
   kStrayComma = 1 << 7,
-  kRepairs = (1 << 8) - 1,
   kNoTime = 1 << 8,
   kNoDuration = 1 << 9,
   kTextId = 1 << 10,
@@ -39,11 +38,14 @@ enum Flag : uint32_t {
   kBindsEnclosing = 1 << 13,
   kProcessScope = 1 << 14,
   kGlobalScope = 1 << 15,
+  kUnquotedText = 1 << 16,
+  kRepairs = ((1 << 8) - 1) | kUnquotedText,
 };
 
 // Which quote ends a string value.
 enum class Quotes {
   kStandard,         // the first that is not escaped
+  kOutsideBraces,    // as the next, but not inside an object that the text itself spells out
   kBeforeAnyKey,     // the first that is followed by JSON's structure
   kBeforeEventField  // the same, but an event's own field must be followed by another
 };
@@ -92,6 +94,8 @@ class JsonCursor {
   }
   std::string_view key();  // with its colon
   std::string_view token();
+  // Reads an argument that is text with no quotes around it, if that is what stands at `at`.
+  std::optional<std::string_view> unquoted_text();
   // Appends any value as valid JSON without whitespace.
   void compact(std::string& out, int depth = 0, Place place = Place::kObject);
 

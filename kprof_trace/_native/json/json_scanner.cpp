@@ -4,6 +4,8 @@ namespace kprof {
 namespace {
 
 constexpr size_t kMaxUnitBytes = size_t{512} << 20;
+constexpr size_t kWatchedUnitBytes = size_t{8} << 20;
+constexpr char kUnitTooLarge[] = "has one event or value larger than the limit of 512 MiB";
 
 bool is_document_key(std::string_view key) {
   return key == "traceEvents" || key == "baseTimeNanoseconds" || key == "distributedInfo" || key == "deviceProperties";
@@ -16,7 +18,9 @@ JsonScanner::JsonScanner(Pool& pool, bool bare)
 
 void JsonScanner::feed(size_t size) {
   buffer_.set_size(buffer_.size() + size);
-  if (buffer_.size() >= retry_size_) scan(false);
+  if (watch_ && watch_->may_be_decided({buffer_.data(), buffer_.size()})) watch_.reset();
+  if (watch_ && buffer_.size() > kMaxUnitBytes) throw std::length_error(kUnitTooLarge);
+  if (!watch_ && buffer_.size() >= retry_size_) scan(false);
 }
 
 void JsonScanner::finish() {
@@ -53,11 +57,12 @@ void JsonScanner::scan(bool last) {
     if (last) cut.add(position());
   }
   const size_t left = cursor_.end - unit;
-  if (left > kMaxUnitBytes) throw std::length_error("has one event or value larger than the limit of 512 MiB");
+  if (left > kMaxUnitBytes) throw std::length_error(kUnitTooLarge);
   consumed_ = position();
   std::memmove(buffer_.data(), unit, left);
   buffer_.set_size(left);
-  retry_size_ = 2 * left;  // keeps the rereading of a large unit linear
+  retry_size_ = std::min(2 * left, kMaxUnitBytes + 1);  // keeps the rereading of a large unit linear
+  if (left > kWatchedUnitBytes) watch_.emplace();
 }
 
 void JsonScanner::read_start() {
@@ -72,6 +77,11 @@ void JsonScanner::read_start() {
 }
 
 void JsonScanner::read_end() {
+  if (*cursor_.at == '[' && !in_object_) {  // files that were joined end to end
+    stray_commas.add(position());
+    item_expected_ = list_is_empty_ = true;
+    return read_start();
+  }
   if (*cursor_.at) return begin_search();
   ++cursor_.at;  // a crash can leave a file padded with zeros
 }
@@ -81,7 +91,8 @@ template <class Parse>
 bool JsonScanner::try_each_quote_rule(Parse parse) {
   const char* from = cursor_.at;
   bool ran_out = false;
-  for (const Quotes quotes : {Quotes::kStandard, Quotes::kBeforeAnyKey, Quotes::kBeforeEventField}) {
+  for (const Quotes quotes :
+       {Quotes::kStandard, Quotes::kOutsideBraces, Quotes::kBeforeAnyKey, Quotes::kBeforeEventField}) {
     cursor_.quotes = quotes;
     cursor_.flags = 0;
     cursor_.seeks_event_list = false;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "json/event_parser.h"
+#include "json/unit_watch.h"
 
 namespace kprof {
 
@@ -63,6 +64,7 @@ class JsonScanner {
   Column<char> buffer_;
   int64_t consumed_ = 0;
   size_t retry_size_ = 0;
+  std::optional<UnitWatch> watch_;  // while the buffer begins with a very large unit
 
   State state_;
   bool in_object_ = false, bare_;

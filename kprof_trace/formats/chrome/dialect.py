@@ -29,6 +29,10 @@ class Dialect:
     def recognise(self) -> bool:
         return True
 
+    def joined_ranks(self) -> dict[tuple[int, str], Scan]:
+        """If the file holds several ranks, return the events of each, by its number and label."""
+        return {}
+
     def normalise(self) -> None:
         """Change the scanned events, before slices are built from them."""
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,7 +41,16 @@ def read(file: InputFile) -> Imported | Timeline:
             return restored
     candidates = (importlib.import_module(module).DIALECT(scanned) for module in DIALECTS)
     dialect = next((candidate for candidate in candidates if candidate.recognise()), Dialect(scanned))
-    return Imported([translate(dialect)], scanned.ledger)
+    return Imported(list(_ranks(dialect)), scanned.ledger)
+
+
+def _ranks(dialect: Dialect) -> Iterator[tuple[Rank, Part]]:
+    joined = dialect.joined_ranks()
+    for (number, label), scanned in joined.items():
+        rank, part = translate(type(dialect)(scanned))
+        yield replace(rank, number=number, label=label), part
+    if not joined:
+        yield translate(dialect)
 
 
 def translate(dialect: Dialect) -> tuple[Rank, Part]:

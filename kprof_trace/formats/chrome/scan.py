@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import IntFlag
@@ -14,7 +14,7 @@ from kprof_trace import _native
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.input_file import InputFile
 from kprof_trace.model import args
-from kprof_trace.model.columns import Column, Mask, Table, Times
+from kprof_trace.model.columns import Column, Mask, Table, Times, spread
 from kprof_trace.model.fields import Mark
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
@@ -35,7 +35,6 @@ class Flag(IntFlag):
     BAD_NUMBER = 1 << 5
     TIME_AS_TEXT = 1 << 6
     STRAY_COMMA = 1 << 7
-    REPAIRS = (1 << 8) - 1
     NO_TIME = 1 << 8
     NO_DURATION = 1 << 9
     TEXT_ID = 1 << 10
@@ -44,6 +43,8 @@ class Flag(IntFlag):
     BINDS_ENCLOSING = 1 << 13
     PROCESS_SCOPE = 1 << 14
     GLOBAL_SCOPE = 1 << 15
+    UNQUOTED_TEXT = 1 << 16
+    REPAIRS = (1 << 8) - 1 | UNQUOTED_TEXT
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +103,19 @@ class Scan:
             names = filter(None, map(self.pool.text, dict.fromkeys(records.name[:1000].tolist())))
             detail = listing(list(names) or [""], 3) if detail is None else detail
             self.ledger.add(reason, len(records), position=int(records.position.min()), detail=detail)
+
+    def of_threads(self, threads: Mapping[int, tuple[str, str]]) -> Scan:
+        """Return the events of some threads. Each is given by its index, with the pid and tid that it shall have."""
+        number = spread(np.array(list(threads), int), np.arange(len(threads)), len(self.threads))
+        is_kept = number[self.complete.track] >= 0
+        complete, records = self.complete.take(is_kept), self.records.take(number[self.records.thread] >= 0)
+        kept_before = np.append(0, np.cumsum(is_kept))[records.preceding]
+        return replace(
+            self,
+            complete=replace(complete, track=number[complete.track].astype(np.uint32)),
+            records=replace(records, thread=number[records.thread].astype(np.uint32), preceding=kept_before),
+            threads=list(threads.values()),
+        )
 
     def marked(self, records: Records, reason: Reason) -> Records:
         """Count a repair, and mark each record with it."""

@@ -11,15 +11,15 @@ import numpy as np
 
 from kprof_trace.formats.chrome.dialect import Dialect, natural_number
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
-from kprof_trace.formats.kineto import categories, meaning, memory
+from kprof_trace.formats.kineto import categories, joined, meaning, memory, steps
 from kprof_trace.formats.kineto.tracks import KinetoPlacer
 from kprof_trace.model import args
 from kprof_trace.model.columns import FOREVER, Ids, Mask, distinct
-from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Device, Rank
+from kprof_trace.text import clipped
 
 _LAUNCH_FLOW_CATEGORIES = ("ac2g", "async", "async_cpu_to_gpu", "async_gpu")
 _OWN_SPAN = re.compile(r"PyTorch Profiler|.* \(\d+\)$")  # a span's name ends with its iteration
@@ -51,6 +51,9 @@ class Kineto(Dialect):
         has_arguments = any(args.read(pool, handles, key).present.any() for key in _TYPICAL_ARGUMENTS)
         return has_arguments or any(pool.text(name).startswith("aten::") for name in names)
 
+    def joined_ranks(self) -> dict[tuple[int, str], Scan]:
+        return joined.split(self.scanned)
+
     def normalise(self) -> None:
         scanned, pool = self.scanned, self.scanned.pool
         for old, new in categories.RENAMED.items():
@@ -77,7 +80,11 @@ class Kineto(Dialect):
             self.scanned.ledger.add(Reason.NO_DEVICE_RECORDS, detail="the machine has GPUs")
         # Even a kernel with no duration shows that the operators launch their work.
         offloads = part.offloads or bool(part.events.are(Kind.DEVICE_WORK).any())
-        return replace(meaning.with_costs(part), steps=_steps(part), offloads=offloads)
+        for line in (*self.member("ERROR", list), *self.member("WARNING", list)):
+            self.scanned.ledger.add(Reason.PROFILER_WARNING, detail=clipped(str(line).strip(), 200))
+        if self._live_threads is None:  # else they are of the job's own schedule, and not the recording's
+            part = steps.with_steps(part, self.scanned.ledger)
+        return replace(meaning.with_costs(part), offloads=offloads)
 
     def rank(self, part: Part) -> Rank:
         used = (part.tracks[track] for track in {*distinct(part.events.track), *distinct(part.samples.track)})
@@ -131,13 +138,6 @@ class Kineto(Dialect):
 
 
 DIALECT = Kineto
-
-
-def _steps(part: Part) -> tuple[Step, ...]:
-    events, steps = part.events, set()
-    for row in part.having(Trait.STEP, part.rows(Kind.RANGE | Kind.OPERATOR)).tolist():
-        steps.add(Step(int(part.name(row).partition("#")[2]), int(events.start[row]), int(events.end[row])))
-    return tuple(sorted(steps, key=lambda step: (step.start, step.number)))
 
 
 def _with_mtia_sizes(part: Part) -> Part:

@@ -68,6 +68,7 @@ def encode_part(rank_index: int, lanes: Mapping[Track, Sequence[int]], steps: It
                 end_ns=step.end,
                 backlog_at_start_ns=step.backlog_at_start,
                 backlog_at_end_ns=step.backlog_at_end,
+                cut_short=step.cut_short,
             )
             for step in steps
         ],
@@ -76,7 +77,7 @@ def encode_part(rank_index: int, lanes: Mapping[Track, Sequence[int]], steps: It
 
 def decode_part(header: pb.PartHeader) -> PartHeader:
     steps = tuple(
-        Step(step.number, step.start_ns, step.end_ns, step.backlog_at_start_ns, step.backlog_at_end_ns)
+        Step(step.number, step.start_ns, step.end_ns, step.backlog_at_start_ns, step.backlog_at_end_ns, step.cut_short)
         for step in header.steps
     )
     if any(not 0 <= step.start <= step.end or not 0 <= step.time < _TIME_LIMIT for step in steps):

@@ -50,7 +50,7 @@ class Header(_message.Message):
     def __init__(self, format_version: _Optional[int] = ..., clock: _Optional[str] = ..., shift_ns: _Optional[int] = ..., layout: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ..., schema: _Optional[bytes] = ...) -> None: ...
 
 class Rank(_message.Message):
-    __slots__ = ("number", "world_size", "host", "label", "producer", "devices", "metadata", "measured", "alignment")
+    __slots__ = ("number", "world_size", "host", "label", "producer", "devices", "metadata", "measured", "alignment", "replica")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class Rank(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     MEASURED_FIELD_NUMBER: _ClassVar[int]
     ALIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
     number: int
     world_size: int
     host: str
@@ -69,7 +70,8 @@ class Rank(_message.Message):
     metadata: str
     measured: ClockFit
     alignment: Alignment
-    def __init__(self, number: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., label: _Optional[str] = ..., producer: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., metadata: _Optional[str] = ..., measured: _Optional[_Union[ClockFit, _Mapping]] = ..., alignment: _Optional[_Union[Alignment, _Mapping]] = ...) -> None: ...
+    replica: str
+    def __init__(self, number: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., label: _Optional[str] = ..., producer: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., metadata: _Optional[str] = ..., measured: _Optional[_Union[ClockFit, _Mapping]] = ..., alignment: _Optional[_Union[Alignment, _Mapping]] = ..., replica: _Optional[str] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("name", "model", "properties", "peak_bytes_per_s", "peak_flops", "fit", "kind", "model_inferred")
@@ -164,18 +166,20 @@ class Track(_message.Message):
     def __init__(self, group: _Optional[str] = ..., name: _Optional[str] = ..., role: _Optional[str] = ..., on_device: bool = ..., unit: _Optional[str] = ..., lanes: _Optional[_Iterable[int]] = ..., stream: _Optional[int] = ..., thread: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("number", "start_ns", "end_ns", "backlog_at_start_ns", "backlog_at_end_ns")
+    __slots__ = ("number", "start_ns", "end_ns", "backlog_at_start_ns", "backlog_at_end_ns", "cut_short")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     START_NS_FIELD_NUMBER: _ClassVar[int]
     END_NS_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_AT_START_NS_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_AT_END_NS_FIELD_NUMBER: _ClassVar[int]
+    CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
     number: int
     start_ns: int
     end_ns: int
     backlog_at_start_ns: int
     backlog_at_end_ns: int
-    def __init__(self, number: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., backlog_at_start_ns: _Optional[int] = ..., backlog_at_end_ns: _Optional[int] = ...) -> None: ...
+    cut_short: bool
+    def __init__(self, number: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., backlog_at_start_ns: _Optional[int] = ..., backlog_at_end_ns: _Optional[int] = ..., cut_short: bool = ...) -> None: ...
 
 class Meaning(_message.Message):
     __slots__ = ("tables", "texts", "aliases", "offloads", "track_sizes")

@@ -59,7 +59,7 @@ def parse(events: Iterable[Any], ledger: Ledger, size_limit: int = _MAX_GRAPH_IT
             if kind == "ProfileRangeEvent":
                 profile.spans.append(_span(event, _get(event, "st"), _get(event, "en")))
             elif kind == "ProfileGraphEvent":
-                entries, deps = _get(event, "ents"), _get(event, "deps")
+                entries, deps = _get(event, "ents"), _get(event, "deps") or []  # releases after 0.14 have none
                 budget -= len(entries) + len(deps) + (sum(map(len, deps)) if len(deps) <= budget else 0)
                 if budget < 0:
                     raise ValueError("too many entries")
@@ -126,7 +126,7 @@ def _graph(entries: Any, deps: Any, signals: Any) -> tuple[list[Span], list[list
 
 def _point(event: Any) -> Point:
     details = _get(event, "arg") if isinstance(_get(event, "arg"), dict) else {}
-    dtype, size = details.get("dtype"), None
+    dtype, size = details.get("dtype"), _count(details.get("nbytes"))  # 0.14 gives elements instead
     bits = _count(dtype.arguments[1] if isinstance(dtype, Instance) else _get(dtype, "bitsize"))
     if bits is not None and (elements := _count(details.get("sz"))) is not None:
         size = elements * ((bits + 7) // 8)
