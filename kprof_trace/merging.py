@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kprof_trace import loading, progress
+from kprof_trace.duplicates import each_once
 from kprof_trace.formats.folders import expand_folders
 from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Ledger, Note
@@ -34,7 +35,7 @@ class _ReadRank:
 def merge(
     inputs: Sequence[Path | Timeline], options: MergeOptions | None = None, executor: Executor | None = None
 ) -> Timeline:
-    inputs, ledger, spool = expand_folders(inputs), Ledger(), Spool()
+    inputs, ledger, spool = each_once(expand_folders(inputs)), Ledger(), Spool()
     members = []
     jobs = [(given.absolute() if executor and isinstance(given, Path) else given,) for given in inputs]
     for index, (header, found) in enumerate(map_in_order(_read, jobs, executor)):
@@ -42,7 +43,8 @@ def merge(
         given = inputs[index]
         file = valid_unicode(given.name) if isinstance(given, Path) else f"trace {index}"
         ledger.extend(_from_file(note, file) if len(inputs) > 1 else note for note in header.notes)
-        members += [_member(read, file, header.clock, f"input {index}", spool) for read in found]
+        folder = valid_unicode(given.absolute().parent.name) if isinstance(given, Path) else ""
+        members += [_member(read, file, folder, header.clock, f"input {index}", spool) for read in found]
     return join(members, options or MergeOptions(), ledger)
 
 
@@ -60,7 +62,7 @@ def _read(given: Path | Timeline) -> tuple[Timeline, list[_ReadRank]]:
     return replace(timeline, ranks=()), found
 
 
-def _member(read: _ReadRank, file: str, clock: Clock, own_clock: str, spool: Spool) -> Member:
+def _member(read: _ReadRank, file: str, folder: str, clock: Clock, own_clock: str, spool: Spool) -> Member:
     """`own_clock` is a name for the clock of this input alone."""
     rank = replace(read.rank, parts=tuple(map(spool.keep, read.frozen)))
     if rank.alignment and rank.alignment.method != AlignmentMethod.NONE:  # it is aligned with the rest of its file
@@ -70,6 +72,7 @@ def _member(read: _ReadRank, file: str, clock: Clock, own_clock: str, spool: Spo
     return Member(
         rank=rank,
         file=file,
+        folder=folder,
         clock=clock if clock == Clock.UNIX else local_clock,
         start=min(read.starts, default=0),
         shares=Shares.concat(read.shares or [shares_of(Part())]),

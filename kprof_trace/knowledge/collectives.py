@@ -29,8 +29,9 @@ _OPERATION = re.compile(
 )
 # Every rank gives these a message of the same size.
 SAME_SIZE = frozenset({"allreduce", "allgather", "reducescatter"})
-# These end at one moment on every rank. In the others a rank can be done, and leave, while the rest go on.
-END_TOGETHER = SAME_SIZE | {"alltoall", "sendrecv", "barrier"}
+# These end at one moment on every rank. In the others a rank can be done, and leave, while the rest go on: a small
+# send ends before its receive begins.
+END_TOGETHER = SAME_SIZE | {"alltoall", "barrier"}
 
 
 def before_templates(kernel_name: str) -> str:
@@ -43,6 +44,11 @@ def is_communication(kernel_name: str) -> bool:
     if _GENERATED.match(name) or _WITHIN_DEVICE.search(name):
         return False
     return any(pattern.search(name) for pattern in (_LIBRARY, _COLLECTIVE, _EXPERT_EXCHANGE))
+
+
+def is_all_to_all_call(name: str) -> bool:
+    """Judge a range or an operator of the host."""
+    return re.match(r"(nccl:|_?c10d\w*::)all_?to_?all", name) is not None
 
 
 def operation_of(name: str) -> str:

@@ -136,5 +136,6 @@ def test_a_file_that_is_cut_short_keeps_the_meaning_of_what_is_left(tmp_path):
 
 def test_cutting_a_ranks_device_away_does_not_make_it_the_straggler():
     merged = kp.merge(public("real/hta/sampled"))
-    assert kp.summarize(merged).to_dict()["stragglers"][0]["rank"] == 0
+    # Of the five collectives that both ranks hold, rank 1 comes last in four.
+    assert kp.summarize(merged).to_dict()["stragglers"][0]["rank"] == 1
     assert 1 not in [row["rank"] for row in kp.summarize(merged.select(devices=0)).to_dict()["stragglers"]]

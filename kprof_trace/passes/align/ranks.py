@@ -24,6 +24,7 @@ class Member:
 
     rank: Rank
     file: str
+    folder: str
     clock: str  # ranks with the same name here can be compared as they are
     start: int
     shares: Shares

@@ -10,7 +10,7 @@ import numpy as np
 from kprof_trace.knowledge.collectives import END_TOGETHER, SAME_SIZE
 from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.columns import Ids, Mask, Rows, Table, Times, count_earlier_equals, hash_together
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 
 _NOT_NEGATIVE = 2**62 - 1
@@ -40,6 +40,9 @@ def shares_of(part: Part) -> Shares:
     key, step = hash_together(operation, found.group, size), part.step_numbers(rows)
     # Host collectives overlap each other and end far apart, but every rank issues them in one order.
     place_in_step = hash_together(step, count_earlier_equals(key, step)) & _NOT_NEGATIVE
+    ends_together = part.map_texts(found.operation, END_TOGETHER.__contains__, bool) | events.have(
+        Trait.ALL_TO_ALL, rows
+    )
     return Shares(
         row=rows,
         start=events.start[rows],
@@ -48,5 +51,5 @@ def shares_of(part: Part) -> Shares:
         group=found.group,
         sequence=np.where(on_device, found.sequence, place_in_step),
         step=step,
-        evidence=on_device & part.map_texts(found.operation, END_TOGETHER.__contains__, bool),
+        evidence=on_device & ends_together,
     )

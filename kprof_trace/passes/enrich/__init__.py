@@ -57,4 +57,4 @@ def settle(part: Part) -> Part:
 
 
 def _with_work(part: Part) -> Part:
-    return collectives.add_by_name(owners.assign(part))
+    return collectives.mark_all_to_alls(collectives.add_by_name(owners.assign(part)))

@@ -24,6 +24,10 @@ def note(part: Part, ledger: Ledger) -> None:
         ledger.add(Reason.KERNEL_BEFORE_LAUNCH, early, detail=detail)
 
 
+def unanswered_launches(part: Part) -> Rows:
+    return np.flatnonzero(part.events.have(Trait.STARTS_WORK) & ~marked(part.launches.call, len(part.events)))
+
+
 def some_names(part: Part, rows: Rows) -> str:
     """List a few names, as a note's detail."""
     return listing(map(part.pool.text, dict.fromkeys(part.events.name[rows[:1000]].tolist())), 3)
@@ -31,7 +35,7 @@ def some_names(part: Part, rows: Rows) -> str:
 
 def _note_missing_records(part: Part, ledger: Ledger) -> None:
     events = part.events
-    missing = np.flatnonzero(events.have(Trait.STARTS_WORK) & ~marked(part.launches.call, len(events)))
+    missing = unanswered_launches(part)
     if not len(missing):
         return
     ledger.add(Reason.LAUNCH_WITHOUT_RECORD, len(missing), detail=some_names(part, missing))

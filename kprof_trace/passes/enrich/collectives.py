@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from kprof_trace.errors import TraceError
-from kprof_trace.knowledge.collectives import before_templates, is_communication, operation_of
+from kprof_trace.knowledge.collectives import before_templates, is_all_to_all_call, is_communication, operation_of
 from kprof_trace.model.columns import marked
 from kprof_trace.model.fields import Field
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Collectives
 
@@ -27,6 +27,16 @@ def add_by_name(part: Part, communicates: Callable[[str], bool] = is_communicati
     found = part.map_texts(names, communicates, bool)
     operations = part.map_texts(names[found], lambda name: part.pool.intern(operation_of(name)), np.uint32)
     return replace(part, collectives=Collectives.concat([part.collectives, Collectives.of(kernels[found], operations)]))
+
+
+def mark_all_to_alls(part: Part) -> Part:
+    """NCCL runs an all-to-all with the kernel that it uses for a plain send. Only the host's call tells them apart."""
+    exchanges = part.collectives.row[part.map_texts(part.collectives.operation, "sendrecv".__eq__, bool)]
+    if not len(exchanges):
+        return part
+    launches = part.launches.take(marked(exchanges, len(part.events))[part.launches.row])
+    calls = part.named(part.rows(Kind.RANGE | Kind.OPERATOR), is_all_to_all_call)
+    return part.with_traits(launches.row[part.holding(calls, launches.call) >= 0], Trait.ALL_TO_ALL)
 
 
 def users_patterns(more: Iterable[str] | str = ()) -> tuple[re.Pattern[str], ...]:

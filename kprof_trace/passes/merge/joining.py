@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from kprof_trace.model.timeline import AlignmentMethod, Clock, PartLoader, Rank,
 from kprof_trace.passes.align import ranks
 from kprof_trace.passes.align.ranks import Member
 from kprof_trace.passes.align.shares import Shares
-from kprof_trace.passes.merge import matching, numbering
+from kprof_trace.passes.merge import matching, numbering, replicas
+from kprof_trace.text import natural_order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +31,29 @@ class MergeOptions:
 def join(members: Sequence[Member], options: MergeOptions, ledger: Ledger) -> Timeline:
     numbering.number(members, ledger)
     numbering.set_offsets(members, options.offsets)
-    members = sorted(members, key=lambda member: member.number)
-    ranks.align(members, options.align == Align.AUTO, ledger)
-
-    numbers, errors = [member.number for member in members], [member.fit.error_ns or 0 for member in members]
-    matches = matching.match(_shares_to_match(members), numbers, errors)
-    of_member = dict(groups(matches.member))
-    merged = tuple(_merged(member, matches.take(of_member.get(index, NO_ROWS))) for index, member in enumerate(members))
+    members = sorted(members, key=lambda member: (natural_order(member.rank.replica), member.number))
+    merged: list[Rank] = []
+    links = 0
+    for replica in replicas.grouped(members):
+        _doubt_doubled_ranks(replica)
+        ranks.align(replica, options.align == Align.AUTO, ledger)
+        numbers, errors = [member.number for member in replica], [member.fit.error_ns or 0 for member in replica]
+        matches = matching.match(_shares_to_match(replica), numbers, errors, links)
+        links += len(matches)
+        of_member = dict(groups(matches.member))
+        merged += (_merged(member, matches.take(of_member.get(index, NO_ROWS))) for index, member in enumerate(replica))
     clock = Clock.UNIX if members[0].clock == Clock.UNIX else Clock.LOCAL
     start = min(member.start + member.fit.offset_ns for member in members)
-    return Timeline(merged, clock, layout=options.layout, notes=ledger.freeze()).without_negative_times(start)
+    return Timeline(tuple(merged), clock, layout=options.layout, notes=ledger.freeze()).without_negative_times(start)
+
+
+def _doubt_doubled_ranks(members: Sequence[Member]) -> None:
+    """If different traces of one rank ran at once, nothing says whose partner is whose, so no clock is set by them."""
+    by_number = sorted(members, key=lambda member: (member.number, member.start))
+    pairs = ((first.shares, second.shares) for first, second in pairwise(by_number) if first.number == second.number)
+    if any(_overlap(first, second) and not np.array_equal(first.end, second.end) for first, second in pairs):
+        for member in members:
+            member.shares = replace(member.shares, evidence=np.zeros(len(member.shares), bool))
 
 
 def _shares_to_match(members: Sequence[Member]) -> list[Shares]:

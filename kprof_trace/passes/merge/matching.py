@@ -43,7 +43,9 @@ class _Catalogue:
         found = collective[rows]
         is_mutual = intervals.nearest(key, shares.end, self.key[found], self.end[found]) == rows
         overlap = np.minimum(shares.end[rows], self.end[found]) - np.maximum(shares.start[rows], self.start[found])
-        collective[rows[~is_mutual | (overlap < -slack)]] = -1
+        # A clock's error can part two short shares. It cannot make one long collective's end meet the next one's start.
+        meets = (overlap >= slack) | ((overlap >= -slack) & (np.abs(shares.end[rows] - self.end[found]) <= 2 * slack))
+        collective[rows[~(is_mutual & meets)]] = -1
 
         new = collective < 0
         collective[new] = len(self.key) + np.arange(new.sum())
@@ -52,7 +54,9 @@ class _Catalogue:
         return collective
 
 
-def match(members: Sequence[Shares], rank_numbers: Sequence[int], clock_errors: Sequence[int]) -> Matches:
+def match(
+    members: Sequence[Shares], rank_numbers: Sequence[int], clock_errors: Sequence[int], ids_taken: int
+) -> Matches:
     catalogue = _Catalogue()
     collective = np.concatenate(list(map(catalogue.enter, members, clock_errors)))
     start, end = np.concatenate([own.start for own in members]), np.concatenate([own.end for own in members])
@@ -68,11 +72,11 @@ def match(members: Sequence[Shares], rank_numbers: Sequence[int], clock_errors: 
     number = np.cumsum(arrives_first) - 1
     last_arrival = order[arrives_last][number]
     wait = np.minimum(start[last_arrival], end[order]) - start[order]
-    link = np.arange(1, len(order) + 1)
+    link = np.arange(1, len(order) + 1) + ids_taken
     return Matches(
         member=member[order],
         share=share[order],
-        collective=number,
+        collective=number + ids_taken,
         wait=wait,
         transfer=end[order] - start[order] - wait,
         last_rank=np.array(rank_numbers, np.int64)[member[last_arrival]],

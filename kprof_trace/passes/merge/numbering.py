@@ -13,6 +13,7 @@ from kprof_trace.model.notes import Ledger
 from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.model.reasons import Reason
 from kprof_trace.passes.align.ranks import Member
+from kprof_trace.passes.merge import replicas
 from kprof_trace.text import listing
 
 Offsets = Mapping[int, int] | Sequence[int]
@@ -28,6 +29,7 @@ def number(members: Sequence[Member], ledger: Ledger) -> None:
         if numbers[index] is None:
             numbers[index] = next(free for free in range(index, 2 * len(members) + 1) if free not in numbers)
         member.rank = replace(member.rank, number=numbers[index])
+    replicas.name(members)
     _label_doubles(members, ledger)
     present = {member.number for member in members}
     size = max((member.rank.world_size or 0 for member in members), default=0) or max(present) + 1

@@ -9,7 +9,7 @@ import numpy as np
 from kprof_trace.errors import TraceError
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Rows, distinct, pick
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.kinds import CATEGORY, Kind
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.model.part import Part
@@ -21,6 +21,8 @@ from kprof_trace.passes.enrich.steps import step_at
 from kprof_trace.passes.select.selection import Selection
 from kprof_trace.passes.select.slimming import slim
 from kprof_trace.text import duration, listing, natural_order
+
+_OTHER_CATEGORIES = ("counter", "overhead", "cuda_driver", "cpu_instant_event")
 
 
 @dataclass
@@ -102,12 +104,23 @@ def _steps_of_samples(part: Part) -> Rows:
     return np.where(is_rate & (latest >= 0), pick(events.step[work], latest), step_at(part.steps, samples.time))
 
 
+def _check_for_typos(selection: Selection, contents: _Contents) -> None:
+    """A list may name a category that this trace happens to lack, if other traces have it."""
+    present = {name for listed in contents.categories for name in (listed, *listed.split(","))}
+    known = present | {*CATEGORY.values(), *_OTHER_CATEGORIES}
+    unknown = sorted((selection.categories or frozenset()) - known)
+    if unknown:
+        names = listing(sorted(filter(None, contents.categories)), 32)
+        raise TraceError(f"no category matches {listing(unknown)}; the categories are: {names}")
+
+
 def _check_matches(selection: Selection, contents: _Contents, kept: int) -> None:
     if selection.steps is not None and not any(number in selection.steps for number in contents.steps):
         raise TraceError(f"no step matches {selection.steps}; the steps are: {listing(spell_runs(contents.steps))}")
     if selection.devices is not None and not any(map(selection.has_device, contents.devices)):
         names = listing(sorted({device.name for device in contents.devices}, key=natural_order), 32)
         raise TraceError(f"no device matches {listing(sorted(selection.devices))}; the devices are: {names}")
+    _check_for_typos(selection, contents)
     if kept or not contents.times:
         return
     if selection.categories is not None and not any(map(selection.has_category, contents.categories)):

@@ -19,20 +19,26 @@ class Selection:
     ranks: NumberSet | None = None
     devices: frozenset[str] | None = None
     categories: frozenset[str] | None = None
+    other_spellings: frozenset[str] = frozenset()  # of those categories
     min_duration: int | None = None
     drop_args: bool = False
     short_names: bool = False
     pack_streams: bool = False
 
     def has_device(self, device: Device) -> bool:
-        """A device goes by its name, its title or its number."""
+        """A device goes by its name, its title, its number or what torch calls it."""
         number = device.name.replace(":", " ").rpartition(" ")[2]
         spellings = {text.casefold() for text in (device.name, device.title, device.name.replace(" ", ""), number)}
+        if device.name.startswith("GPU "):
+            spellings |= {f"{runtime}:{number}" for runtime in ("cuda", "hip", "gpu")}
+        spellings.add(device.name.replace(" ", ":").casefold())
         return self.devices is None or any(wanted.casefold() in spellings for wanted in self.devices)
 
     def has_category(self, category: str) -> bool:
         """Chrome gives an event several categories, with commas between them."""
-        return self.categories is None or not self.categories.isdisjoint([category, *category.split(",")])
+        return self.categories is None or not (self.categories | self.other_spellings).isdisjoint(
+            [category, *category.split(",")]
+        )
 
 
 def text_set(given: Iterable[str | int] | str | int) -> frozenset[str]:
