@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import analysis, conversion, inputs, recording
+from benchmarks import analysis, conversion, gate_simulation, inputs, recording
 from benchmarks.measure import Setup
 
 BENCHMARKS = {
@@ -22,6 +22,9 @@ BENCHMARKS = {
     "summary": analysis.summary,
     "merge": analysis.merge,
     "gate": recording.gate,
+    "verdicts": gate_simulation.table,
+    "flushes": recording.flushes,
+    "names": analysis.names,
 }
 
 

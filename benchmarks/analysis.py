@@ -54,3 +54,15 @@ def merge(setup: Setup) -> None:
     require(found == [expected] * _RANKS, "the merged ranks")
     detail = f"{source.events:,} events each, in {done.wall:.0f} s"
     report(f"merge {_RANKS} ranks: peak MB", [done.peak_bytes / 1e6], 1000, detail=detail)
+
+
+def names(setup: Setup) -> None:
+    """Comparing traces with 20,000 range names, against one summary."""
+    common = {"ph": "X", "cat": "user_annotation", "pid": 1, "tid": 1}
+    events = [common | {"name": f"request {n}", "ts": 1 + 10 * n, "dur": 5} for n in range(20_000)]
+    events += [common | {"name": f"ProfilerStep#{n}", "ts": 20_000 * n, "dur": 20_000} for n in range(10)]
+    path = setup.folder / "names.json"
+    path.write_text(json.dumps({"schemaVersion": 1, "traceEvents": events}))
+    pairs = [(run(KPROF, "compare", path, path).wall, run(KPROF, "summary", path).wall) for _ in range(setup.repeats)]
+    ours, theirs = zip(*pairs, strict=True)
+    report("compare of 20,000 names: wall / summary", ratios(ours, theirs), detail=medians(ours, theirs))

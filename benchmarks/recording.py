@@ -61,6 +61,20 @@ for path, slowdown in zip(sys.argv[1::2], map(float, sys.argv[2::2])):
         os._exit(0)
     assert not os.wait()[1]
 """
+_FLUSHES = """
+import json, statistics, sys, threading, time, kprof_trace as kp
+costs = []
+with kp.record(sys.argv[1], flush_every=1):
+    for _ in range(3000):
+        for _ in range(int(sys.argv[2])):
+            thread = threading.Thread(target=kp.mark, args=["request"])
+            thread.start(), thread.join()
+        kp.mark("x")
+        began = time.process_time()
+        kp.step()
+        costs.append(1000 * (time.process_time() - began))
+print(json.dumps([statistics.median(costs[-300:]), statistics.median(costs[10:310])]))
+"""
 _REPEATS, _TRIALS = 4, 20
 
 
@@ -94,6 +108,19 @@ def rolling(setup: Setup) -> None:
     report(
         "rolling 10M: peak memory / that of 1M", [peaks[0] / peaks[1]], 1.2, detail=medians(peaks[:1], peaks[1:], "MB")
     )
+
+
+def flushes(setup: Setup) -> None:
+    """The last of 3,000 flushes against the first, with and without new threads in each step."""
+    for threads in (0, 10):
+        path = setup.folder / "flushes.pftrace"
+        late, early = zip(
+            *(json.loads(python(_FLUSHES, path, threads).output) for _ in range(setup.repeats)), strict=True
+        )
+        require(len(kp.load(path).table("events")["name"]) >= 3000 * (2 + threads), "the flushed events")
+        report(
+            f"flush, {threads} new threads: late / early", ratios(late, early), 1.2, detail=medians(late, early, "ms")
+        )
 
 
 def gate(setup: Setup) -> None:

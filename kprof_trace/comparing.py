@@ -10,10 +10,11 @@ from pathlib import Path
 
 from kprof_trace import loading
 from kprof_trace.analysis import comparison
-from kprof_trace.analysis.comparison import CompareOptions
+from kprof_trace.analysis.gate import CompareOptions
 from kprof_trace.analysis.index import indexes
-from kprof_trace.analysis.runs import Run
+from kprof_trace.analysis.runs import SIDES, Run
 from kprof_trace.choices import Metric
+from kprof_trace.duplicates import each_once
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.folders import expand_folders
 from kprof_trace.model.clocks import ClockFit
@@ -26,14 +27,12 @@ from kprof_trace.report import compare_page
 from kprof_trace.report.base import Report
 from kprof_trace.text import compile_filter
 
-SIDES = ("before", "after")
-
 
 class Side:
     """Files of different ranks make up one run, and a rank that comes again begins another."""
 
     def __init__(self, inputs: Sequence[Path | Timeline], cut: Callable[[Timeline], Timeline] | None = None) -> None:
-        self._inputs, self._cut = expand_folders(inputs), cut
+        self._inputs, self._cut = each_once(expand_folders(inputs)), cut
         self.runs: list[Run] = []
         self.first_run: list[Path | Timeline] = []
         self.ledger = Ledger()
@@ -48,6 +47,7 @@ class Side:
             if number == 0:
                 self.first_run.append(given)
             self.ledger.extend(note for note in timeline.notes if note.severity != "info")
+            self.runs[number].ledger.extend(timeline.notes)
             for index in indexes(timeline):
                 self.runs[number].add(index)
 
@@ -59,10 +59,12 @@ class Side:
             raise TraceError(f"{given}: {error}") from None
 
 
-def checked_options(*, filter: str | None, metric: Metric | None, fail_above: float | None) -> CompareOptions:
+def checked_options(
+    *, filter: str | None, metric: Metric | None, fail_above: float | None, strict: bool = False
+) -> CompareOptions:
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise TraceError(f"the gate's threshold must be a percentage of zero or more, not {fail_above}")
-    return CompareOptions(filter=compile_filter(filter), metric=metric, fail_above=fail_above)
+    return CompareOptions(filter=compile_filter(filter), metric=metric, fail_above=fail_above, strict=strict)
 
 
 def compare(before: Side, after: Side, options: CompareOptions) -> Report:

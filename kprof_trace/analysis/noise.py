@@ -1,72 +1,97 @@
-"""How large a difference chance alone could make: the half-width of a 95% confidence interval."""
+"""How large a difference chance alone could make: the half-width of a 95% confidence interval.
+
+Each function answers for many figures at once, and gives NaN for one whose noise it cannot tell.
+"""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from kprof_trace.model.columns import Column
+from kprof_trace.model.columns import Column, Ids, Rows
 
 # Student's t at 97.5%, for 1 to 10 degrees of freedom.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+_T = np.array([12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228])
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """One side's measurements of one figure."""
+class Measurements:
+    """Repeated measurements of many figures. Figure `i` has `count[i]` of them, and those not listed are zero."""
 
-    runs: Column  # the figure, in each run
-    steps: Column  # in each step of the first run; empty when figures are totals
-    calls: Column  # the calls that the first run's figure sums
-    weight: float = 1.0  # what one nanosecond of a call adds to the figure
+    figure: Rows
+    place: Ids  # among its figure's measurements
+    value: Column
+    count: Column
 
-    @property
-    def value(self) -> float:
-        return float(self.runs.mean())
+    @classmethod
+    def summed(cls, figure: Rows, place: Ids, value: Column, count: Column) -> Measurements:
+        """Values that share a figure and a place are one measurement."""
+        width = int(place.max(initial=0)) + 1
+        cells, cell = np.unique(figure.astype(np.int64) * width + place, return_inverse=True)
+        return cls(cells // width, cells % width, np.bincount(cell, value, len(cells)), count)
 
+    @classmethod
+    def of_one(cls, values: Column) -> Measurements:
+        return cls(np.zeros(len(values), int), np.arange(len(values)), values, np.array([len(values)]))
 
-@dataclass(frozen=True)
-class Noise:
-    size: float
-    source: str
+    def series(self, figure: int) -> Column:
+        own = self.figure == figure
+        return np.bincount(self.place[own], self.value[own], self.count[figure])
 
+    @cached_property
+    def mean(self) -> Column:
+        return np.asarray(self._sum(self.value) / np.maximum(self.count, 1))
 
-def noise_between(before: Evidence, after: Evidence) -> Noise | None:
-    """Return the noise of the difference, from the widest kind of repetition that there is."""
-    if max(len(before.runs), len(after.runs)) > 1:
-        return Noise(_between_means(before.runs, after.runs), "runs")
-    if min(len(before.steps), len(after.steps)) > 1:
-        paired = _paired(before.steps, after.steps) / len(after.steps)
-        return Noise(min(_between_means(before.steps, after.steps), paired), "steps")
-    if min(len(before.calls), len(after.calls)) > 1:
-        # Each call stands for the figure that there would be if all calls were like it.
-        old, new = (side.calls * (len(side.calls) * side.weight) for side in (before, after))
-        paired = _paired(before.calls * before.weight, after.calls * after.weight)
-        return Noise(min(_between_means(old, new), paired), "calls")
-    return None
+    @cached_property
+    def variance(self) -> Column:
+        unlisted = self.count - self._sum(np.ones(len(self.value)))
+        squares = self._sum((self.value - self.mean[self.figure]) ** 2) + unlisted * self.mean**2
+        return np.where(self.count > 1, squares / np.maximum(self.count - 1, 1), np.nan)
 
-
-def _t(freedom: float) -> float:
-    return _T[max(int(freedom + 1e-9), 1) - 1] if freedom < len(_T) + 1 else 1.96 + 2.7 / freedom
-
-
-def _between_means(before: Column, after: Column) -> float:
-    """Welch's interval. A side measured once is taken to vary as the other does."""
-    if min(len(before), len(after)) == 1:
-        many = max(before, after, key=len)
-        return _t(len(many) - 1) * float(many.std(ddof=1)) * math.sqrt(1 + 1 / len(many))
-    parts = [(float(side.var(ddof=1)) / len(side), len(side) - 1) for side in (before, after)]
-    variance = sum(part for part, _ in parts)
-    if not variance:
-        return 0.0
-    return _t(variance**2 / sum(part**2 / freedom for part, freedom in parts)) * math.sqrt(variance)
+    def _sum(self, values: Column) -> Column:
+        return np.bincount(self.figure, values, len(self.count))
 
 
-def _paired(before: Column, after: Column) -> float:
-    """The noise of a sum whose terms correspond. A kernel called on many shapes varies by design, not by chance."""
-    if len(before) != len(after) or not before.sum():
-        return math.inf
-    residuals = after - before * (after.sum() / before.sum())
-    return _t(len(before) - 1) * float(np.std(residuals, ddof=1)) * math.sqrt(len(before))
+def student(freedom: Column | float) -> Column:
+    whole = np.maximum(np.floor(np.nan_to_num(freedom) + 1e-9), 1).astype(int)
+    return np.where(whole <= len(_T), _T[np.minimum(whole, len(_T)) - 1], 1.96 + 2.7 / np.maximum(freedom, 1))
+
+
+def welch(variances: list[Column], freedoms: list[Column]) -> Column:
+    """Return the noise of a difference, from the variance of each side's mean and its degrees of freedom."""
+    total = variances[0] + variances[1]
+    spread = sum(part**2 / np.maximum(freedom, 1) for part, freedom in zip(variances, freedoms, strict=True))
+    return np.asarray(student(total**2 / np.maximum(spread, 1e-300)) * np.sqrt(total))
+
+
+def between_runs(before: Measurements, after: Measurements) -> Column:
+    """A side that was measured once is taken to vary as the other does."""
+    few, many = sorted((before, after), key=lambda side: int(side.count.max(initial=0)))
+    if few.count.max(initial=0) > 1:
+        return _between_means(before, after)
+    return np.asarray(student(many.count - 1) * np.sqrt(many.variance * (1 + 1 / many.count)))
+
+
+def within_runs(before: Measurements, after: Measurements) -> Column:
+    return np.asarray(np.fmin(_between_means(before, after), _paired(before, after)))
+
+
+def _between_means(before: Measurements, after: Measurements) -> Column:
+    sides = before, after
+    return welch([side.variance / np.maximum(side.count, 1) for side in sides], [side.count - 1 for side in sides])
+
+
+def _paired(before: Measurements, after: Measurements) -> Column:
+    """For measurements that correspond. A kernel that is called on many shapes varies by design, not by chance."""
+    corresponds = (before.count == after.count) & (before.mean > 0)
+    ratio = after.mean / np.where(corresponds, before.mean, 1)
+    residuals = Measurements.summed(
+        np.concatenate([after.figure, before.figure]),
+        np.concatenate([after.place, before.place]),
+        np.concatenate([after.value, -before.value * ratio[before.figure]]),
+        np.maximum(before.count, after.count),
+    )
+    noise = student(residuals.count - 1) * np.sqrt(residuals.variance / np.maximum(residuals.count, 1))
+    return np.where(corresponds, noise, np.nan)

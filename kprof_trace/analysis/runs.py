@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
+from kprof_trace.analysis import series
 from kprof_trace.analysis.index import Index
 from kprof_trace.knowledge.operators import common_name, without_cache_key
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Ids, Mask, Rows, Table, Times, groups, number_by_first_use, reduce_by
+from kprof_trace.model.columns import (
+    Column,
+    Ids,
+    Mask,
+    Rows,
+    Table,
+    Times,
+    column,
+    groups,
+    marked,
+    number_by_first_use,
+    reduce_by,
+    spread,
+)
 from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Step
+from kprof_trace.passes.enrich.capture_faults import unanswered_launches
+
+SIDES = ("before", "after")
 
 
 class Grouping(StrEnum):
@@ -24,42 +43,98 @@ class Grouping(StrEnum):
     ANNOTATIONS = "annotations"
 
 
-@dataclass
-class Calls:
-    """The calls of one name, in order. Their steps index the run's, and are -1 outside any."""
-
-    durations: list[Times] = field(default_factory=list)
-    steps: list[Rows] = field(default_factory=list)
-    implausible: bool = False  # some were left out for that reason
+class SetAside(StrEnum):
+    WARM_UP = "warm-up"
+    CUT_SHORT = "cut short"
 
 
 @dataclass(frozen=True, eq=False)
 class _Timed(Table):
-    name: Ids
-    duration: Times
-    step: Rows
-    implausible: Mask
+    """Calls, in order. In a run, `name` indexes its names, and `step` its steps."""
+
+    name: Ids = column(np.int64)
+    duration: Times = column(np.int64)
+    step: Rows = column(np.int64)
+    implausible: Mask = column(np.bool_)
+
+
+@dataclass(frozen=True, eq=False)
+class _LostLaunches(Table):
+    step: Rows = column(np.int64)
+    is_graph: Mask = column(np.bool_)
 
 
 class Run:
+    """Add all its parts before asking anything."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []  # of all its ranks, which share their numbers
-        self.calls: dict[Grouping, dict[str, Calls]] = {grouping: defaultdict(Calls) for grouping in Grouping}
+        self.names: dict[str, int] = {}
+        self.ledger = Ledger()
+        self.offloads = False
+        self._calls = {grouping: [_Timed.of()] for grouping in Grouping}
+        self._lost = [_LostLaunches.of()]
 
     def add(self, index: Index) -> None:
         part, work = index.part, index.work
-        self._add(Grouping.KERNELS, part, _Timed(work.name, work.duration, work.step, work.implausible))
-        self._add(Grouping.OPERATORS, part, _operators(index))
-        self._add(Grouping.ANNOTATIONS, part, _annotations(part))
+        kernels = _Timed(work.name, work.duration, work.step, work.implausible)
+        for grouping, timed in zip(Grouping, (kernels, _operators(index), _annotations(part)), strict=True):
+            name = part.map_texts(timed.name, lambda text: self.names.setdefault(text, len(self.names)), np.int64)
+            self._calls[grouping].append(replace(timed, name=name, step=self._in_run(timed.step)))
+        lost = unanswered_launches(part)
+        self._lost.append(
+            _LostLaunches(self._in_run(part.events.step[lost]), part.events.have(Trait.STARTS_GRAPH, lost))
+        )
         self.steps += part.steps
+        self.offloads |= part.offloads
 
-    def _add(self, grouping: Grouping, part: Part, timed: _Timed) -> None:
-        steps = np.where(timed.step < 0, -1, timed.step + len(self.steps))
-        for name, members in groups(timed.name):
-            calls, trusted = self.calls[grouping][part.pool.text(name)], members[~timed.implausible[members]]
-            calls.durations.append(timed.duration[trusted])
-            calls.steps.append(steps[trusted])
-            calls.implausible |= len(trusted) < len(members)
+    def calls(self, grouping: Grouping) -> _Timed:
+        if len(self._calls[grouping]) > 1:
+            self._calls[grouping] = [_Timed.concat(self._calls[grouping])]
+        return self._calls[grouping][0]
+
+    def names_in(self, grouping: Grouping) -> list[str]:
+        return list(compress(self.names, marked(self.calls(grouping).name, len(self.names))))
+
+    @property
+    def lost_launches(self) -> _LostLaunches:
+        return _LostLaunches.concat(self._lost)
+
+    @cached_property
+    def set_aside(self) -> dict[int, SetAside]:
+        """The numbers of the steps that are not counted, and why."""
+        cut_short = {step.number for step in self.steps if step.cut_short}
+        if all(step.number in cut_short for step in self.steps):
+            return {}  # the user asked for no others
+        whole = [step for step in self.steps if step.number not in cut_short]
+        numbers, times = _times_over_ranks(whole)
+        warm_up = numbers[: series.warm_up_length(times)].tolist()
+        return dict.fromkeys(warm_up, SetAside.WARM_UP) | dict.fromkeys(cut_short, SetAside.CUT_SHORT)
+
+    @cached_property
+    def places(self) -> Rows:
+        """For each step, its number's place among those that are counted, or -1."""
+        numbers = np.array([step.number for step in self.steps], np.int64)
+        counted = np.flatnonzero(~np.isin(numbers, list(self.set_aside)))
+        return spread(counted, np.unique(numbers[counted], return_inverse=True)[1], len(numbers))
+
+    @property
+    def ranks_in_places(self) -> Ids:
+        return np.bincount(self.places[self.places >= 0])
+
+    @cached_property
+    def step_times(self) -> Column:
+        """One for each place."""
+        return _times_over_ranks([step for step in self.steps if step.number not in self.set_aside])[1]
+
+    def _in_run(self, step: Rows) -> Rows:
+        return np.where(step < 0, -1, step + len(self.steps))
+
+
+def _times_over_ranks(steps: list[Step]) -> tuple[Ids, Column]:
+    """Return the steps' numbers in order, and the mean time of each."""
+    numbers, place = np.unique([step.number for step in steps], return_inverse=True)
+    return numbers, np.bincount(place, [step.time for step in steps]) / np.bincount(place)
 
 
 def _operators(index: Index) -> _Timed:

@@ -161,7 +161,14 @@ def _counters(index: Index) -> Columns:
 def _steps(index: Index) -> Columns:
     cells = [(step.number, step.start, step.end, step.time) for step in index.part.steps]
     number, start, end, time = np.array(cells, np.int64).reshape(-1, 4).T
-    return {"step": number, "start_ns": start, "end_ns": end, "duration_ns": end - start, "time_ns": time}
+    return {
+        "step": number,
+        "start_ns": start,
+        "end_ns": end,
+        "duration_ns": end - start,
+        "time_ns": time,
+        "cut_short": np.array([step.cut_short for step in index.part.steps], bool),
+    }
 
 
 _OF_PARTS: dict[str, Callable[[Index], Columns]] = {

@@ -38,6 +38,7 @@ class StepRow(Total):
     step: int
     duration_ns: int  # on the host
     time_ns: int  # what it adds to the job
+    cut_short: bool
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Totals:
         self.whole.add(work)
         of_step = dict(groups(work.step))
         for place, step in enumerate(index.part.steps):
-            row = StepRow(index.rank.number or 0, step.number, step.end - step.start, step.time)
+            row = StepRow(index.rank.number or 0, step.number, step.end - step.start, step.time, step.cut_short)
             row.add(work.take(of_step.get(place, NO_ROWS)))
             self.steps.append(row)
         self._add_graphs(index, work)

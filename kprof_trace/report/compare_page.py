@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from kprof_trace.analysis.comparison import ChangeRow, Comparison
+from kprof_trace.analysis.comparison import ChangeRow, ComparedStep, Comparison
+from kprof_trace.analysis.gate import Gate, Verdict
+from kprof_trace.analysis.runs import SIDES, SetAside
 from kprof_trace.choices import Metric
+from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.report.page import Heading, Page, Section, digits, milliseconds, short_names
-from kprof_trace.text import counted, duration
+from kprof_trace.text import counted, duration, listing
 
 
 def page(comparison: Comparison) -> Page:
@@ -60,7 +63,36 @@ def _headlines(comparison: Comparison) -> Iterator[str]:
         "unknown" if gate.noise_percent is None else f"±{gate.noise_percent:.1f}%, from the spread of {gate.noise_from}"
     )
     yield f"{subject} went {times}{change}. The noise is {noise}."
+    if gate.stall_period:
+        yield f"A stall now recurs every {gate.stall_period} steps. That is a slowdown, not noise."
+    elif gate.stalls:
+        yield f"In {gate.stalls} steps it is now far above any step before."
     if gate.threshold_percent is not None:
-        yield f"The gate at {gate.threshold_percent:g}% {'passed' if gate.passed else 'FAILED'}."
+        yield f"The gate at {gate.threshold_percent:g}% {_verdict(gate)}"
     runs = " against ".join(counted(count, "run") for count in comparison.runs)
     yield f"Figures are {'per step' if comparison.per == 'step' else 'totals'}, for {runs}."
+    yield from _set_aside(comparison.steps)
+
+
+def _verdict(gate: Gate) -> str:
+    if gate.verdict != Verdict.INCONCLUSIVE:
+        return "passed." if gate.verdict == Verdict.PASSED else "FAILED."
+    if gate.noise_from is None or gate.noise_from == "calls":
+        return "is inconclusive. Record ten steps or more, or give a folder of four or more runs on each side."
+    if gate.repeats_needed is None:
+        return "is inconclusive: all steps but the longest are slower. Leave that one out with --steps."
+    return (
+        "is inconclusive: the noise allows a slowdown past it. "
+        f"Record about {gate.repeats_needed:,} {gate.noise_from} on each side, or use a quieter machine."
+    )
+
+
+def _set_aside(steps: list[ComparedStep]) -> Iterator[str]:
+    explanations = {
+        SetAside.WARM_UP: "as warm-up, which ends with a step far longer than any later",
+        SetAside.CUT_SHORT: "because the profiler stopped there",
+    }
+    for why, explanation in explanations.items():
+        numbers = {side: {step.step for step in steps if (step.side, step.set_aside) == (side, why)} for side in SIDES}
+        if places := [f"step {listing(spell_runs(found))} {side}" for side, found in numbers.items() if found]:
+            yield f"Set aside {explanation}: {'; '.join(places)}."

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from kprof_trace.analysis.devices import DeviceRow
 from kprof_trace.analysis.kernels import KernelRow
 from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, spell_tensor
-from kprof_trace.analysis.stragglers import StragglerRow
+from kprof_trace.analysis.stragglers import OUTSIDE, StragglerRow
 from kprof_trace.analysis.summary import Summary
 from kprof_trace.analysis.totals import GraphRow, StepRow, Total
 from kprof_trace.model.timeline import Device
@@ -26,6 +26,7 @@ _LEGEND = {
     "?": "an implausible duration is left out",
 }
 _RUNS_AHEAD = 1.1  # a step's time and the host's differ by this factor before the headline mentions both
+_UNEVEN = 1.25  # and the mean step and the typical one
 
 
 def page(summary: Summary, *, is_filtered: bool) -> Page:
@@ -83,7 +84,7 @@ def _devices(rows: list[DeviceRow]) -> Section[DeviceRow]:
 
 def _stragglers(rows: list[StragglerRow]) -> Section[StragglerRow]:
     headings: list[Heading[StragglerRow]] = [
-        Heading("rank", lambda row: row.rank),
+        Heading("rank", _straggler_name),
         Heading("last in", lambda row: row.collectives, count),
         Heading("wait ms", lambda row: row.wait_ns, milliseconds),
         Heading("per step", lambda row: row.wait_ns_per_step, milliseconds),
@@ -92,6 +93,10 @@ def _stragglers(rows: list[StragglerRow]) -> Section[StragglerRow]:
         Heading("by ms", lambda row: row.cause_ns, milliseconds),
     ]
     return Section("Stragglers", headings, rows, 4)
+
+
+def _straggler_name(row: StragglerRow) -> int | str:
+    return f"{row.rank} of {row.replica}" if row.replica else row.rank
 
 
 def _graphs(rows: list[GraphRow]) -> Section[GraphRow]:
@@ -149,11 +154,10 @@ def _headlines(summary: Summary, is_filtered: bool) -> Iterator[str]:
         yield _step_headline(summary.steps)
     for late in summary.stragglers[:1]:
         cost = f"{duration(late.wait_ns_per_step)} a step" if late.wait_ns_per_step else duration(late.wait_ns)
-        sentence = f"The other ranks wait {cost} for rank {late.rank}."
+        sentence = f"The other ranks wait {cost} for rank {_straggler_name(late)}."
         if late.cause and late.cause_ns:
-            sentence += (
-                f' In all, it spends {duration(late.cause_ns)} more than they do in "{clipped(late.cause, 60)}".'
-            )
+            where = late.cause if late.cause == OUTSIDE else f'in "{clipped(late.cause, 60)}"'
+            sentence += f" In all, it spends {duration(late.cause_ns)} more than they do {where}."
         yield sentence
 
 
@@ -169,12 +173,17 @@ def _work_headline(summary: Summary, is_filtered: bool) -> str:
     return f"{counted(totals.kernels, 'kernel run')} took {duration(totals.total_ns)}{known}.{doubt}"
 
 
-def _step_headline(steps: Sequence[StepRow]) -> str:
+def _step_headline(all_steps: Sequence[StepRow]) -> str:
+    steps = [step for step in all_steps if not step.cut_short] or all_steps
     typical = statistics.median(step.time_ns for step in steps)
     sentence = f"A typical step takes {duration(typical)}, over {counted(len({step.step for step in steps}), 'step')}."
     on_host = statistics.median(step.duration_ns for step in steps)
     if typical > _RUNS_AHEAD * on_host:
         sentence += f" The device sets that: the host runs ahead, and needs only {duration(on_host)}."
+    if (mean := statistics.fmean(step.time_ns for step in steps)) > _UNEVEN * typical:
+        sentence += f" Some take far longer, so the mean is {duration(mean)}."
+    if len(steps) < len(all_steps):
+        sentence += " The last step is left out, because the profiler stopped during it."
     return sentence
 
 
