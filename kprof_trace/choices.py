@@ -31,6 +31,6 @@ class Metric(StrEnum):
 
 def choose(choices: type[_Choice], given: str, option: str) -> _Choice:
     try:
-        return choices(given)
+        return choices(str(given).lower())
     except ValueError:
         raise TraceError(f"{option}: {given!r} is not one of: {', '.join(choices)}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import gc
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -16,25 +17,34 @@ def main() -> None:
     """Turn the failures that we expect into a message and an exit status."""
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command != "run":
-        # We multiply no matrices, and OpenBLAS's idle threads would cost more than a small conversion.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        # Nearly all our objects are modules, so looking for garbage among them, often or at exit, is wasted.
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
-        _native.keep_freed_memory()
-        for stream in (sys.stdout, sys.stderr):
-            if hasattr(stream, "reconfigure"):
-                stream.reconfigure(errors="backslashreplace")  # a terminal may have no µ
-    from kprof_trace.cli import app
-    from kprof_trace.cli.console import complain
+        _own_the_process()
+    from kprof_trace.cli import app, console
 
     programs: list[Callable[[], None]] = []
     try:
-        app.build(command)(prog_name="kprof", obj=programs)
+        with console.guarded_streams():
+            app.build(command)(prog_name="kprof", obj=programs)
     except TraceError as error:
-        complain(error)
+        with console.guarded_streams():
+            console.complain(error)
         sys.exit(2)
     except SystemExit:
         if not programs:
             raise
     programs[0]()
+
+
+def _own_the_process() -> None:
+    """These settings would be noticed by a program that `run` starts."""
+    # We multiply no matrices, and OpenBLAS's idle threads would cost more than a small conversion.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Nearly all our objects are modules, so looking for garbage among them, often or at exit, is wasted.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    _native.keep_freed_memory()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # a terminal may have no µ

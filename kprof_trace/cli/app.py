@@ -16,6 +16,7 @@ COMMANDS = {
     "compare": ("compare", "compare"),
     "graph": ("reports", "graph"),
     "open": ("open", "open_trace"),
+    "doctor": ("doctor", "doctor"),
 }
 
 

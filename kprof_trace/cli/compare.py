@@ -21,11 +21,12 @@ def compare(
         Path | None,
         Argument(metavar="AFTER", help="Likewise. With --ranks or --devices it defaults to BEFORE.", readable=False),
     ] = None,
-    output: Annotated[Path | None, Option("-o", "--output", metavar="BOTH", help="Put both on one timeline.")] = None,
+    out: Annotated[str | None, Option("-o", "--output", metavar="BOTH", help="Put both on one timeline.")] = None,
     fail_above: Annotated[
-        float | None, Option(metavar="PERCENT", help="Exit 1 on a slowdown past both this and the noise.")
+        str | None, Option(metavar="PERCENT", help="Exit 1 on a slowdown past both this and the noise.")
     ] = None,
-    metric: Annotated[Metric | None, Option(help="What the gate measures.")] = None,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 when the gate is inconclusive, too.")] = False,
+    metric: Annotated[Metric | None, Option(case_sensitive=False, help="What the gate measures.")] = None,
     pattern: Filter = None,
     ranks: Annotated[str | None, Option(metavar="A,B", help="Compare rank A of BEFORE with rank B of AFTER.")] = None,
     devices: Annotated[str | None, Option(metavar="A,B", help="Compare device A with device B.")] = None,
@@ -40,13 +41,19 @@ def compare(
     if after is None and not (ranks or devices):
         raise TraceError("give two traces, or one with --ranks A,B or --devices A,B")
     paths = [before, after or before]
+    output = shared.in_folder(out, Path("both.pftrace")) if out else None
     for target in filter(None, (output, html)):
         shared.check_output(target, folders.expand_folders(paths))
+    if output and html and output.resolve() == html.resolve():
+        raise TraceError(f"{output}: is given to both -o and --html, and one would replace the other")
+    if strict and fail_above is None:
+        raise TraceError("--strict needs a gate: give --fail-above too")
     if output:
         registry.encoder_for(output)
     if devices and after in (None, before):
         metric = metric or Metric.DEVICE  # two devices of one trace share its steps
-    options = comparing.checked_options(filter=pattern, metric=metric, fail_above=fail_above)
+    threshold = None if fail_above is None else shared.percentage(fail_above, "--fail-above")
+    options = comparing.checked_options(filter=pattern, metric=metric, fail_above=threshold, strict=strict)
     sides = []
     with progress_bar():
         for path, rank, device in zip(paths, _pair(ranks, "--ranks"), _pair(devices, "--devices"), strict=True):
@@ -57,7 +64,7 @@ def compare(
         if output:
             tell(shared.save(comparing.side_by_side(*sides), output))
     show(report, as_json, html)
-    if not report.to_dict()["gate"]["passed"]:
+    if not report.table("gate")["passed"][0]:
         raise Exit(1)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from kprof_trace import progress
+from kprof_trace.errors import file_error
 from kprof_trace.text import printable
 
 if TYPE_CHECKING:
@@ -18,7 +20,9 @@ _PATIENCE_SECONDS = 0.3
 
 
 def tell(message: object) -> None:
-    print(printable(message), file=sys.stderr)
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed stderr changes no result
+        sys.stderr.write(f"{printable(message)}\n")
+        sys.stderr.flush()
 
 
 def complain(error: object) -> None:
@@ -46,7 +50,7 @@ def progress_bar() -> Iterator[None]:
         bar.update(tasks[task], completed=done, total=total or None, visible=done != total)
 
     with contextlib.ExitStack() as stack:
-        if sys.stderr.isatty():
+        if sys.stderr and sys.stderr.isatty():
             stack.callback(progress.listener.reset, progress.listener.set(listen))
         yield
 
@@ -57,3 +61,41 @@ def _new_bar() -> Any:
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     return Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+
+
+class _Guarded:
+    """Stands in for an output stream. After a failure, what is written goes nowhere."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.failure: OSError | None = None
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            self.failure = error
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())  # Python flushes again at exit
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def guarded_streams() -> Iterator[None]:
+    """Status 1 means that a gate or a check failed, so trouble with the output must never cause it.
+
+    A reader that has seen enough, such as `head`, changes nothing. A result that could not be written is an error.
+    """
+    streams = sys.stdout, sys.stderr
+    guards: list[Any] = [stream and _Guarded(stream) for stream in streams]
+    sys.stdout, sys.stderr = guards
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = streams
+        failure = guards[0] and guards[0].failure
+        if failure and not isinstance(failure, BrokenPipeError):
+            raise file_error("the standard output", "be written", failure) from None

@@ -17,7 +17,7 @@ from kprof_trace.errors import TraceError, file_error
 def convert(
     source: Annotated[Path, Argument(metavar="IN", help="A trace, or a folder of traces.", readable=False)],
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="OUT", help="A .pftrace, .json or .json.gz file, or a folder.")
+        str | None, Option("-o", "--output", metavar="OUT", help="A .pftrace, .json or .json.gz file, or a folder.")
     ] = None,
     *,
     cuts: Cuts,
@@ -26,13 +26,12 @@ def convert(
     from kprof_trace.formats import folders
 
     if not source.is_dir():
-        derived = folders.converted_name(source) if source.name else source
-        if output is not None and output.is_dir():
-            output /= derived.name
-        _convert_one(source, output or derived, cuts)
+        is_piped = str(source) == "-" or (source.exists() and not source.is_file()) or source.parent == Path("/dev")
+        derived = Path("trace.pftrace") if is_piped else folders.converted_name(source)
+        _convert_one(source, shared.in_folder(output, derived), cuts)
         return
     failed = False
-    for path, target in _plan_folder(source, output).items():
+    for path, target in _plan_folder(source, Path(output) if output else None).items():
         try:
             _convert_one(path, target, cuts, named=True)
         except TraceError as error:

@@ -15,7 +15,7 @@ from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell, tell_notes
 from kprof_trace.cli.cuts import Cuts, with_all_cuts
 from kprof_trace.errors import TraceError
-from kprof_trace.text import duration
+from kprof_trace.text import duration, printable
 
 if TYPE_CHECKING:
     from kprof_trace.analysis.tables import RankRow
@@ -25,12 +25,14 @@ if TYPE_CHECKING:
 @with_all_cuts
 def merge(
     inputs: shared.Inputs,
-    output: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The merged trace.")],
-    align: Annotated[Align, Option(help="Whether to correct the ranks' clocks.")] = Align.AUTO,
+    out: Annotated[str, Option("-o", "--output", metavar="OUT", help="The merged trace.")],
+    align: Annotated[Align, Option(case_sensitive=False, help="Whether to correct the ranks' clocks.")] = Align.AUTO,
     offset: Annotated[
         list[str] | None, Option(metavar="RANK=TIME", help="Move a rank by hand: 1=-250us. A bare number is in ns.")
     ] = None,
-    layout: Annotated[Layout, Option(help="Group by rank, or put all devices first.")] = Layout.RANKS,
+    layout: Annotated[
+        Layout, Option(case_sensitive=False, help="Group by rank, or put all devices first.")
+    ] = Layout.RANKS,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Do the per-rank work on this Dask cluster.")
     ] = None,
@@ -45,6 +47,7 @@ def merge(
     from kprof_trace.formats import folders, registry
     from kprof_trace.passes.merge.joining import MergeOptions
 
+    output = shared.in_folder(out, Path("merged.pftrace"))
     registry.encoder_for(output)
     paths = folders.expand_folders(inputs)
     shared.check_output(output, paths)
@@ -71,8 +74,9 @@ def _parse_offset(text: str) -> tuple[int, int]:
 def _alignment_lines(ranks: list[RankRow]) -> Iterator[str]:
     yield f"{'rank':>5}  {'method':<12}{'shift (ns)':>22}{'drift (ppm)':>13}{'uncertainty':>13}"
     for row in ranks:
+        label = printable(row.label or "")
         error = "unknown" if row.uncertainty_ns is None else f"±{duration(row.uncertainty_ns)}"
-        yield f"{row.rank:>5}  {row.method:<12}{row.shift_ns:>+22,}{row.drift_ppm:>13.2f}{error:>13}"
+        yield f"{row.rank:>5}  {row.method:<12}{row.shift_ns:>+22,}{row.drift_ppm:>13.2f}{error:>13}  {label}".rstrip()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import os
 import time
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
+from kprof_trace.capture.process import hidden
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import complain
 from kprof_trace.errors import TraceError
@@ -24,7 +26,7 @@ def run(
     target: Annotated[str, Argument(metavar="SCRIPT", help="The script, or with -m the module.")],
     arguments: Annotated[list[str] | None, Argument(metavar="ARGS...", help="Its arguments.")] = None,
     module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
-    output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="By default, named after it.")] = None,
+    output: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="By default, named after it.")] = None,
     steps: Annotated[str | None, Option(metavar="A:B", help="Record only these steps; B is excluded.")] = None,
     step_on: Annotated[str | None, Option(metavar="NAME", help="End a step after this function or range.")] = None,
     flush_every: Annotated[int | None, Option(metavar="N", help="Append to the file every N steps.")] = None,
@@ -41,6 +43,7 @@ def run(
     summary: Annotated[bool, Option("--summary", help="Print the summary at the end.")] = False,
 ) -> None:
     """Record a script with no change to it. Options go before the script."""
+    _load_everything(summary)
     from kprof_trace.capture.launch import program
     from kprof_trace.capture.launch.plan import Plan
     from kprof_trace.capture.session.options import RecordOptions, checked_sources
@@ -52,7 +55,7 @@ def run(
     if all_ranks and children:
         raise TraceError("--children merges the processes of one host, and cannot be combined with --all-ranks")
     start = program.prepare(target, module, arguments or [])
-    path = output or Path(f"{target if module else Path(target).resolve().stem}.pftrace")
+    path = shared.in_folder(output, Path(f"{target if module else Path(target).resolve().stem}.pftrace"))
     shared.check_output(path, [Path(target)])
     options = RecordOptions(
         shapes=shapes,
@@ -82,6 +85,14 @@ def run(
     context.obj.append(start)
 
 
+def _load_everything(with_summary: bool) -> None:
+    """Once the program runs, a module of its own could be found in place of one that we need."""
+    modules = ["capture.launch.plan", "formats.pftrace.writer", "formats.chrome.reader", "formats.kineto.dialect"]
+    with hidden.signals_blocked():  # NumPy starts threads
+        for module in modules + ["report.terminal", "report.base", "report.summary_page"] * with_summary:
+            importlib.import_module(f"kprof_trace.{module}")
+
+
 def _seconds(text: str, option: str) -> float:
     seconds = shared.nanoseconds(text, option, "s") / 1e9
     if not 0 <= seconds < 10**9:
@@ -94,6 +105,8 @@ def _print_summary(sessions: list[Session], pid: int) -> None:
 
     try:
         if os.getpid() == pid and sessions and sessions[0].is_finished:
-            print(summarize(Trace(sessions[0].sink.timeline())), flush=True)
-    except TraceError as error:
+            sink = sessions[0].sink
+            if not (sink.handover.merges_ranks and sink.rank.number):  # rank 0 speaks for all
+                print(summarize(Trace(sink.timeline())), flush=True)
+    except (TraceError, OSError, ValueError) as error:  # the program may have closed its output
         complain(error)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from kprof_trace.cli.console import tell
-from kprof_trace.errors import TraceError
+from kprof_trace.errors import TraceError, file_error
 
 if TYPE_CHECKING:
     from kprof_trace.model.timeline import Timeline
@@ -20,21 +20,41 @@ if TYPE_CHECKING:
 Inputs = Annotated[list[Path], Argument(metavar="IN...", help="Traces, or folders of traces.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
-_UNITS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
+_UNITS = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
 
 
 def nanoseconds(text: str, option: str, default_unit: str | None = None) -> int:
     from decimal import Decimal
 
-    match = re.fullmatch(rf"\s*([-+]?(?:\d{{1,20}}\.?\d*|\.\d+))\s*({'|'.join(_UNITS)})?\s*", text)
+    spelled = text.casefold()  # which also makes the micro sign a Greek mu
+    match = re.fullmatch(rf"\s*([-+]?(?:\d{{1,20}}\.?\d*|\.\d+))\s*({'|'.join(_UNITS)})?\s*", spelled)
     unit = match and (match[2] or default_unit or (None if Decimal(match[1]) else "ns"))
     if not match or not unit:
         raise TraceError(f"{option}: {text!r} is not a time with a unit, such as 250us, 10ms or 1.5s")
     return round(Decimal(match[1]) * _UNITS[unit])
 
 
+def percentage(text: str, option: str) -> float:
+    try:
+        return float(text.strip().removesuffix("%"))
+    except ValueError:
+        raise TraceError(f"{option}: {text!r} is not a percentage, such as 5 or 2.5%") from None
+
+
 def split(lists: list[str] | None) -> list[str] | None:
     return [item.strip() for listed in lists for item in listed.split(",")] if lists else None
+
+
+def in_folder(output: str | Path | None, default: Path) -> Path:
+    """Return the output's path. If it names a folder, as a last slash does, that is made and gets the default name."""
+    if output is None:
+        return default
+    if str(output).endswith(os.sep):
+        try:
+            Path(output).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise file_error(output, "be made a folder", error) from None
+    return Path(output, default.name) if os.path.isdir(output) else Path(output)
 
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:

@@ -1,0 +1,123 @@
+"""Runs the known jobs, and gathers what a bug report needs and nothing that says whose machine this is."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kprof_trace.doctor.checks import REPORT_IT, Check, Facts, Inspection, Status
+from kprof_trace.errors import TraceError
+from kprof_trace.text import clipped
+from kprof_trace.trace import load
+
+_PATIENCE_SECONDS = 120
+_JOBS_AT_ONCE = 4
+_RUNTIMES = {"torch": "torch cpu", "tinygrad": "tinygrad"}
+_PRIVATE = re.compile(r"(?<![\w<])(~|\.{0,2})/[^\s'\",:;)]+|GPU-[0-9a-f-]{36}|\b\d{1,3}(\.\d{1,3}){3}\b")
+
+
+@dataclass(frozen=True)
+class Examination:
+    passed: bool
+    versions: dict[str, str | None]
+    checks: list[Check]
+
+
+def examine() -> Examination:
+    installed = [name for name in _RUNTIMES if importlib.util.find_spec(name)]
+    with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
+        results = list(pool.map(_run, ["host", *map(_RUNTIMES.__getitem__, installed)]))
+        devices = [device for _, facts in results for device in facts.get("devices", ())]
+        results += pool.map(_run, [f"torch {device}" for device in devices])
+    checks = [check for found, _ in results for check in found] + list(_not_checked(installed, devices))
+    versions: dict[str, str | None] = {
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+    versions |= {name: _version_of(name) for name in ("kprof_trace", "tinygrad", "cuda-bindings")}
+    return Examination(
+        passed=all(check.status != Status.FAILED for check in checks),
+        versions=versions | {name: text for _, facts in results for name, text in facts.get("versions", {}).items()},
+        checks=[replace(check, cause=check.cause and _public(check.cause)) for check in checks],
+    )
+
+
+def _run(job: str) -> tuple[list[Check], Facts]:
+    def failed(cause: str, remedy: str) -> tuple[list[Check], Facts]:
+        return [Check(job, "recording", Status.FAILED, cause, remedy)], {}
+
+    try:
+        with tempfile.TemporaryDirectory(prefix="kprof-") as folder:
+            path = Path(folder, "known.pftrace")
+            command = [sys.executable, "-m", f"{__package__}.jobs", job, str(path)]
+            done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS)
+            if done.returncode or not done.stdout:
+                return failed(
+                    _why_it_died(done), f"Check that {job.split()[0]} runs without kprof_trace. If so: {REPORT_IT}"
+                )
+            facts = json.loads(done.stdout.splitlines()[-1])
+            if "cannot_run" in facts:
+                cause = f"it cannot run here even unrecorded ({facts['cannot_run']})"
+                return [Check(job, "recording", Status.SKIPPED, cause, "Its CPU back end needs clang.")], facts
+            if not path.exists():
+                return failed(_last_line(done.stderr), "Check that the temporary folder (TMPDIR) has room.")
+            checks = list(Inspection(job, load(path), facts).checks())
+    except subprocess.TimeoutExpired:
+        return failed(f"it hung for {_PATIENCE_SECONDS} s", "Check that the device answers, as with nvidia-smi.")
+    except TraceError as error:
+        return failed(f"its trace cannot be read: {error}", REPORT_IT)
+    except OSError as error:
+        return failed(f"it could not be started: {error}", "Check that the temporary folder (TMPDIR) can be written.")
+    logged = next((line for line in done.stderr.splitlines() if re.search("CUPTI|roctracer|rocprofiler", line)), None)
+    return [_with_log(check, logged) for check in checks], facts
+
+
+def _with_log(check: Check, line: str | None) -> Check:
+    is_relevant = line and check.status == Status.FAILED
+    return replace(check, cause=f"{check.cause}; torch logged: {clipped(line or '', 300)}") if is_relevant else check
+
+
+def _why_it_died(done: subprocess.CompletedProcess[str]) -> str:
+    return f"it died: {signal.strsignal(-done.returncode)}" if done.returncode < 0 else _last_line(done.stderr)
+
+
+def _last_line(text: str) -> str:
+    return clipped(text.strip().rpartition("\n")[2], 300) or "it said nothing"
+
+
+def _not_checked(installed: list[str], devices: list[str]) -> Iterator[Check]:
+    for name in _RUNTIMES.keys() - installed:
+        yield Check(name, "recording", Status.SKIPPED, "it is not installed")
+    if not devices:
+        cause = "torch finds no GPU, so its kernels, copies, arrows, graph replays and clocks were not checked"
+        remedy = "If there is one, check the driver, CUDA_VISIBLE_DEVICES, and that torch is not a CPU build."
+        yield Check("GPU", "recording", Status.SKIPPED, cause, remedy)
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _public(text: str) -> str:
+    """Take paths, addresses, serial numbers and the names of the user and the host out of a runtime's message."""
+    names = [socket.gethostname()]
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        names.append(getpass.getuser())
+    return re.sub(rf"\b({'|'.join(map(re.escape, filter(None, names)))})\b", "<name>", _PRIVATE.sub("<private>", text))

@@ -1,0 +1,80 @@
+"""The known jobs. Each runs in a process of its own, since a broken runtime may crash or hang.
+
+    python -m kprof_trace.doctor.jobs JOB OUT.pftrace
+
+The last line of its output is a JSON object of what it learnt.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import kprof_trace as kp
+
+SIZE, REPLAYS = 256, 2
+SLEEP_SECONDS = 0.01
+
+
+def host(path: str) -> dict[str, Any]:
+    with kp.record(path, sources=()):
+        began = time.time_ns()
+        with kp.annotate("work"):
+            time.sleep(SLEEP_SECONDS)
+        ended = time.time_ns()
+        kp.step()
+    return {"began": began, "ended": ended}
+
+
+def torch_on(device: str, path: str) -> dict[str, Any]:
+    torch = importlib.import_module("torch")
+    kind = device.partition(":")[0]
+    runtime, graph, stream = getattr(torch, kind), None, None
+    if kind != "cpu":
+        runtime.set_device(device)
+    on_host = torch.ones(SIZE, SIZE)
+    matrix = on_host.to(device)
+    torch.mm(matrix, matrix)
+    if kind == "cuda":
+        graph = runtime.CUDAGraph()
+        with runtime.graph(graph):
+            matrix.sin().cos()
+        stream = None if torch.version.hip else runtime.current_stream()
+    runtime.synchronize()
+    with kp.record(path, sources=("torch", "cuda")), kp.annotate("work"):
+        with kp.annotate("product", stream=stream):
+            torch.mm(matrix, matrix)
+        matrix.copy_(on_host * 2)
+        for _ in range(REPLAYS if graph else 0):
+            graph.replay()  # type: ignore[union-attr]
+        runtime.synchronize()
+    facts = {"torch": torch.__version__, "cuda": torch.version.cuda, "hip": torch.version.hip}
+    if kind != "cpu":
+        return {"versions": facts | {device: runtime.get_device_name(device)}, "has_stream": stream is not None}
+    from kprof_trace.capture.torch import accelerators
+
+    found = [f"{name}:{n}" for name in accelerators.available() for n in range(getattr(torch, name).device_count())]
+    return {"versions": facts, "devices": found}
+
+
+def tinygrad(path: str) -> dict[str, Any]:
+    runtime = importlib.import_module("tinygrad")
+    try:
+        vector = runtime.Tensor([1.0] * SIZE).realize()
+        (vector * 2).realize()
+    except Exception as error:
+        return {"cannot_run": type(error).__name__}
+    with kp.record(path, sources="tinygrad"), kp.annotate("work"):
+        (vector + 1).sum().item()
+    return {"backend": runtime.Device.DEFAULT}
+
+
+if __name__ == "__main__":
+    job, path = sys.argv[1:]
+    found = torch_on(job.removeprefix("torch "), path) if job.startswith("torch") else globals()[job](path)
+    print(f"\n{json.dumps(found)}", flush=True)
+    os._exit(0)  # unloading a runtime takes about as long as its job
