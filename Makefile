@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+WHEELS ?= build/wheels
+GPU_PYTHON ?= 3.12
+GPU_NEEDS := pytest hypothesis scikit-build-core nanobind
 BIN := $(VENV)/bin
 NATIVE := $(shell find kprof_trace/_native -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test gpu lint bench proto
+.PHONY: demo test wheels gpu lint bench proto
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py demo.pftrace
@@ -12,9 +15,15 @@ demo: $(VENV)/.package
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
-# With the Python that has this package, torch and the test tools already, so that it needs no network.
+# For a machine with a GPU, torch, a compiler and no network: make wheels elsewhere, copy the folder, and make gpu there.
+wheels:
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: --python-version $(GPU_PYTHON) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 $(GPU_NEEDS) $$($(PYTHON) -c \
+		"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'])")
+
 gpu:
-	$(PYTHON) -m pytest -m gpu -rP tests/capture/test_gpu.py tests/capture/test_cuda.py
+	$(PYTHON) -m pip install --quiet --no-index --find-links $(WHEELS) --upgrade --target build/gpu . $(GPU_NEEDS)
+	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m pytest -m gpu -rsP tests/capture/test_gpu.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
-"""CUDA: the real bindings against a stand-in driver, and a real GPU where there is one."""
+"""CUDA: the real bindings against a stand-in driver."""
 
-import json
 import sys
 import textwrap
 
@@ -149,31 +148,3 @@ def test_each_graph_launch_becomes_a_numbered_replay(tmp_path):
         (1, 1),
     ]
     assert "graph replay" not in seen.one("alone").args
-
-
-@pytest.mark.gpu
-def test_the_example_on_a_real_gpu(tmp_path):
-    run(sys.executable, ROOT / "examples" / "cuda_streams.py", cwd=tmp_path)
-    trace, seen = kp.load(tmp_path / "cuda.pftrace"), Seen(tmp_path / "cuda.pftrace")
-    assert [row["step"] for row in rows(trace.table("graphs"))] == [0, 1, 2]
-    assert [row["bytes"] for row in rows(trace.table("copies")) if "HtoD" in row["name"]] == [2048 * 2048 * 4] * 3
-    timed = [s for s in seen.named("replay") if s.row[-1].startswith("CUDA stream")]
-    for ours, graph in zip(timed, rows(trace.table("graphs")), strict=True):
-        # Events and CUPTI are independent clocks, and must agree.
-        assert ours.ts - 50_000 <= graph["start_ns"] and graph["end_ns"] <= ours.ts + ours.dur + 50_000
-    assert json.dumps(rows(trace.table("devices"))[0]["properties"]).count("GPU-") == 1
-
-
-@pytest.mark.gpu
-def test_a_range_on_a_real_gpu_covers_its_backward_pass(tmp_path):
-    import torch
-
-    weight = torch.randn(512, 512, device="cuda", requires_grad=True)
-    loss = (weight @ weight).sum()
-    torch.cuda.synchronize()
-    with kp.record(tmp_path / "run.pftrace"), kp.annotate("backward"):
-        loss.backward()
-    seen = Seen(tmp_path / "run.pftrace")
-    (drawn,) = (s for s in seen.named("backward") if s.row[-1] == "ranges")
-    kernels = [s for s in seen.slices if s.category == "kernel"]
-    assert kernels and all(drawn.ts <= s.ts and s.ts + s.dur <= drawn.ts + drawn.dur for s in kernels)

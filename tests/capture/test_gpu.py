@@ -1,4 +1,4 @@
-"""Recording on a real GPU. These need only torch, pytest and this package: `pytest -m gpu`."""
+"""Recording on a real GPU. `make gpu` runs these with no network, so they read tables and not Perfetto."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import kprof_trace as kp
-from tests.support import kprof, python, reasons, rows, script
+from tests.support import ROOT, kprof, python, reasons, rows, run, script
 
 pytestmark = pytest.mark.gpu
 PRELUDE = "import os, time, torch, kprof_trace as kp\n"
@@ -144,3 +144,29 @@ with kp.record("run.pftrace"): x.sin()
         pytest.skip("needs CUPTI")
     said = python(tmp_path, MATRIX + source).stderr
     assert "CUPTI" in said or "GPU 0" in kp.load(tmp_path / "run.pftrace").table("kernels")["device"]
+
+
+def test_the_example(tmp_path):
+    run(sys.executable, ROOT / "examples" / "cuda_streams.py", cwd=tmp_path)
+    trace = kp.load(tmp_path / "cuda.pftrace")
+    assert [row["step"] for row in rows(trace.table("graphs"))] == [0, 1, 2]
+    assert [row["bytes"] for row in rows(trace.table("copies")) if "HtoD" in row["name"]] == [2048 * 2048 * 4] * 3
+    timed = [
+        row for row in rows(trace.table("ranges")) if row["name"] == "replay" and row["track"].startswith("CUDA stream")
+    ]
+    for ours, graph in zip(timed, rows(trace.table("graphs")), strict=True):
+        # Events and CUPTI are independent clocks, and must agree.
+        assert ours["start_ns"] - 50_000 <= graph["start_ns"] and graph["end_ns"] <= ours["end_ns"] + 50_000
+    assert json.dumps(rows(trace.table("devices"))[0]["properties"]).count("GPU-") == 1
+
+
+def test_a_range_covers_its_backward_pass(tmp_path):
+    source = """
+loss = (x.requires_grad_() @ x).sum()
+torch.cuda.synchronize()
+with kp.record("run.pftrace"), kp.annotate("backward"): loss.backward()
+"""
+    trace = recorded(tmp_path, MATRIX + source)
+    (drawn,) = (row for row in rows(trace.table("ranges")) if (row["name"], row["track"]) == ("backward", "ranges"))
+    kernels = rows(trace.table("kernels"))
+    assert kernels and all(drawn["start_ns"] <= row["start_ns"] and row["end_ns"] <= drawn["end_ns"] for row in kernels)
