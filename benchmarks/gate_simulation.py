@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kprof_trace.analysis import gate
-from kprof_trace.analysis.runs import Run
+from kprof_trace.analysis.runs import Run, agree_on_warm_up
 from kprof_trace.model.tables import Step
 
 _Random = np.random.Generator
@@ -49,7 +49,12 @@ def verdicts(shape: str, steps: int, slowdown: float, trials: int) -> Counter[st
         made.steps = [Step(n, 0, round(1e7 * scale * time)) for n, time in enumerate(SHAPES[shape](random, steps))]
         return [made]
 
-    return Counter(gate.judge(run(1), run(slowdown), True, options).verdict for _ in range(trials))
+    def trial() -> str | None:
+        before, after = run(1), run(slowdown)
+        agree_on_warm_up(before + after)
+        return gate.judge(before, after, True, options).verdict
+
+    return Counter(trial() for _ in range(trials))
 
 
 def table(_setup: object) -> None:

@@ -13,7 +13,7 @@ from kprof_trace.analysis import figures, gate
 from kprof_trace.analysis.figures import Figures
 from kprof_trace.analysis.gate import CompareOptions, Difference, Gate
 from kprof_trace.analysis.rows import NoteRow, note_rows
-from kprof_trace.analysis.runs import SIDES, Grouping, Run
+from kprof_trace.analysis.runs import SIDES, Grouping, Run, agree_on_warm_up
 from kprof_trace.errors import TraceError
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
@@ -68,6 +68,8 @@ def compare(before: Sequence[Run], after: Sequence[Run], options: CompareOptions
     per_step = all(run.steps for run in (*before, *after))
     if not per_step and any(run.steps for run in (*before, *after)):
         ledger.add(Reason.STEPS_ON_ONE_SIDE)
+    if per_step:
+        agree_on_warm_up([*before, *after])
     changes = {grouping: _changes(before, after, grouping, per_step, options) for grouping in Grouping}
     if options.filter.pattern and not any(changes.values()):
         raise TraceError(f"the filter {options.filter.pattern!r} matches no kernel, operator or annotation")

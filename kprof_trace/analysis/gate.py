@@ -14,6 +14,7 @@ import numpy as np
 from kprof_trace.analysis import figures, series
 from kprof_trace.analysis.figures import Figures
 from kprof_trace.analysis.losses import what_spoils
+from kprof_trace.analysis.noise import Measurements, between_runs
 from kprof_trace.analysis.runs import SIDES, Grouping, Run
 from kprof_trace.choices import Metric
 from kprof_trace.errors import TraceError
@@ -36,6 +37,11 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
+class Hidden(StrEnum):
+    ORDINARY_STEPS = "ordinary steps"
+    SLOWEST_RANK = "slowest rank"
+
+
 @dataclass(frozen=True)
 class Gate:
     metric: str
@@ -50,6 +56,7 @@ class Gate:
     stall_period: int | None  # of stalls that recur on the after side alone, if they are regular
     stalls: int
     repeats_needed: int | None  # runs or steps on each side, as `noise_from` says, for the noise to be small enough
+    hidden_slowdown: str | None  # what is slower, though the mean passes
 
 
 class Difference(NamedTuple):
@@ -75,25 +82,33 @@ def judge(before: Sequence[Run], after: Sequence[Run], per_step: bool, options: 
     metric = options.metric or (Metric.STEP if per_step and not is_filtered else Metric.DEVICE)
     if metric == Metric.STEP and not per_step:
         raise TraceError("the metric 'step' needs steps in both traces: call step(), or use the metric 'device'")
-    if metric == Metric.STEP:
-        old, new, source_known = figures.of_step_times(before), figures.of_step_times(after), False
-    else:
-        old, new, source_known = _of_matching_calls(before, after, per_step, options.filter)
+    grouping, names = _matching_names([*before, *after], options.filter)
+
+    def measure(runs: Sequence[Run]) -> Figures:
+        if metric == Metric.STEP:
+            return figures.of_step_times(runs)
+        return figures.measure(runs, grouping, dict.fromkeys(names, 0), per_step)
+
+    old, new = measure(before), measure(after)
+    by_step = [[measure([run]).by_step.series(0) for run in runs] for runs in (before, after)]
     if options.fail_above is not None:
         for side, runs, measured in zip(SIDES, (before, after), (old, new), strict=True):
             _refuse_if_spoilt(side, runs, measured, metric, per_step, options.filter)
+        _refuse_if_a_rank_is_missing(before, after)
 
     base, (noises, source) = float(old.value[0]), figures.noise_between(old, new)
-    noise = float(noises[0]) if source != "calls" or source_known else math.nan
+    # Calls of different names say nothing of each other's noise.
+    noise = float(noises[0]) + _window_doubt(by_step) if source != "calls" or len(names) == 1 else math.nan
     found, steps = Difference(float(new.value[0]) - base, noise), (old.by_step.series(0), new.by_step.series(0))
     if source == "steps":
         found = between_steps(*steps)
-    verdict, needed = None, None
+    verdict, needed, hidden = None, None, None
     if options.fail_above is not None:
         allowed = base * options.fail_above / 100
         verdict = found.verdict(allowed)
-        if verdict == Verdict.PASSED and source == "steps" and _fails_without_the_longest(*steps, options.fail_above):
-            verdict = Verdict.INCONCLUSIVE
+        if verdict == Verdict.PASSED and per_step:
+            hidden = _what_the_mean_hides((before, after), by_step, metric, options.fail_above)
+            verdict = Verdict.INCONCLUSIVE if hidden else verdict
         elif verdict == Verdict.INCONCLUSIVE and source != "calls":
             repeats = min(side.by_run.count[0] if source == "runs" else side.by_step.count[0] for side in (old, new))
             needed = _repeats_needed(found, allowed, int(repeats))
@@ -113,18 +128,16 @@ def judge(before: Sequence[Run], after: Sequence[Run], per_step: bool, options: 
         stall_period=period if is_new_stall else None,
         stalls=found.stalls,
         repeats_needed=needed,
+        hidden_slowdown=hidden and hidden.value,
     )
 
 
-def _of_matching_calls(
-    before: Sequence[Run], after: Sequence[Run], per_step: bool, wanted: re.Pattern[str]
-) -> tuple[Figures, Figures, bool]:
-    """Also returns whether all the calls have one name. Those of different names say nothing of each other's noise."""
+def _matching_names(runs: Sequence[Run], wanted: re.Pattern[str]) -> tuple[Grouping, set[str]]:
+    """Return the kernels that match; failing that, the operators; and failing that, the annotations."""
     for grouping in Grouping if wanted.pattern else [Grouping.KERNELS]:
-        if names := {name for run in (*before, *after) for name in run.names_in(grouping) if wanted.search(name)}:
+        if names := {name for run in runs for name in run.names_in(grouping) if wanted.search(name)}:
             break
-    old, new = (figures.measure(runs, grouping, dict.fromkeys(names, 0), per_step) for runs in (before, after))
-    return old, new, len(names) == 1
+    return grouping, names
 
 
 def _refuse_if_spoilt(
@@ -141,12 +154,45 @@ def _refuse_if_spoilt(
         raise TraceError(f"the gate can give no verdict, because of what the {side} side has lost: {cause}")
 
 
-def _fails_without_the_longest(before: Column, after: Column, threshold: float) -> bool:
-    """One huge step on each side, such as a checkpoint, can hide a slowdown of all the others."""
-    if min(len(before), len(after)) < 3:
+def _refuse_if_a_rank_is_missing(before: Sequence[Run], after: Sequence[Run]) -> None:
+    """It may be the one that is slow."""
+    for side, runs in zip(SIDES, (before, after), strict=True):
+        for run in runs:
+            most = max(len(other.ranks) for other in (*before, *after) if other.world_size == run.world_size)
+            if run.world_size and len(run.ranks) < most:
+                cause = f"a run of the {side} side has {len(run.ranks)} of the {most} ranks that another has"
+                raise TraceError(f"the gate can give no verdict, because {cause}")
+
+
+def _what_the_mean_hides(
+    sides: Sequence[Sequence[Run]], by_step: list[list[Column]], metric: Metric, threshold: float
+) -> Hidden | None:
+    """A mean can stay within the threshold while most steps, or the rank that sets the pace, do not."""
+    if _fails([[series.without_rare_huge(run) for run in side] for side in by_step], threshold):
+        return Hidden.ORDINARY_STEPS
+    if metric == Metric.STEP and _fails([[run.slowest_ranks_times for run in side] for side in sides], threshold):
+        return Hidden.SLOWEST_RANK
+    return None
+
+
+def _fails(sides: list[list[Column]], threshold: float) -> bool:
+    """Each side has a series of steps for each run."""
+    old, new = (Measurements.of_one(np.array([run.mean() for run in side])) for side in sides)
+    if max(map(len, sides)) > 1:
+        found = Difference(float(new.mean[0] - old.mean[0]), float(between_runs(old, new)[0]))
+    elif min(len(side[0]) for side in sides) > 1:
+        found = between_steps(sides[0][0], sides[1][0])
+    else:
         return False
-    old, new = (np.delete(side, side.argmax()) for side in (before, after))
-    return between_steps(old, new).verdict(old.mean() * threshold / 100) == Verdict.FAILED
+    return found.verdict(old.mean[0] * threshold / 100) == Verdict.FAILED
+
+
+def _window_doubt(by_step: list[list[Column]]) -> float:
+    """Windows of different lengths hold different shares of the rare long steps, however often they are repeated."""
+    runs = [run for side in by_step for run in side]
+    if len({len(run) for run in runs}) < 2:
+        return 0.0
+    return float(np.median([(run.max() - np.median(run)) / len(run) for run in runs]))
 
 
 def _repeats_needed(found: Difference, allowed: float, repeats: int) -> int:

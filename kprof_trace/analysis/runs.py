@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -72,6 +72,10 @@ class Run:
         self.names: dict[str, int] = {}
         self.ledger = Ledger()
         self.offloads = False
+        self.ranks: set[int] = set()
+        self.world_size: int | None = None
+        self.warm_up = 0  # how many first steps to set aside
+        self._step_ranks: list[int] = []
         self._calls = {grouping: [_Timed.of()] for grouping in Grouping}
         self._lost = [_LostLaunches.of()]
 
@@ -86,6 +90,9 @@ class Run:
             _LostLaunches(self._in_run(part.events.step[lost]), part.events.have(Trait.STARTS_GRAPH, lost))
         )
         self.steps += part.steps
+        self._step_ranks += [index.rank.number or 0] * len(part.steps)
+        self.ranks.add(index.rank.number or 0)
+        self.world_size = index.rank.world_size
         self.offloads |= part.offloads
 
     def calls(self, grouping: Grouping) -> _Timed:
@@ -100,16 +107,31 @@ class Run:
     def lost_launches(self) -> _LostLaunches:
         return _LostLaunches.concat(self._lost)
 
+    @property
+    def own_warm_up(self) -> int:
+        return series.warm_up_length(_times_over_ranks(self._whole_steps)[1])
+
     @cached_property
     def set_aside(self) -> dict[int, SetAside]:
         """The numbers of the steps that are not counted, and why."""
-        cut_short = {step.number for step in self.steps if step.cut_short}
-        if all(step.number in cut_short for step in self.steps):
-            return {}  # the user asked for no others
-        whole = [step for step in self.steps if step.number not in cut_short]
-        numbers, times = _times_over_ranks(whole)
-        warm_up = numbers[: series.warm_up_length(times)].tolist()
+        whole = sorted({step.number for step in self._whole_steps})
+        cut_short = {step.number for step in self.steps}.difference(whole)
+        warm_up = whole[: min(self.warm_up, len(whole) - 1)]
         return dict.fromkeys(warm_up, SetAside.WARM_UP) | dict.fromkeys(cut_short, SetAside.CUT_SHORT)
+
+    @property
+    def slowest_ranks_times(self) -> Column:
+        """The counted steps' times on the rank whose mean is highest."""
+        times = np.array([step.time for step in self.steps], float)[self.places >= 0]
+        ranks = np.array(self._step_ranks or [0] * len(self.steps))[self.places >= 0]
+        return max((times[members] for _, members in groups(ranks)), key=lambda own: own.mean())
+
+    @property
+    def _whole_steps(self) -> list[Step]:
+        cut_short = {step.number for step in self.steps if step.cut_short}
+        return [
+            step for step in self.steps if step.number not in cut_short
+        ] or self.steps  # the user may want no others
 
     @cached_property
     def places(self) -> Rows:
@@ -129,6 +151,13 @@ class Run:
 
     def _in_run(self, step: Rows) -> Rows:
         return np.where(step < 0, -1, step + len(self.steps))
+
+
+def agree_on_warm_up(runs: Sequence[Run]) -> None:
+    """Every run sets aside as many steps. One that a side kept and the other left out would pass for a change."""
+    longest = max(run.own_warm_up for run in runs)
+    for run in runs:
+        run.warm_up = longest
 
 
 def _times_over_ranks(steps: list[Step]) -> tuple[Ids, Column]:

@@ -12,7 +12,8 @@ from kprof_trace.model.columns import Column
 
 _STANDS_OUT = 1.5  # times every step that it is set against
 _STANDS_OUT_ALONE = 3  # where that is a single step
-_MAX_WARM_UP = 3
+_STALL = 1.3  # times every step before
+_HUGE = 3  # times the median
 _MAX_PERIOD = 128
 _LEAST_F = 25  # how far the phases of a period must differ, in variance, beyond the steps within each
 _FEWEST_FOR_DRIFT = 5
@@ -28,8 +29,15 @@ class _Uncertainty(NamedTuple):
 def warm_up_length(times: Column) -> int:
     """Return how many steps at the start end with one that is far longer than any later. What recurs is no warm-up."""
     factor = _STANDS_OUT if len(times) > 2 else _STANDS_OUT_ALONE
-    most = min(max(len(times) // 4, 1), _MAX_WARM_UP, len(times) - 1)
-    return next((count for count in range(most, 0, -1) if times[count - 1] > factor * times[count:].max()), 0)
+    most = min(max(len(times) // 4, 1), len(times) - 1)
+    longest_from = np.maximum.accumulate(times[::-1])[::-1]
+    return next((count for count in range(most, 0, -1) if times[count - 1] > factor * longest_from[count]), 0)
+
+
+def without_rare_huge(values: Column) -> Column:
+    """Leave out a few huge values, such as a checkpoint's. Where they are common, they are what the job is like."""
+    is_huge = values > _HUGE * np.median(values)
+    return values[~is_huge] if is_huge.sum() <= max(len(values) // 8, 1) and len(values) > 2 else values
 
 
 def noise_between(before: Column, after: Column) -> float:
@@ -44,7 +52,7 @@ def noise_between(before: Column, after: Column) -> float:
 
 def count_stalls(before: Column, after: Column) -> int:
     """Return how many steps after are far longer than any before, or 0 if chance could have put them all there."""
-    stalls = int((after > _STANDS_OUT * before.max()).sum())
+    stalls = int((after > _STALL * before.max()).sum())
     return stalls if (len(after) / (len(before) + len(after))) ** stalls <= _STALL_CHANCE else 0
 
 

@@ -58,6 +58,7 @@ _PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")
 _META_ALLOCATES = {
     "new_empty": MATMULS | CONVOLUTIONS | NORMS | _names("cat index index_select gather max_pool2d_with_indices"),
     "empty_like": _names("_softmax _log_softmax"),
+    "empty_permuted": UNARY | BINARY | TERNARY,
 }
 
 
@@ -66,7 +67,7 @@ class Activity(IntEnum):
 
     NONE = 0  # a view, an allocation or bookkeeping
     PYTHON_DISPATCH = 1  # the operator around it is handed to Python, which may run it again, run others or run none
-    SHAPED_ALLOCATION = 2  # `new_empty` or `empty_like`
+    SHAPED_ALLOCATION = 2  # one that may show that its caller has no data
     HELPER = 3  # it computes, but other operators call it on the way to their own work
     MAYBE = 4  # it computes if no operator inside it does
     DELEGATE = 5  # it leaves any computation to the operators inside it

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from kprof_trace.analysis.comparison import ChangeRow, ComparedStep, Comparison
-from kprof_trace.analysis.gate import Gate, Verdict
+from kprof_trace.analysis.gate import Gate, Hidden, Verdict
 from kprof_trace.analysis.runs import SIDES, SetAside
 from kprof_trace.choices import Metric
 from kprof_trace.model.number_sets import spell_runs
@@ -79,8 +79,10 @@ def _verdict(gate: Gate) -> str:
         return "passed." if gate.verdict == Verdict.PASSED else "FAILED."
     if gate.noise_from is None or gate.noise_from == "calls":
         return "is inconclusive. Record ten steps or more, or give a folder of four or more runs on each side."
-    if gate.repeats_needed is None:
-        return "is inconclusive: all steps but the longest are slower. Leave that one out with --steps."
+    if gate.hidden_slowdown == Hidden.ORDINARY_STEPS:
+        return "is inconclusive: a few huge steps hide that the others are slower. Leave them out with --steps."
+    if gate.hidden_slowdown == Hidden.SLOWEST_RANK:
+        return "is inconclusive: the mean over ranks hides that the slowest is slower. Compare it with --ranks."
     return (
         "is inconclusive: the noise allows a slowdown past it. "
         f"Record about {gate.repeats_needed:,} {gate.noise_from} on each side, or use a quieter machine."
@@ -89,7 +91,7 @@ def _verdict(gate: Gate) -> str:
 
 def _set_aside(steps: list[ComparedStep]) -> Iterator[str]:
     explanations = {
-        SetAside.WARM_UP: "as warm-up, which ends with a step far longer than any later",
+        SetAside.WARM_UP: "as warm-up, which in some run ends with a step far longer than any later",
         SetAside.CUT_SHORT: "because the profiler stopped there",
     }
     for why, explanation in explanations.items():

@@ -30,7 +30,11 @@ def compared(folder, before, after):
         ([100] * 12, [100, 100, 900, 100, 100, 100, 100, 700, 100, 100, 800, 100], "failed", "In 3 steps"),
         ([900, 100, 100, 100] * 3, [100, 100, 900, 100] * 3, "passed", "passed."),
         ([50_000] + [100] * 19, [50_000] + [200] * 19, "failed", "step 0 before; step 0 after"),
-        ([100] * 10, [9000] + [100] * 9, "passed", "later: step 0 after"),
+        ([100] * 10, [9000] + [100] * 9, "passed", "step 0 before; step 0 after"),
+        ([1450] + [1000] * 4, [1700] + [1100] * 4, "failed", "+10.0%"),
+        ([1550] + [1000] * 4, [1450] + [1000] * 4, "passed", "+0.0%"),
+        ([9000] * 4 + [100] * 16, [9000] * 4 + [150] * 16, "failed", "step 0 to 3 before"),
+        ([100] * 20, [100] * 10 + [140] * 10, "failed", "In 10 steps"),
         ([100] * 9 + [90_000] + [100] * 9, [200] * 9 + [90_000] + [200] * 9, "inconclusive", "is inconclusive"),
         ([100] * 8, [100] * 5 + [900, 100, 100], "inconclusive", "steps on each side"),
         ([100, 140, 80, 120], [150, 90, 130, 100], "inconclusive", "steps on each side"),
@@ -68,6 +72,26 @@ def test_losses_that_touch_the_metric_give_no_verdict(tmp_path, metric):
         assert cause in said and "after side" in said
         assert kp.compare(before, after).to_dict()["gate"]["verdict"] is None
     kprof("compare", before, tmp_path / "c.json", "--fail-above", 5, "--metric", metric, "--steps", "10:")
+
+
+def test_one_rank_among_many_is_neither_diluted_nor_dropped(tmp_path):
+    def ranks(side, slowest):
+        lengths = [100] * 7 + [slowest]
+        return [
+            job(tmp_path / f"{side}{n}.json", [lengths[n]] * 6, distributedInfo={"rank": n, "world_size": 8})
+            for n in range(8)
+        ]
+
+    before, after = ranks("a", 100), ranks("b", 130)
+    gate = kp.compare(before, after, fail_above=5).to_dict()["gate"]
+    assert (gate["verdict"], gate["hidden_slowdown"]) == ("inconclusive", "slowest rank")
+    with pytest.raises(kp.TraceError, match="after side has 7 of the 8 ranks"):
+        kp.compare(before, after[:7], fail_above=5)
+
+
+def test_repeated_runs_of_one_periodic_job_do_not_fail_by_their_windows(tmp_path):
+    before, after = ([job(tmp_path / f"{count}.json", (([100] * 9 + [500]) * 2)[:count])] * 4 for count in (19, 20))
+    assert kp.compare(before, after, fail_above=5).to_dict()["gate"]["verdict"] == "inconclusive"
 
 
 def test_a_filter_that_one_side_lacks_gives_no_verdict(tmp_path):

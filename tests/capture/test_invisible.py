@@ -74,7 +74,7 @@ PROGRAMS = {
     "raises": "raise ValueError('its own') from KeyError(1)",
     "exits with text": "sys.exit('why')",
     "exits at once": "print(1, flush=True), os._exit(7)",
-    "is interrupted": "signal.raise_signal(signal.SIGINT)",
+    "is interrupted": "signal.signal(signal.SIGINT, signal.default_int_handler), signal.raise_signal(signal.SIGINT)",
     "is terminated": "print(1, flush=True), signal.raise_signal(signal.SIGTERM)",
     "is killed": "signal.raise_signal(signal.SIGKILL)",
     "execs": "os.execv(sys.executable, ['python', '-c', 'import signal as s; print(s.pthread_sigmask(0, []))'])",

@@ -130,7 +130,7 @@ def test_dataloader_workers_neither_hang_nor_damage_the_file(tmp_path, method):
     assert python(tmp_path, source).stderr.count("kprof_trace: wrote") == 1
     trace = kp.load(tmp_path / "run.pftrace")
     assert (steps_of(trace, "aten::sin"), trace.notes) == ([0, 1, 2, 3], [])
-    assert not Seen(tmp_path / "run.pftrace").named("in a worker")
+    assert len(Seen(tmp_path / "run.pftrace").named("in a worker")) == 8
 
 
 def test_200_recordings_leave_nothing_behind(tmp_path):

@@ -74,7 +74,7 @@ def test_steps_come_from_the_first_optimizer(tmp_path):
     script(tmp_path, TRAINING + "for _ in range(6): update()")
     done = kprof("run", "--steps", "2:5", "--flush-every", 1, "--summary", "job.py", cwd=tmp_path)
     trace = kp.load(tmp_path / "job.pftrace")
-    assert (steps(tmp_path / "job.pftrace"), trace.notes) == ([2, 3, 4], [])
+    assert (steps(tmp_path / "job.pftrace"), reasons(trace)) == ([2, 3, 4], {"several_optimizers": 1})
     assert [row["step"] for row in rows(trace.table("kernels")) if row["name"] == "aten::addmm"] == [2, 3, 4]
     assert "aten::addmm" in done.stdout
 

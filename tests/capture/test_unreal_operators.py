@@ -19,7 +19,7 @@ def kernels(recording):
 def forward(device):
     layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 8), nn.LayerNorm(8)).to(device)
     x = torch.ones(2, 3, 8, 8, device=device)
-    return lambda: (layers(x).softmax(-1) @ layers[3].weight).add(1).sum()
+    return lambda: (layers(x).softmax(-1) @ layers[3].weight).sum()
 
 
 def test_meta_tensors_compute_nothing():

@@ -6,6 +6,7 @@ A forked child starts from an at-fork hook. Any other finds `bootstrap/sitecusto
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import shutil
 import sys
@@ -21,7 +22,6 @@ import numpy as np
 
 from kprof_trace import loading, merging
 from kprof_trace.capture.launch.plan import Plan
-from kprof_trace.capture.process import worker_log
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.session.session import Session
 from kprof_trace.capture.session.sink import Handover, Sink
@@ -95,7 +95,7 @@ class _LeaveForParent(Handover):
 
     def complete(self, sink: Sink, why: Stop, seconds: float) -> None:
         """The parent speaks for all. A DataLoader's worker leaves word of whose it is."""
-        if worker := worker_log.identity():
+        if worker := _worker_identity():
             self._marker.with_suffix(".worker").write_text(" ".join(map(str, worker)))
 
     def close(self) -> None:
@@ -142,6 +142,16 @@ class _MergeChildren(Handover):
             if time.monotonic() > deadline or not any(map(_is_alive, pids)):
                 return pids
             time.sleep(0.02)
+
+
+def _worker_identity() -> tuple[int, int] | None:
+    """By the time that a worker exits, torch 2.16 has forgotten that it was one. Its process still knows its task."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    process = vars(multiprocessing.current_process()) if multiprocessing else {}
+    if getattr(process.get("_target"), "__module__", None) != "torch.utils.data._utils.worker":
+        return None
+    arguments = inspect.signature(process["_target"]).bind(*process["_args"]).arguments
+    return arguments.get("worker_id", 0), process["_parent_pid"]
 
 
 def _under_heading(process: str, part: Part) -> Part:

@@ -15,6 +15,7 @@ import torch
 from kprof_trace.capture.process.patches import Patches
 
 _BUILT_IN = {"cuda": "CUDA", "xpu": "XPU", "mtia": "MTIA", "hpu": "HPU"}  # each runtime, and its profiler activity
+_DRIVER_FILES = {"cuda": ("/dev/nvidiactl", "/dev/dxg"), "hip": ("/dev/kfd", "/dev/dxg"), "xpu": ("/dev/dri",)}
 
 # torch cannot take a callback back. So each runtime gets one, and that serves whoever is listening.
 _hooked: set[str] = set()
@@ -36,10 +37,11 @@ def can_profile(name: str) -> bool:
     return _BUILT_IN.get(name, "PrivateUse1") in supported
 
 
-def is_built_in() -> bool:
-    """Whether this torch could use any accelerator."""
+def may_be_present() -> bool:
+    """Whether this torch could find an accelerator here, judged by the drivers' files."""
     has_plug_in = bool(_runtimes().keys() - {"cuda", "xpu", "mtia"})
-    return any(getattr(torch.version, name, None) for name in ("cuda", "hip", "xpu")) or has_plug_in
+    files = [file for build, listed in _DRIVER_FILES.items() if getattr(torch.version, build, None) for file in listed]
+    return has_plug_in or any(map(os.path.exists, files))
 
 
 def why_no_records() -> str:

@@ -44,7 +44,7 @@ class KinetoSession:
 
     def warm_up(self) -> None:
         # Kineto reads this once. It reports a failure of CUPTI, and a full buffer, as warnings, which torch would hide.
-        with _default_environment("KINETO_LOG_LEVEL", _LOG_WARNINGS if accelerators.is_built_in() else _LOG_NOTHING):
+        with _default_environment("KINETO_LOG_LEVEL", _LOG_WARNINGS if accelerators.may_be_present() else _LOG_NOTHING):
             self.profile._prepare_trace()
 
     def start(self) -> None:

@@ -55,7 +55,8 @@ def on_real_tensors(part: Part, operators: Rows) -> Rows:
     allocations = activity == Activity.SHAPED_ALLOCATION
     if allocations.any():
         parents = part.enclosing(rows)[allocations]
-        shape_only.append(_allocating_for_meta(part, rows[parents[parents >= 0]], rows[allocations][parents >= 0]))
+        callers = _allocating_for_meta(part, rows[parents[parents >= 0]], rows[allocations][parents >= 0])
+        shape_only.append(part.holding(operators, callers))
     unreal = np.concatenate(shape_only)
     return operators[~marked(unreal[unreal >= 0], len(part.events))[operators]]
 
