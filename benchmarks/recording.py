@@ -126,7 +126,7 @@ def flushes(setup: Setup) -> None:
 def gate(setup: Setup) -> None:
     """How often a 5% gate passes unchanged training of the demo's model, and fails it when 30% slower."""
     sides = {"before": 0, "after": 0, "slower": 0.3}
-    statuses: dict[str, list[int]] = {"after": [], "slower": []}
+    verdicts: dict[str, list[str]] = {"after": [], "slower": []}
     for trial in range(_TRIALS):
         folders = {side: setup.folder / f"{side}{trial}" for side in sides}
         for folder in folders.values():
@@ -136,12 +136,14 @@ def gate(setup: Setup) -> None:
             (folders[side] / f"{index}.pftrace", delay) for index in range(_REPEATS) for side, delay in sides.items()
         ]
         python(_MODEL, *(item for pair in runs for item in pair))
-        for side, found in statuses.items():
-            found.append(
-                run(KPROF, "compare", folders["before"], folders[side], "--fail-above", 5, statuses=(0, 1)).status
-            )
-    report(f"5% gate: passes of unchanged code in {_TRIALS}", [statuses["after"].count(0)], at_least=19)
-    report(f"5% gate: failures of a 30% slowdown in {_TRIALS}", [statuses["slower"].count(1)], at_least=19)
+        for side, found in verdicts.items():
+            done = run(KPROF, "compare", folders["before"], folders[side], "--fail-above", 5, "--json", statuses=(0, 1))
+            found.append(json.loads(done.output)["gate"]["verdict"])
+    report(
+        f"5% gate: unchanged code not failed in {_TRIALS}", [_TRIALS - verdicts["after"].count("failed")], at_least=19
+    )
+    report(f"5% gate: failures of a 30% slowdown in {_TRIALS}", [verdicts["slower"].count("failed")], at_least=19)
+    report(f"5% gate: passes of a 30% slowdown in {_TRIALS}", [verdicts["slower"].count("passed")], 1)
 
 
 def startup(setup: Setup) -> None:

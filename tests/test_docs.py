@@ -38,6 +38,13 @@ def folder(tmp_path):
     """The files that the examples speak of."""
     profile = json.loads((DATA / "kineto.json").read_text())
     write(tmp_path / "rank0.pt.trace.json.gz", gzip.compress(json.dumps(profile).encode()))
+    # A gate gives no verdict on the sample's lost launch.
+    recorded = {
+        event.get("args", {}).get("correlation") for event in profile["traceEvents"] if event.get("cat") == "kernel"
+    }
+    launches = [event for event in profile["traceEvents"] if event["name"] == "cudaLaunchKernel"]
+    for event in (event for event in launches if event["args"]["correlation"] not in recorded):
+        profile["traceEvents"].remove(event)
     write(tmp_path / "train.py", "import kprof_trace as kp\nfor _ in range(4): kp.step()")
     shutil.copy(DATA / "tinygrad.pkl", tmp_path / "profile.pkl")
     for name in ("traces", "before", "after"):

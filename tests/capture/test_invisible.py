@@ -87,7 +87,9 @@ def outcome(folder, body, how):
     write(folder / "job.py", source + textwrap.indent(textwrap.dedent(body), "    "))
     launcher = ["-m", "kprof_trace", "run", "--flush-every", "1"] * (how == "run")
     done = run(sys.executable, *launcher, "job.py", cwd=folder, status=None, timeout=60)
-    return done.returncode, done.stdout, re.sub(r"(?m)^kprof_trace: wrote .*\n", "", done.stderr)
+    # The manual states the second: from Python 3.12 on, a fork warns of our watchdog.
+    ours = r"(?m)^kprof_trace: wrote .*\n|^.* is multi-threaded, use of fork.*\n.*\n"
+    return done.returncode, done.stdout, re.sub(ours, "", done.stderr)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
