@@ -42,7 +42,7 @@ def folder(tmp_path):
     recorded = {
         event.get("args", {}).get("correlation") for event in profile["traceEvents"] if event.get("cat") == "kernel"
     }
-    launches = [event for event in profile["traceEvents"] if event["name"] == "cudaLaunchKernel"]
+    launches = [event for event in profile["traceEvents"] if event.get("name") == "cudaLaunchKernel"]
     for event in (event for event in launches if event["args"]["correlation"] not in recorded):
         profile["traceEvents"].remove(event)
     write(tmp_path / "train.py", "import kprof_trace as kp\nfor _ in range(4): kp.step()")
