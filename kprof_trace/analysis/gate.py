@@ -99,7 +99,7 @@ def judge(before: Sequence[Run], after: Sequence[Run], per_step: bool, options: 
     base, (noises, source) = float(old.value[0]), figures.noise_between(old, new)
     # Calls of different names say nothing of each other's noise.
     noise = float(noises[0]) + _window_doubt(by_step) if source != "calls" or len(names) == 1 else math.nan
-    found, steps = Difference(float(new.value[0]) - base, noise), (old.by_step.series(0), new.by_step.series(0))
+    found, steps = Difference(float(new.value[0]) - base, noise), [side[0] for side in by_step]
     if source == "steps":
         found = between_steps(*steps)
     verdict, needed, hidden = None, None, None

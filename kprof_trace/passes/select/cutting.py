@@ -110,8 +110,12 @@ def _check_for_typos(selection: Selection, contents: _Contents) -> None:
     known = present | {*CATEGORY.values(), *_OTHER_CATEGORIES}
     unknown = sorted((selection.categories or frozenset()) - known)
     if unknown:
-        names = listing(sorted(filter(None, contents.categories)), 32)
-        raise TraceError(f"no category matches {listing(unknown)}; the categories are: {names}")
+        raise _no_such_category(unknown, contents)
+
+
+def _no_such_category(wanted: list[str], contents: _Contents) -> TraceError:
+    names = listing(sorted(filter(None, contents.categories)), 32)
+    return TraceError(f"no category matches {listing(wanted)}; the categories are: {names}")
 
 
 def _check_matches(selection: Selection, contents: _Contents, kept: int) -> None:
@@ -124,8 +128,7 @@ def _check_matches(selection: Selection, contents: _Contents, kept: int) -> None
     if kept or not contents.times:
         return
     if selection.categories is not None and not any(map(selection.has_category, contents.categories)):
-        names = listing(sorted(filter(None, contents.categories)), 32)
-        raise TraceError(f"no category matches {listing(sorted(selection.categories))}; the categories are: {names}")
+        raise _no_such_category(sorted(selection.categories), contents)
     first, last = min(contents.times), max(contents.times)
     raise TraceError(
         f"no event matches the selection; the trace runs for {duration(last - first)}, from {first} to {last} ns, "
