@@ -144,6 +144,16 @@ def gate(setup: Setup) -> None:
     )
     report(f"5% gate: failures of a 30% slowdown in {_TRIALS}", [verdicts["slower"].count("failed")], at_least=19)
     report(f"5% gate: passes of a 30% slowdown in {_TRIALS}", [verdicts["slower"].count("passed")], 1)
+    # An inconclusive gate asks for more runs. Two trials together have twice as many.
+    for side in verdicts:
+        doubled = (
+            kp.compare(
+                *([setup.folder / f"{name}{trial + n}" for n in (0, 1)] for name in ("before", side)), fail_above=5
+            )
+            for trial in range(0, _TRIALS, 2)
+        )
+        failures = sum(found.to_dict()["gate"]["verdict"] == "failed" for found in doubled)
+        report(f"5% gate, {2 * _REPEATS} runs of '{side}': failures in {_TRIALS // 2}", [failures])
 
 
 def startup(setup: Setup) -> None:

@@ -77,59 +77,83 @@ def between_steps(before: Column, after: Column) -> Difference:
     return Difference(change, series.noise_between(before, after), series.count_stalls(before, after))
 
 
+class _Side(NamedTuple):
+    runs: Sequence[Run]
+    figure: Figures
+    steps: list[Column]  # the figure in each step, for each run
+
+
+class _Ruling(NamedTuple):
+    verdict: Verdict | None = None
+    repeats_needed: int | None = None
+    hidden: Hidden | None = None
+
+
 def judge(before: Sequence[Run], after: Sequence[Run], per_step: bool, options: CompareOptions) -> Gate:
     is_filtered = bool(options.filter.pattern)  # a filter picks kernels, and cannot narrow a step's time
     metric = options.metric or (Metric.STEP if per_step and not is_filtered else Metric.DEVICE)
     if metric == Metric.STEP and not per_step:
         raise TraceError("the metric 'step' needs steps in both traces: call step(), or use the metric 'device'")
     grouping, names = _matching_names([*before, *after], options.filter)
-
-    def measure(runs: Sequence[Run]) -> Figures:
-        if metric == Metric.STEP:
-            return figures.of_step_times(runs)
-        return figures.measure(runs, grouping, dict.fromkeys(names, 0), per_step)
-
-    old, new = measure(before), measure(after)
-    by_step = [[measure([run]).by_step.series(0) for run in runs] for runs in (before, after)]
+    old, new = (_measured(runs, metric, grouping, names, per_step) for runs in (before, after))
+    found, source = _difference(old, new, len(names))
+    ruling = _Ruling()
     if options.fail_above is not None:
-        for side, runs, measured in zip(SIDES, (before, after), (old, new), strict=True):
-            _refuse_if_spoilt(side, runs, measured, metric, per_step, options.filter)
+        for label, side in zip(SIDES, (old, new), strict=True):
+            _refuse_if_spoilt(label, side.runs, side.figure, metric, per_step, options.filter)
         _refuse_if_a_rank_is_missing(before, after)
-
-    base, (noises, source) = float(old.value[0]), figures.noise_between(old, new)
-    # Calls of different names say nothing of each other's noise.
-    noise = float(noises[0]) + _window_doubt(by_step) if source != "calls" or len(names) == 1 else math.nan
-    found, steps = Difference(float(new.value[0]) - base, noise), [side[0] for side in by_step]
-    if source == "steps":
-        found = between_steps(*steps)
-    verdict, needed, hidden = None, None, None
-    if options.fail_above is not None:
-        allowed = base * options.fail_above / 100
-        verdict = found.verdict(allowed)
-        if verdict == Verdict.PASSED and per_step:
-            hidden = _what_the_mean_hides((before, after), by_step, metric, options.fail_above)
-            verdict = Verdict.INCONCLUSIVE if hidden else verdict
-        elif verdict == Verdict.INCONCLUSIVE and source != "calls":
-            repeats = min(side.by_run.count[0] if source == "runs" else side.by_step.count[0] for side in (old, new))
-            needed = _repeats_needed(found, allowed, int(repeats))
-    period = series.period_of(steps[1]) if source == "steps" and found.change > found.noise else None
-    is_new_stall = period is not None and steps[1].max() > 2 * steps[0].max() and series.period_of(steps[0]) is None
-    is_noise_known = not math.isnan(found.noise)
+        ruling = _rule(old, new, found, source, metric, options.fail_above)
+    base, is_noise_known = float(old.figure.value[0]), not math.isnan(found.noise)
     return Gate(
         metric=metric.value,
         before_ns=round(base),
-        after_ns=round(new.value[0]),
+        after_ns=round(new.figure.value[0]),
         change_percent=100 * found.change / base if base else None,
         noise_percent=100 * found.noise / base if base and is_noise_known else None,
         noise_from=source if is_noise_known else None,
         threshold_percent=options.fail_above,
-        passed=verdict != Verdict.FAILED and not (options.strict and verdict == Verdict.INCONCLUSIVE),
-        verdict=verdict and verdict.value,
-        stall_period=period if is_new_stall else None,
+        passed=ruling.verdict != Verdict.FAILED and not (options.strict and ruling.verdict == Verdict.INCONCLUSIVE),
+        verdict=ruling.verdict and ruling.verdict.value,
+        stall_period=_new_period(old, new) if source == "steps" and found.change > found.noise else None,
         stalls=found.stalls,
-        repeats_needed=needed,
-        hidden_slowdown=hidden and hidden.value,
+        repeats_needed=ruling.repeats_needed,
+        hidden_slowdown=ruling.hidden and ruling.hidden.value,
     )
+
+
+def _measured(runs: Sequence[Run], metric: Metric, grouping: Grouping, names: set[str], per_step: bool) -> _Side:
+    if metric == Metric.STEP:
+        return _Side(runs, figures.of_step_times(runs), [run.step_times for run in runs])
+    as_one = dict.fromkeys(names, 0)
+    steps = [figures.measure([run], grouping, as_one, per_step).by_step.series(0) for run in runs if per_step]
+    return _Side(runs, figures.measure(runs, grouping, as_one, per_step), steps)
+
+
+def _difference(old: _Side, new: _Side, name_count: int) -> tuple[Difference, str]:
+    """Return it with the kind of repetition that its noise is from."""
+    noises, source = figures.noise_between(old.figure, new.figure)
+    if source == "steps":
+        return between_steps(old.steps[0], new.steps[0]), source
+    change = float(new.figure.value[0] - old.figure.value[0])
+    if source == "calls" and name_count != 1:  # calls of different names say nothing of each other's noise
+        return Difference(change, math.nan), source
+    return Difference(change, float(noises[0]) + _window_doubt(old.steps + new.steps)), source
+
+
+def _rule(old: _Side, new: _Side, found: Difference, source: str, metric: Metric, threshold: float) -> _Ruling:
+    allowed = float(old.figure.value[0]) * threshold / 100
+    verdict = found.verdict(allowed)
+    if verdict == Verdict.PASSED and old.steps and (hidden := _what_the_mean_hides((old, new), metric, threshold)):
+        return _Ruling(Verdict.INCONCLUSIVE, hidden=hidden)
+    if verdict == Verdict.INCONCLUSIVE and source != "calls":
+        repeats = min(len(side.runs if source == "runs" else side.steps[0]) for side in (old, new))
+        return _Ruling(verdict, _repeats_needed(found, allowed, repeats))
+    return _Ruling(verdict)
+
+
+def _new_period(old: _Side, new: _Side) -> int | None:
+    before, after = old.steps[0], new.steps[0]
+    return series.period_of(after) if after.max() > 2 * before.max() and series.period_of(before) is None else None
 
 
 def _matching_names(runs: Sequence[Run], wanted: re.Pattern[str]) -> tuple[Grouping, set[str]]:
@@ -164,13 +188,11 @@ def _refuse_if_a_rank_is_missing(before: Sequence[Run], after: Sequence[Run]) ->
                 raise TraceError(f"the gate can give no verdict, because {cause}")
 
 
-def _what_the_mean_hides(
-    sides: Sequence[Sequence[Run]], by_step: list[list[Column]], metric: Metric, threshold: float
-) -> Hidden | None:
+def _what_the_mean_hides(sides: Sequence[_Side], metric: Metric, threshold: float) -> Hidden | None:
     """A mean can stay within the threshold while most steps, or the rank that sets the pace, do not."""
-    if _fails([[series.without_rare_huge(run) for run in side] for side in by_step], threshold):
+    if _fails([list(map(series.without_rare_huge, side.steps)) for side in sides], threshold):
         return Hidden.ORDINARY_STEPS
-    if metric == Metric.STEP and _fails([[run.slowest_ranks_times for run in side] for side in sides], threshold):
+    if metric == Metric.STEP and _fails([[run.slowest_ranks_times for run in side.runs] for side in sides], threshold):
         return Hidden.SLOWEST_RANK
     return None
 
@@ -187,9 +209,8 @@ def _fails(sides: list[list[Column]], threshold: float) -> bool:
     return found.verdict(old.mean[0] * threshold / 100) == Verdict.FAILED
 
 
-def _window_doubt(by_step: list[list[Column]]) -> float:
+def _window_doubt(runs: list[Column]) -> float:
     """Windows of different lengths hold different shares of the rare long steps, however often they are repeated."""
-    runs = [run for side in by_step for run in side]
     if len({len(run) for run in runs}) < 2:
         return 0.0
     return float(np.median([(run.max() - np.median(run)) / len(run) for run in runs]))

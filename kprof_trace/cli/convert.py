@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import complain, progress_bar, tell_notes
 from kprof_trace.cli.cuts import Cuts, with_all_cuts
-from kprof_trace.errors import TraceError, file_error
+from kprof_trace.errors import TraceError
 
 
 @with_all_cuts
@@ -47,10 +47,7 @@ def _plan_folder(folder: Path, output: Path | None) -> dict[Path, Path]:
     if output is not None and not output.is_dir():
         if registry.output_suffix(output):
             raise TraceError(f"{folder}: is a folder, so -o must be one too. For a single file, use kprof merge")
-        try:
-            output.mkdir(parents=True)
-        except OSError as error:
-            raise file_error(output, "be made a folder", error) from None
+        shared.make_folder(output)
     paths = folders.traces_in(folder)
     names = [folders.converted_name(path).name for path in paths]
     plan = {

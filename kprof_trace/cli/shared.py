@@ -50,11 +50,15 @@ def in_folder(output: str | Path | None, default: Path) -> Path:
     if output is None:
         return default
     if str(output).endswith(os.sep):
-        try:
-            Path(output).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise file_error(output, "be made a folder", error) from None
+        make_folder(output)
     return Path(output, default.name) if os.path.isdir(output) else Path(output)
+
+
+def make_folder(path: str | Path) -> None:
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise file_error(path, "be made a folder", error) from None
 
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:

@@ -62,6 +62,7 @@ def _may_be_trace(path: Path) -> bool:
     try:
         with InputFile(path, _PEEK_BYTES) as file:
             _, match = registry.recognise(file)
-            return file.is_named_as_a_trace if match is Match.NO else match is Match.YES
+            is_unwritten = path.suffix == ".json" and not file.head  # as a job that died in its export leaves it
+            return file.is_named_as_a_trace or is_unwritten if match is Match.NO else match is Match.YES
     except TraceError:
         return True

@@ -60,3 +60,4 @@ CATEGORY = {
     Kind.WAIT: "cuda_sync",
     Kind.GC: "python_gc",
 }
+USUAL_CATEGORIES = {*CATEGORY.values(), "counter", "overhead", "cuda_driver", "cpu_instant_event"}

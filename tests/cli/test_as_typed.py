@@ -80,6 +80,12 @@ def test_subfolders_are_named(tmp_path):
     assert "iteration_10/, iteration_20/" in kprof("summary", ".", cwd=tmp_path, status=2).stderr
 
 
+def test_a_run_that_was_never_written_is_not_skipped(tmp_path):
+    write(tmp_path / "run0.json", [span("aten::add", 0, 5)])
+    write(tmp_path / "run1.json", "")
+    assert "run1.json: is empty" in kprof("compare", tmp_path, tmp_path, status=2).stderr
+
+
 def test_sigterm_leaves_no_stray_file(tmp_path):
     write(tmp_path / "in.json", "[" + ",".join([json.dumps(span("op", 1, 2))] * 200_000) + "]")
     with subprocess.Popen([*KPROF.split(), "convert", "in.json", "-o", "out.json"], cwd=tmp_path) as process:

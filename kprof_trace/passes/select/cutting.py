@@ -9,7 +9,7 @@ import numpy as np
 from kprof_trace.errors import TraceError
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Rows, distinct, pick
-from kprof_trace.model.kinds import CATEGORY, Kind
+from kprof_trace.model.kinds import USUAL_CATEGORIES, Kind
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.model.part import Part
@@ -21,8 +21,6 @@ from kprof_trace.passes.enrich.steps import step_at
 from kprof_trace.passes.select.selection import Selection
 from kprof_trace.passes.select.slimming import slim
 from kprof_trace.text import duration, listing, natural_order
-
-_OTHER_CATEGORIES = ("counter", "overhead", "cuda_driver", "cpu_instant_event")
 
 
 @dataclass
@@ -107,7 +105,7 @@ def _steps_of_samples(part: Part) -> Rows:
 def _check_for_typos(selection: Selection, contents: _Contents) -> None:
     """A list may name a category that this trace happens to lack, if other traces have it."""
     present = {name for listed in contents.categories for name in (listed, *listed.split(","))}
-    known = present | {*CATEGORY.values(), *_OTHER_CATEGORIES}
+    known = present | USUAL_CATEGORIES
     unknown = sorted((selection.categories or frozenset()) - known)
     if unknown:
         raise _no_such_category(unknown, contents)
