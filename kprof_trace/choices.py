@@ -29,8 +29,23 @@ class Metric(StrEnum):
     DEVICE = "device"
 
 
+class By(StrEnum):
+    """What work is grouped by."""
+
+    KERNEL = "kernel"
+    OPERATOR = "operator"
+    SHAPE = "shape"
+    MODULE = "module"
+    LINE = "line"
+    RANGE = "range"
+
+    @property
+    def is_tree(self) -> bool:
+        return self in (By.MODULE, By.RANGE)
+
+
 def choose(choices: type[_Choice], given: str, option: str) -> _Choice:
     try:
-        return choices(str(given).lower())
+        return choices(str(given).strip().lower())
     except ValueError:
         raise TraceError(f"{option}: {given!r} is not one of: {', '.join(choices)}") from None

@@ -32,6 +32,17 @@ SAME_SIZE = frozenset({"allreduce", "allgather", "reducescatter"})
 # These end at one moment on every rank. In the others a rank can be done, and leave, while the rest go on: a small
 # send ends before its receive begins.
 END_TOGETHER = SAME_SIZE | {"alltoall", "barrier"}
+# A message's size is that of its result for these, and otherwise that of its input.
+GATHERS = frozenset({"allgather", "gather"})
+
+
+def bus_factor(operation: str, ranks: int | None) -> float | None:
+    """Return what turns an algorithm's bandwidth into that of its busiest link, as nccl-tests defines it."""
+    if operation in ("broadcast", "reduce", "send", "recv", "sendrecv"):
+        return 1.0
+    if ranks and operation in ("allreduce", "allgather", "reducescatter", "alltoall", "gather", "scatter"):
+        return (2 if operation == "allreduce" else 1) * (ranks - 1) / ranks
+    return None
 
 
 def before_templates(kernel_name: str) -> str:
@@ -49,6 +60,15 @@ def is_communication(kernel_name: str) -> bool:
 def is_all_to_all_call(name: str) -> bool:
     """Judge a range or an operator of the host."""
     return re.match(r"(nccl:|_?c10d\w*::)all_?to_?all", name) is not None
+
+
+def is_collective_operator(name: str) -> bool:
+    return name.startswith(("c10d::", "_c10d"))
+
+
+def is_collectives_record(name: str) -> bool:
+    """torch puts this inside a collective's operator, to hold its arguments."""
+    return name == "record_param_comms"
 
 
 def operation_of(name: str) -> str:

@@ -30,3 +30,8 @@ def graph_title(launch: str) -> str:
 def kind_of_device(name: str) -> DeviceKind:
     """Judge a device that its runtime only names, such as "CPU:1" or "NPU:0"."""
     return DeviceKind.CPU if name.partition(":")[0] in ("CPU", "PYTHON", "NPY") else DeviceKind.ACCELERATOR
+
+
+def stays_on_device(copy: str) -> bool:
+    """Whether a copy reads and writes one device's memory. Any other is bound by a link, or may be."""
+    return re.search(r"DtoD|\bD2D\b|DEVICE_TO_DEVICE|DeviceToDevice", copy) is not None

@@ -18,6 +18,17 @@ class Field(StrEnum):
     INPUT_STRIDES = "input strides"
     INPUT_VALUES = "input values"
 
+    SEQUENCE = "sequence number"  # shared by a forward operator and the node that it makes for the backward pass
+    FORWARD_THREAD = "forward thread"  # 0 on a forward operator
+    STACK = "call stack"
+    MODULE_CLASS = "module class"
+    MODEL = "model"  # that a module is part of
+
+    # Of a compilation, or a run of a compiled function.
+    FUNCTION = "function"
+    RECOMPILE_REASON = "recompile reason"
+    GRAPH_BREAKS = "graph breaks"  # a JSON list of [place, reason]
+
     GRID = "grid"
     BLOCK = "block"
     GRAPH_ID = "graph id"
@@ -44,4 +55,4 @@ class Mark(StrEnum):
     IMPLAUSIBLE = "kprof_implausible"
 
 
-COUNTED_ELSEWHERE = "counted on its operator's longest kernel"  # a value of Mark.ESTIMATED
+COUNTED_ELSEWHERE = "counted on its operator's longest kernel"  # a value of Mark.ESTIMATED in format version 1

@@ -46,6 +46,11 @@ def around(group: Ids, start: Times, end: Times, query_group: Ids, time: Times) 
     return _native.innermost(_as_int64(group), start, end, _as_int64(query_group), time, time)
 
 
+def holding(group: Ids, start: Times, end: Times, query_group: Ids, query_start: Times, query_end: Times) -> Rows:
+    """For each query, return the innermost interval that holds all of it."""
+    return _native.innermost(_as_int64(group), start, end, _as_int64(query_group), query_start, query_end)
+
+
 def parents(group: Ids, start: Times, end: Times) -> Rows:
     """For each interval, return the innermost other one that holds it."""
     return _native.parents(_as_int64(group), start, end)

@@ -20,6 +20,8 @@ class Kind(IntFlag):
     GRAPH = 512  # one replay
     WAIT = 1024  # a device or a stream synchronising
     GC = 2048
+    MODULE = 4096  # one call of a layer of a model
+    LINE = 8192  # a stretch in which a thread was on one line of the user's code
 
     DEVICE_WORK = KERNEL | COPY | MEMSET
     ON_DEVICE = DEVICE_WORK | DEVICE_RANGE | GRAPH | WAIT
@@ -42,7 +44,7 @@ class Trait(IntFlag):
     LAUNCHED_EARLIER = 128  # device work whose launch came before the capture began
     IMPLAUSIBLE = 256  # its duration is wrong, and stays out of every figure
     ESTIMATED = 512  # its bytes and FLOPs are not measured
-    COST_ELSEWHERE = 1024  # its bytes and FLOPs are counted on another kernel of its operator
+    COST_ELSEWHERE = 1024  # in format version 1: its operator's bytes and FLOPs are all on another kernel
     ALL_TO_ALL = 2048  # a kernel of sends and receives that was launched for an all-to-all
 
 
@@ -59,5 +61,7 @@ CATEGORY = {
     Kind.GRAPH: "graph_replay",
     Kind.WAIT: "cuda_sync",
     Kind.GC: "python_gc",
+    Kind.MODULE: "module",
+    Kind.LINE: "python_line",
 }
 USUAL_CATEGORIES = {*CATEGORY.values(), "counter", "overhead", "cuda_driver", "cpu_instant_event"}

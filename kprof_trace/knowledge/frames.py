@@ -1,0 +1,45 @@
+"""What the name of a Python frame says. Profilers write "path(line): function", with the import path left off."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+_FRAME = re.compile(r"(.+)\((\d+)\): (.*)", re.DOTALL)
+_MODULE = "nn.Module: "
+_PACKAGES = "torch|functorch|torchgen|triton|numpy|tinygrad|kprof_trace|wrapt|sympy"
+_STANDARD = "|".join(sorted(sys.stdlib_module_names))
+# Matches the start of a file's name, whole or shortened, unless the file is the user's own.
+_LIBRARY_FILE = re.compile(
+    rf"<(?!stdin|ipython-input)|({_PACKAGES}|{_STANDARD})(/|\.py$)|.*/(site|dist)-packages/({_PACKAGES})/"
+    r"|.*/lib/python3\.\d+/(?!site-packages|dist-packages)|.*torchinductor_|.*\bc[a-z2-7]{51}\.py$"
+)
+
+
+def libraries_here() -> re.Pattern[str]:
+    """Return a pattern for the whole names of this process's library files, wherever they are installed."""
+    packages = (getattr(sys.modules.get(name), "__file__", None) for name in _PACKAGES.split("|"))
+    folders = [re.escape(os.path.join(os.path.dirname(file), "")) for file in packages if file]
+    return re.compile("|".join([_LIBRARY_FILE.pattern, *folders]))
+
+
+def is_users(frame: str) -> bool:
+    """A model's code counts as the user's, whichever package it is in."""
+    found = _FRAME.fullmatch(frame)
+    return found is not None and not _LIBRARY_FILE.match(found[1].replace("\\", "/"))
+
+
+def innermost_users(stack: str) -> str:
+    """Take frames that are joined by semicolons, the innermost first."""
+    return next(filter(is_users, stack.split(";")), "")
+
+
+def function_of(frame: str) -> str:
+    found = _FRAME.fullmatch(frame)
+    return found[3] if found else frame
+
+
+def module_of(frame: str) -> str:
+    """Return the instance that a frame runs, such as "Linear_3", or the empty text."""
+    return frame.removeprefix(_MODULE) if frame.startswith(_MODULE) else ""

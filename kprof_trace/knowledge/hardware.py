@@ -1,0 +1,89 @@
+"""The peaks of common GPUs. A name that could stand for several models with different peaks gets none."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kprof_trace.model.args import parse_json
+from kprof_trace.model.timeline import Device
+
+# All but the first two copy their figures from datasheets.
+SOURCES = {
+    "A": "AMD: ROCm/ROCm e396b489, docs/conceptual/gpu-arch/mi300.md",
+    "D": "the bandwidth that NVIDIA's driver reports in Nsight Systems files",
+    "L": "Lightning-AI/pytorch-lightning 0099032b, fabric/utilities/throughput.py",
+    "S": "stas00/ml-engineering 744d01e, compute/accelerator/README.md",
+    "T": "torch 2.13, _inductor/analysis/device_info.py",
+    "W": "public copies of NVIDIA's GeForce whitepapers, for float32 accumulation",
+    "R": "resellers' and cloud providers' product pages",
+}
+
+
+class Gpu(NamedTuple):
+    """Bandwidth is in GB/s and compute in dense TFLOP/s, with 0 where the model lacks it or we have no figure."""
+
+    name: str
+    pattern: str
+    sources: str
+    bandwidth: float
+    fp32: float
+    tf32: float = 0
+    fp16: float = 0
+    bf16: float = 0
+    fp8: float = 0
+    fp4: float = 0
+    multiprocessors: int = 0  # fewer than this is a partition or another edition
+    memory: tuple[int, int] = (0, 10**6)  # in GB, where only that tells two models apart
+
+    @property
+    def flops(self) -> Mapping[str, float]:
+        precisions = ("fp32", "tf32", "fp16", "bf16", "fp8", "fp4")
+        return {name: getattr(self, name) * 1e12 for name in precisions if getattr(self, name)}
+
+
+GPUS = (
+    Gpu("V100 SXM2", r"V100-SXM2", "LD", 898, 15.7, 0, 125, multiprocessors=80),
+    Gpu("T4", r"\bT4$", "LR", 320, 8.1, 0, 65, multiprocessors=40),
+    Gpu("A10", r"\bA10$", "LR", 600, 31.2, 62.5, 125, 125, multiprocessors=72),
+    Gpu("A100 40 GB", r"\bA100.*40GB$", "LSD", 1555, 19.5, 156, 312, 312, multiprocessors=108),
+    Gpu("A100 40 GB", r"\bA100-PG", "LSD", 1555, 19.5, 156, 312, 312, multiprocessors=108, memory=(39, 45)),
+    Gpu("A100 80 GB SXM", r"\bA100-SXM4?-80GB$", "TSD", 2039, 19.5, 156, 312, 312, multiprocessors=108),
+    Gpu("A100 80 GB SXM", r"\bA100-PG", "TSD", 2039, 19.5, 156, 312, 312, multiprocessors=108, memory=(79, 90)),
+    Gpu("A100 80 GB PCIe", r"\bA100.(80GB.PCIe|PCIe.80GB)$", "TSD", 1935, 19.5, 156, 312, 312, multiprocessors=108),
+    Gpu("L4", r"\bL4$", "LTR", 300, 30.3, 60, 121, 121, 242, multiprocessors=58),
+    Gpu("L40S", r"\bL40S$", "SR", 864, 91.6, 183, 362, 362, 733, multiprocessors=142),
+    Gpu("H100 SXM", r"\bH100.(80GB HBM3|SXM5?(.80GB)?)$", "LSD", 3350, 66.9, 494.7, 989.4, 989.4, 1979, 0, 132),
+    Gpu("H100 PCIe", r"\bH100.PCIe(.80GB)?$", "LS", 2000, 51.2, 378, 756, 756, 1513, multiprocessors=114),
+    Gpu("H200 SXM", r"\bH200( SXM)?$", "S", 4800, 67, 494.5, 989, 989, 1979, multiprocessors=132),
+    Gpu("H20", r"\bH20$", "R", 4000, 44, 74, 148, 148),
+    Gpu("B200", r"\bB200$", "S", 8000, 80, 1125, 2250, 2250, 4500, 9000, multiprocessors=148),
+    Gpu("RTX 3090", r"RTX 3090$", "LW", 936, 35.6, 35.6, 71.2, 71.2),
+    Gpu("RTX 4090", r"RTX 4090$", "LWD", 1008, 82.6, 82.6, 165.2, 165.2, 330.3),
+    Gpu("RTX 5090", r"RTX 5090$", "W", 1792, 104.8, 104.8, 209.5, 209.5, 419),
+    Gpu("MI210", r"\bMI210$", "T", 1600, 45.3, 0, 181, 181),
+    # A process sees each of its two dies as a device. The source has no float32 rate for its matrix cores.
+    Gpu("MI250X, one die", r"\bMI250X$", "S", 1640, 0, 0, 191.5, 191.5),
+    Gpu("MI300X", r"\bMI300X( VF| OAM)?$", "AT", 5300, 163.4, 653.7, 1307.4, 1307.4, 2614.9, multiprocessors=304),
+    Gpu("MI325X", r"\bMI325X( VF| OAM)?$", "SR", 6000, 163.4, 653.7, 1307, 1307, 2610, multiprocessors=304),
+    Gpu("MI355X", r"\bMI355X( VF| OAM)?$", "S", 8000, 157.3, 0, 2500, 2500, 5000, multiprocessors=256),
+)
+
+
+@functools.lru_cache(maxsize=256)
+def gpu_of(device: Device) -> Gpu | None:
+    properties = parse_json(device.properties or "{}")
+    memory, multiprocessors = (_number(properties, key) for key in ("totalGlobalMem", "numSms"))
+    for gpu in GPUS:
+        is_whole = not 0 < multiprocessors < gpu.multiprocessors
+        has_its_memory = gpu.memory[0] <= memory / 1e9 < gpu.memory[1]
+        if is_whole and has_its_memory and re.search(gpu.pattern, device.model.strip(), re.IGNORECASE):
+            return gpu
+    return None
+
+
+def _number(properties: object, key: str) -> float:
+    value = properties.get(key) if isinstance(properties, dict) else None
+    return value if isinstance(value, int | float) and 0 < value < 2**63 else 0
