@@ -19,6 +19,7 @@ from kprof_trace.model.columns import Column, Holds, Ids, Mask, Rows, Table, Tim
 from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.tables import (
+    Allocations,
     Arrows,
     Collectives,
     Costs,
@@ -26,6 +27,8 @@ from kprof_trace.model.tables import (
     GraphEntries,
     Launches,
     Links,
+    Messages,
+    Origins,
     Samples,
     Step,
     Waits,
@@ -36,7 +39,17 @@ from kprof_trace.model.tracks import Track, TrackList
 _Table = TypeVar("_Table", bound=Table)
 
 # The tables that say more about events. A table listed here is cut, joined and saved with them.
-MEANING_TABLES = ("launches", "work", "costs", "graph_entries", "collectives", "waits")
+MEANING_TABLES = (
+    "launches",
+    "work",
+    "costs",
+    "graph_entries",
+    "collectives",
+    "messages",
+    "waits",
+    "allocations",
+    "origins",
+)
 _TABLES_ABOUT_EVENTS = ("arrows", "links", *MEANING_TABLES)
 # What the native core calls the columns of these tables.
 _NATIVE_PREFIXES = {"events": "", "arrows": "arrow_", "links": "link_", "samples": "sample_"}
@@ -56,7 +69,10 @@ class Part:
     costs: Costs = field(default_factory=Costs.of)
     graph_entries: GraphEntries = field(default_factory=GraphEntries.of)
     collectives: Collectives = field(default_factory=Collectives.of)
+    messages: Messages = field(default_factory=Messages.of)
     waits: Waits = field(default_factory=Waits.of)
+    allocations: Allocations = field(default_factory=Allocations.of)
+    origins: Origins = field(default_factory=Origins.of)
     aliases: Mapping[Field, str] = field(default_factory=dict)
     offloads: bool = False  # its operators launch their work on an accelerator, and so are no kernels themselves
     settled: bool = False  # enrichment has worked out its work, its owners and its events' steps

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -86,9 +86,13 @@ class Work(Table):
 
 @dataclass(frozen=True, eq=False)
 class Costs(Table):
+    """The kernels of one operator share its cost by their durations, so each has the operator's rate."""
+
     row: Rows = column(np.int32, holds=Holds.EVENTS)
     bytes: Amounts = column(np.int64, -1)
     flops: Amounts = column(np.int64, -1)
+    masked_flops: Amounts = column(np.int64)  # those among them that a mask makes useless
+    precision: Ids = column(np.uint32, holds=Holds.TEXTS)  # of its matrix products: the empty text where it has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,12 +116,55 @@ class Collectives(Table):
 
 
 @dataclass(frozen=True, eq=False)
+class Messages(Table):
+    """What a collective moves on one rank, in bytes, and among whom."""
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    sent: Amounts = column(np.int64, -1)
+    received: Amounts = column(np.int64, -1)
+    group_name: Ids = column(np.uint32, holds=Holds.TEXTS)
+    group_size: Amounts = column(np.int64)  # 0 where the source does not say
+
+
+@dataclass(frozen=True, eq=False)
+class Allocations(Table):
+    """Instants at which memory was taken or given back."""
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    device: Ids = column(np.uint32, holds=Holds.TEXTS)  # the empty text for the host
+    bytes: Column = column(np.int64)  # negative when it is freed
+    address: Ids = column(np.int64, -1)
+    total: Amounts = column(np.int64, -1)  # in use afterwards, by the allocator's own count
+
+
+@dataclass(frozen=True, eq=False)
+class Origins(Table):
+    """Where in the program work and allocations come from. It is empty until a cut is made.
+
+    The slice of a module or a range has a row with its own path alone, and a compiled graph's has its title as
+    `operator`.
+    """
+
+    DESCRIBING: ClassVar = ("operator", "shape", "module", "line", "range", "backward")
+
+    row: Rows = column(np.int32, holds=Holds.EVENTS)
+    operator: Ids = column(np.uint32, holds=Holds.TEXTS)
+    shape: Ids = column(np.uint32, holds=Holds.TEXTS)  # the operator with its inputs
+    module: Ids = column(np.uint32, holds=Holds.TEXTS)  # as `model.paths` writes it
+    line: Ids = column(np.uint32, holds=Holds.TEXTS)
+    range: Ids = column(np.uint32, holds=Holds.TEXTS)  # likewise a path
+    backward: Mask = column(np.bool_)
+
+
+@dataclass(frozen=True, eq=False)
 class Waits(Table):
     """Collectives that a merge matched with those of other ranks."""
 
     row: Rows = column(np.int32, holds=Holds.EVENTS)
     wait: Times = column(np.int64)  # from its start to the last rank's
     last_rank: Ids = column(np.int64)
+    ranks: Amounts = column(np.int64)  # how many were seen to take part
+    collective: Ids = column(np.int64, -1)  # equal on all of those
 
 
 class Step(NamedTuple):

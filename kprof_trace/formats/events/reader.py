@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from kprof_trace.formats.events import checks
-from kprof_trace.formats.kineto.meaning import declared_collectives
+from kprof_trace.formats.kineto import collectives
 from kprof_trace.formats.protocol import Imported
 from kprof_trace.knowledge.runtimes import kind_of_device
 from kprof_trace.model import args
@@ -92,7 +92,8 @@ class EventReader:
             if name not in self._registrations:
                 ledger.add(Reason.UNREGISTERED_DEVICE, detail=name)
         part = builder.build(ledger)
-        return replace(part, collectives=declared_collectives(part))  # a kernel may say so with Kineto's arguments
+        part = replace(part, collectives=collectives.declared(part))  # a kernel may say so with Kineto's arguments
+        return replace(part, messages=collectives.messages(part))
 
     def _device(self, name: str) -> Device:
         event = self._registrations.get(name, DeviceEvent(name))

@@ -71,7 +71,7 @@ class Kineto(Dialect):
         return self._placer
 
     def describe(self, part: Part) -> Part:
-        part = meaning.describe(memory.add_counters(_with_mtia_sizes(part), self._placer))
+        part = meaning.describe(memory.describe(_with_mtia_sizes(part), self._placer))
         if (
             self._live_threads is None
             and self._listed_devices()

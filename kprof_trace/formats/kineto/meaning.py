@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import re
-import zlib
 from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.formats.kineto import launches
-from kprof_trace.knowledge.collectives import is_communication, operation_of
+from kprof_trace.formats.kineto import collectives, launches
 from kprof_trace.model.columns import Amounts, Rows, marked
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
@@ -34,8 +32,10 @@ _ALIASES = {
     Field.INPUT_DTYPES: "Input type",
     Field.INPUT_STRIDES: "Input Strides",
     Field.INPUT_VALUES: "Concrete Inputs",
+    Field.SEQUENCE: "Sequence number",
+    Field.FORWARD_THREAD: "Fwd thread id",
+    Field.STACK: "Call stack",
 }
-_GROUP_KEYS = ("Process Group Name", "Process Group Ranks")
 
 
 def describe(part: Part) -> Part:
@@ -45,11 +45,12 @@ def describe(part: Part) -> Part:
     on_host = part.named(
         part.having(Trait.COLLECTIVE_CALL, part.rows(Kind.OPERATOR | Kind.RANGE)), _HOST_COLLECTIVE.match
     )
-    return replace(
+    part = replace(
         part,
-        collectives=Collectives.concat([declared_collectives(part), _collectives(part, on_host)]),
+        collectives=Collectives.concat([collectives.declared(part), collectives.of_rows(part, on_host)]),
         aliases={field: key for field, key in _ALIASES.items() if part.pool.find(key) >= 0},
     )
+    return replace(part, messages=collectives.messages(part))
 
 
 def stated_costs(part: Part) -> Costs:
@@ -70,36 +71,8 @@ def with_costs(part: Part) -> Part:
     return replace(part.with_traits(estimates.row, Trait.ESTIMATED), costs=Costs.concat([stated, estimates]))
 
 
-def declared_collectives(part: Part) -> Collectives:
-    """Return the kernels that their arguments declare to be communication, or describe as such."""
-    kernels = part.rows(Kind.KERNEL)
-    is_declared = part.arg("Collective name", kernels).text_ids() > 0
-    is_described = np.logical_or.reduce(
-        [part.arg(key, kernels).present for key in (*_GROUP_KEYS, "Seq", "In msg nelems")]
-    )
-    rows = np.concatenate([kernels[is_declared], part.named(kernels[is_described & ~is_declared], is_communication)])
-    return _collectives(part, rows)
-
-
 def _traits_of(name: str) -> Trait:
     return next((trait for pattern, trait in _TRAITS_BY_NAME.items() if pattern.match(name)), Trait.NONE)
-
-
-def _collectives(part: Part, rows: Rows) -> Collectives:
-    # One generic NCCL kernel runs any operation, so a declared name comes before the kernel's own.
-    declared = part.arg("Collective name", rows).text_ids()
-    names = np.where(declared > 0, declared, part.events.name[rows])
-    name_hash, ranks_hash = (
-        part.map_texts(part.arg(key, rows).text_ids(), lambda text: zlib.crc32(text.encode()), np.int64)
-        for key in _GROUP_KEYS
-    )
-    return Collectives.of(
-        row=rows,
-        operation=part.map_texts(names, lambda name: part.pool.intern(operation_of(name)), np.uint32),
-        group=name_hash + ranks_hash,
-        elements=part.arg("In msg nelems", rows).integers(),
-        sequence=part.arg("Seq", rows).integers(),
-    )
 
 
 def _positive(part: Part, key: str, rows: Rows, scale: float) -> Amounts:

@@ -1,7 +1,8 @@
-"""Draws the totals that come with each allocation as counters."""
+"""Reads allocations, and draws the totals that come with them as counters."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,26 +10,42 @@ import numpy as np
 from kprof_trace.formats.kineto.tracks import KinetoPlacer
 from kprof_trace.model.columns import Column, Rows, groups
 from kprof_trace.model.part import Part
-from kprof_trace.model.tables import Samples
+from kprof_trace.model.tables import Allocations, Samples
 from kprof_trace.model.tracks import Role, Track, device_track
 
 
-def add_counters(part: Part, placer: KinetoPlacer) -> Part:
+def allocations(part: Part, device_name: Callable[[str], str]) -> Allocations:
+    """`device_name` takes a device's number."""
     if (name := part.pool.find("[memory]")) < 0:
-        return part
+        return Allocations.of()
     rows = part.in_time_order(np.flatnonzero((part.events.name == name) & part.events.instant))
     on_host = part.arg("Device Type", rows).integers(0) == 0
-    added = [part.samples]
-    for device, members in groups(np.where(on_host, -1, part.arg("Device Id", rows).integers())):
+    numbers, place = np.unique(np.where(on_host, -1, part.arg("Device Id", rows).integers()), return_inverse=True)
+    names = [0 if number < 0 else part.pool.intern(device_name(str(number))) for number in numbers.tolist()]
+    return Allocations.of(
+        row=rows,
+        device=np.array(names, np.uint32)[place],
+        bytes=part.arg("Bytes", rows).integers(0),
+        address=part.arg("Addr", rows).integers(),
+        total=part.arg("Total Allocated", rows).integers(),
+    )
+
+
+def describe(part: Part, placer: KinetoPlacer) -> Part:
+    found = allocations(part, placer.device_name)
+    if not len(found):
+        return part
+    rows, added = found.row, [part.samples]
+    for device, members in groups(found.device):
         for title, values in _series(part, rows[members]).items():
-            if device < 0:
+            if not device:
                 track = Track("", f"CPU {title}", Role.COUNTER, unit="bytes")
             else:
-                track = device_track(placer.device_name(str(device)), title, Role.COUNTER, "bytes")
+                track = device_track(part.pool.text(device), title, Role.COUNTER, "bytes")
             known = np.isfinite(values)
             times = part.events.start[rows[members][known]]
             added.append(Samples.of(times, placer.tracks.number(track), values[known]))
-    return replace(part, tracks=placer.tracks.freeze(), samples=Samples.concat(added))
+    return replace(part, tracks=placer.tracks.freeze(), samples=Samples.concat(added), allocations=found)
 
 
 def _series(part: Part, rows: Rows) -> dict[str, Column]:

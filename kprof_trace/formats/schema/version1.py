@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.formats.kineto import categories, meaning
+from kprof_trace.formats.kineto import categories, meaning, memory
 from kprof_trace.formats.kineto.tracks import DEVICE_LABEL, stream_number
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import marked
@@ -34,6 +34,7 @@ def translate(part: Part, rank: Rank) -> Part:
         costs=meaning.stated_costs(part),
         graph_entries=_graph_entries(part),
         waits=_waits(part),
+        allocations=memory.allocations(part, "GPU {}".format),
         offloads=part.offloads or has_gpu,
     )
 
@@ -74,5 +75,6 @@ def _graph_entries(part: Part) -> GraphEntries:
 
 def _waits(part: Part) -> Waits:
     rows = part.rows(Kind.KERNEL | Kind.RANGE | Kind.OPERATOR)
-    waits = Waits.of(rows, part.arg("wait_ns", rows).integers(), part.arg("last rank", rows).integers())
+    wait, last_rank, collective = (part.arg(key, rows).integers() for key in ("wait_ns", "last rank", "collective"))
+    waits = Waits.of(rows, wait, last_rank, collective=collective)
     return waits.take((waits.wait >= 0) & (waits.last_rank >= 0))

@@ -25,6 +25,7 @@ class Matches(Table):
     wait: Times
     transfer: Times
     last_rank: Ids
+    ranks: Ids  # how many take part
     arrow_in: Ids  # link ids, or 0
     arrow_out: Ids
 
@@ -80,6 +81,7 @@ def match(
         wait=wait,
         transfer=end[order] - start[order] - wait,
         last_rank=np.array(rank_numbers, np.int64)[member[last_arrival]],
+        ranks=np.bincount(number)[number],
         arrow_in=np.where(arrives_first, 0, link - 1),
         arrow_out=np.where(arrives_last, 0, link),
     )
@@ -96,5 +98,5 @@ def with_matches(part: Part, rows: Rows, matches: Matches) -> Part:
     part = part.with_args(rows, {key: Arg.of(values) for key, values in shown.items()})
     links = Links.concat([Links.of(rows, matches.arrow_in, False), Links.of(rows, matches.arrow_out, True)])
     earlier = part.waits.take(~np.isin(part.waits.row, rows))
-    waits = Waits.concat([earlier, Waits.of(rows, matches.wait, matches.last_rank)])
+    waits = Waits.concat([earlier, Waits.of(rows, matches.wait, matches.last_rank, matches.ranks, matches.collective)])
     return replace(part, links=links.take(links.id > 0), waits=waits)

@@ -1,0 +1,108 @@
+"""Reads what Kineto says of each collective: on its kernel, or else on the host's calls around its launch."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.knowledge import tensors
+from kprof_trace.knowledge.collectives import (
+    is_collective_operator,
+    is_collectives_record,
+    is_communication,
+    operation_of,
+)
+from kprof_trace.model.args import parse_json
+from kprof_trace.model.columns import Amounts, Rows, group_ids, spread
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Collectives, Messages
+
+_GROUP_KEYS = ("Process Group Name", "Process Group Ranks")
+_MAX_ELEMENTS = 2**56
+
+
+def declared(part: Part) -> Collectives:
+    """Return the kernels that their arguments declare to be communication, or describe as such."""
+    kernels = part.rows(Kind.KERNEL)
+    is_declared = part.arg("Collective name", kernels).text_ids() > 0
+    is_described = np.logical_or.reduce(
+        [part.arg(key, kernels).present for key in (*_GROUP_KEYS, "Seq", "In msg nelems")]
+    )
+    rows = np.concatenate([kernels[is_declared], part.named(kernels[is_described & ~is_declared], is_communication)])
+    return of_rows(part, rows)
+
+
+def of_rows(part: Part, rows: Rows) -> Collectives:
+    # One generic NCCL kernel runs any operation, so a declared name comes before the kernel's own.
+    stated = part.arg("Collective name", rows).text_ids()
+    names = np.where(stated > 0, stated, part.events.name[rows])
+    name_hash, ranks_hash = (
+        part.map_texts(part.arg(key, rows).text_ids(), lambda text: zlib.crc32(text.encode()), np.int64)
+        for key in _GROUP_KEYS
+    )
+    return Collectives.of(
+        row=rows,
+        operation=part.map_texts(names, lambda name: part.pool.intern(operation_of(name)), np.uint32),
+        group=name_hash + ranks_hash,
+        elements=part.arg("In msg nelems", rows).integers(),
+        sequence=part.arg("Seq", rows).integers(),
+    )
+
+
+def messages(part: Part) -> Messages:
+    """Take a part that has its launches, its declared collectives and its aliases."""
+    rows = np.union1d(part.collectives.row, part.named(part.rows(Kind.KERNEL), is_communication))
+    if not len(rows):
+        return Messages.of()
+    call = spread(part.launches.row, part.launches.call, len(part.events))[rows]
+    call = np.where(part.events.are(Kind.KERNEL, rows), call, rows)
+    on_host = part.rows(Kind.OPERATOR | Kind.RANGE)
+
+    def around(candidates: Rows) -> Rows:
+        return np.where(call >= 0, part.holding(candidates, call), -1)
+
+    record = around(part.named(on_host, is_collectives_record))
+    source = np.where(part.arg("In msg nelems", rows).present | (record < 0), rows, record)
+    found = _stated(part, rows, source)
+    # Where one call launched several kernels, nothing says how they shared its message.
+    issuer = around(np.union1d(part.having(Trait.COLLECTIVE_CALL, on_host), part.named(on_host, _is_own_operator)))
+    is_alone = (issuer >= 0) & (np.bincount(issuer + 1)[issuer + 1] == 1)
+    sent = np.where(found.sent >= 0, found.sent, np.where(is_alone, _first_input_bytes(part, issuer), -1))
+    return replace(found, sent=sent)
+
+
+def _is_own_operator(name: str) -> bool:
+    return not is_collective_operator(name) and "::" in name and is_communication(name)
+
+
+def _stated(part: Part, rows: Rows, source: Rows) -> Messages:
+    item_size = part.map_texts(part.arg("dtype", source).text_ids(), tensors.item_size_of, np.int64)
+
+    def size(key: str) -> Amounts:
+        elements = part.arg(key, source).integers()
+        return np.where((item_size > 0) & (elements >= 0) & (elements < _MAX_ELEMENTS), elements * item_size, -1)
+
+    names, purposes = (part.arg(key, source).text_ids() for key in (_GROUP_KEYS[0], "Process Group Description"))
+    has_purpose = part.map_texts(purposes, lambda text: text not in ("", "undefined"), bool)
+    return Messages.of(
+        row=rows,
+        sent=size("In msg nelems"),
+        received=size("Out msg nelems"),
+        group_name=np.where(has_purpose, purposes, names),
+        group_size=np.maximum(part.arg("Group size", source).integers(), 0),
+    )
+
+
+def _first_input_bytes(part: Part, rows: Rows) -> Amounts:
+    texts = [part.field(field, rows).text_ids() for field in (Field.INPUT_SHAPES, Field.INPUT_DTYPES)]
+    ids, firsts = group_ids(*texts)
+    sizes = []
+    for first in firsts.tolist():
+        shapes, dtypes = (parse_json(part.pool.text(cells[first]) or "null") for cells in texts)
+        inputs = [one for one in tensors.parse_inputs(shapes, dtypes, None) if isinstance(one, tensors.Tensor)]
+        sizes.append(inputs[0].bytes if len(inputs) == 1 and inputs[0].elements < _MAX_ELEMENTS else -1)
+    return np.array(sizes, np.int64)[ids]
