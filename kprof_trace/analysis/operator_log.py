@@ -122,7 +122,9 @@ def _entry(index: Index, row: int, number: int, kernels: list[LoggedKernel]) -> 
         return replace(entry, op=number, inputs=inputs, outputs=outputs, scalars=scalars)
     *described, concrete = (values.get(part.key_of(field)) for field in INPUT_FIELDS)
     if found := tensors.parse_inputs(*described):
-        entry = replace(entry, inputs=[{"shape": list(t.shape), "dtype": t.dtype} for t in found if t])
+        entry = replace(
+            entry, inputs=[{"shape": list(t.shape), "dtype": t.dtype} for t in found if isinstance(t, tensors.Tensor)]
+        )
     if isinstance(concrete, list):
         entry = replace(entry, scalars={str(place): value for place, value in enumerate(concrete) if value})
     return entry

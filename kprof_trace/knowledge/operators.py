@@ -27,9 +27,16 @@ _NO_WORK = VIEWS | _names("""
 # Other operators call these on the way to their own work.
 _HELPERS = _names("copy fill zero zeros zeros_like new_zeros ones ones_like full scalar_tensor arange")
 COPIES = _names("copy _to_copy clone contiguous to cat stack")
-MATMULS = _names("mm bmm addmm baddbmm addbmm _addmm_activation mv addmv dot _int_mm _scaled_mm")
+MATMULS = _names("mm bmm addmm baddbmm addbmm _addmm_activation mv addmv dot _int_mm _scaled_mm _scaled_mm_v2")
+GROUPED_MATMULS = _names("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+PACKED_MATMULS = _names("""
+    _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _weight_int4pack_mm_with_scales_and_zeros
+""")
 CONVOLUTIONS = _names("convolution _convolution convolution_backward")
-ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?$")
+PRODUCTS = MATMULS | GROUPED_MATMULS | PACKED_MATMULS | CONVOLUTIONS
+ATTENTION = re.compile(
+    r"_(scaled_dot_product_)?(flash|efficient|cudnn|fused)_attention|_triton_scaled_dot_attention|\w+_math_for_mps"
+)
 UNARY = _names("""
     abs acos asin atan ceil clamp clamp_max clamp_min cos cosh elu erf exp exp2 expm1 floor gelu hardsigmoid hardswish
     hardtanh leaky_relu log log10 log1p log2 mish neg reciprocal relu round rsqrt sigmoid sign silu sin sinh softplus
@@ -45,10 +52,11 @@ TERNARY = _names("addcmul addcdiv where")
 REDUCTIONS = _names("sum mean amax amin max min argmax argmin prod any all var std var_mean linalg_vector_norm")
 NORMS = _names("native_layer_norm native_batch_norm native_group_norm cudnn_batch_norm _fused_rms_norm")
 # These call other operators, but do their main work themselves.
-_WHOLE = (MATMULS | CONVOLUTIONS | UNARY | BINARY | TERNARY | REDUCTIONS | NORMS) | _names("""
+_WHOLE = (PRODUCTS | UNARY | BINARY | TERNARY | REDUCTIONS | NORMS) | _names("""
     cat sort topk index index_select index_put _index_put_impl index_add gather scatter scatter_add cumsum multinomial
     embedding_dense_backward _embedding_bag native_layer_norm_backward native_batch_norm_backward native_dropout
     bernoulli _unique2 nonzero max_pool2d_with_indices mkldnn_rnn_layer mkldnn_rnn_layer_backward
+    _embedding_bag_forward_only _embedding_bag_dense_backward scatter_reduce index_copy
 """)
 _BOOKKEEPING_NAMESPACES = ("autograd::", "torch::", "c10d::", "profiler::", "_c10d")
 # What torch records inside an operator that it hands to a dispatch mode or a tensor subclass.
@@ -126,7 +134,7 @@ def without_cache_key(name: str) -> str:
 def family_of(name: str) -> str | None:
     """Return what sort of computation an operator or a generated kernel is, if its name tells."""
     base = base_name(name)
-    if base in MATMULS | CONVOLUTIONS or ATTENTION.match(base) or "gemm" in name.lower():
+    if base in PRODUCTS or ATTENTION.match(base) or "gemm" in name.lower():
         return "matmul"
     if base in REDUCTIONS | NORMS or "softmax" in name or name.startswith(("r_", "triton_red", "triton_per")):
         return "reduce"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any, NamedTuple
 
+_FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")
 # Each C++ type's name in Python, and its size in bytes.
 _DTYPES = {
     "float": ("float32", 4),
@@ -22,8 +24,17 @@ _DTYPES = {
     "bool": ("bool", 1),
     "c10::complex<float>": ("complex64", 8),
     "c10::complex<double>": ("complex128", 16),
-    **{f"c10::Float8_{form}": (f"float8_{form}", 1) for form in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")},
+    "c10::Float4_e2m1fn_x2": ("float4_e2m1fn_x2", 1),  # an element holds two numbers
+    **{f"c10::Float8_{form}": (f"float8_{form}", 1) for form in _FLOAT8},
 }
+# A collective names its type as c10::ScalarType does.
+_SCALAR_TYPE_SIZES = {"Byte": 1, "Char": 1, "Bool": 1, "Short": 2, "Int": 4, "Long": 8, "Float": 4, "Double": 8}
+_SCALAR_TYPE_SIZES |= {"ComplexFloat": 8, "ComplexDouble": 16}
+# The kernels for lists of tensors are templates over their type, or over its size alone.
+_TYPE_IN_KERNEL = re.compile(
+    r"(?:CatArrayBatchedCopy\w*|Functor)<(?:[\w:() ]*OpaqueType<(\d)u?>|((?:c10::)?\w+))\s*[,>]"
+)
+_LIST = "TensorList"
 _MAX_DIMS = 64
 
 
@@ -38,28 +49,88 @@ class Tensor(NamedTuple):
     def bytes(self) -> int:
         return self.stored * self.item_size
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+class TensorList(NamedTuple):
+    """torch records no type for these, and no shapes for one of over 30 tensors."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+
+Input = Tensor | TensorList | None
+
 
 def dtype_name(cpp_name: str) -> str:
     return _DTYPES.get(cpp_name, (cpp_name.removeprefix("c10::"), 0))[0]
 
 
-def parse_inputs(dims: Any, types: Any, strides: Any) -> list[Tensor | None]:
-    """Return one entry for each input, with None for any that is not a tensor of a known type."""
+def item_size_of(scalar_type: str) -> int:
+    """Take a name such as "Float" or "BFloat16". Returns 0 for an unknown one."""
+    return _SCALAR_TYPE_SIZES.get(scalar_type) or _DTYPES.get(f"c10::{scalar_type}", ("", 0))[1]
+
+
+def item_size_in_kernel(name: str) -> int:
+    """Return the size of the elements that a kernel for lists works on, or 0."""
+    found = _TYPE_IN_KERNEL.search(name)
+    return 0 if found is None else int(found[1]) if found[1] else _DTYPES.get(found[2], ("", 0))[1]
+
+
+def parse_inputs(dims: Any, types: Any, strides: Any) -> list[Input]:
+    """Return one entry for each input, with None for any that is not a tensor of a known type or a list of tensors."""
     if not isinstance(dims, list) or not isinstance(types, list) or len(dims) != len(types):
         return []
     strides = strides if isinstance(strides, list) and len(strides) == len(dims) else [None] * len(dims)
-    return [_tensor(*described) for described in zip(dims, types, strides, strict=True)]
+    return [_input(*described) for described in zip(dims, types, strides, strict=True)]
 
 
-def _tensor(shape: Any, cpp_name: Any, strides: Any) -> Tensor | None:
-    if not (isinstance(cpp_name, str) and cpp_name in _DTYPES and _is_shape(shape)):
+def spell_inputs(dims: Any, types: Any) -> str | None:
+    """Spell an operator's tensors, such as "float32[8,16], float32[16,4]". Returns None if they were not recorded."""
+    if not isinstance(dims, list):
+        return None
+    types = types if isinstance(types, list) and len(types) == len(dims) else [""] * len(dims)
+    spelled = []
+    for sizes, cpp_name in zip(dims, map(str, types), strict=True):
+        if cpp_name == _LIST:
+            shapes = [_spell(_shape(one) or ()) for one in sizes] if isinstance(sizes, list) else []
+            spelled.append(f"[{', '.join(shapes)}]" if 0 < len(shapes) <= 4 else _spell_long_list(sizes))
+        elif (shape := _shape(sizes)) or cpp_name in _DTYPES:
+            spelled.append(dtype_name(cpp_name) + _spell(shape or ()))
+    return ", ".join(spelled)
+
+
+def _spell(shape: tuple[int, ...]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+def _spell_long_list(sizes: Any) -> str:
+    found = _input(sizes, _LIST, None)
+    is_known = isinstance(found, TensorList) and found.shapes
+    return f"[{len(sizes)} tensors of {found.elements} elements]" if found and is_known else "[tensors]"
+
+
+def _input(sizes: Any, cpp_name: Any, strides: Any) -> Input:
+    if cpp_name == _LIST and isinstance(sizes, list):
+        shapes = [shape for shape in map(_shape, sizes) if shape is not None]
+        return TensorList(tuple(shapes)) if len(shapes) == len(sizes) else None
+    shape = _shape(sizes)
+    if not isinstance(cpp_name, str) or cpp_name not in _DTYPES or shape is None:
         return None
     has_strides = isinstance(strides, list) and len(strides) == len(shape)
     steps = strides if has_strides else [1] * len(shape)
     stored = math.prod(size if step else min(size, 1) for size, step in zip(shape, steps, strict=True))
-    return Tensor(tuple(shape), *_DTYPES[cpp_name], stored, strided=has_strides or strides is None)
+    return Tensor(shape, *_DTYPES[cpp_name], stored, strided=has_strides or strides is None)
 
 
-def _is_shape(shape: Any) -> bool:
-    is_short_list = isinstance(shape, list) and len(shape) <= _MAX_DIMS
-    return is_short_list and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+def _shape(sizes: Any) -> tuple[int, ...] | None:
+    """A tool that rewrote the file may have made 512 into 512.0."""
+    if not isinstance(sizes, list) or len(sizes) > _MAX_DIMS:
+        return None
+    is_whole = all(type(size) in (int, float) and 0 <= size < 2**63 and size % 1 == 0 for size in sizes)
+    return tuple(map(int, sizes)) if is_whole else None

@@ -53,7 +53,7 @@ def settle(part: Part) -> Part:
     """Work out the meaning of a saved part that came without it. All that is drawn is there already."""
     if part.settled:
         return part
-    return replace(steps.assign(_with_work(implausible.flag(part))), settled=True)
+    return replace(steps.assign(costs.estimate_again(_with_work(implausible.flag(part)))), settled=True)
 
 
 def _with_work(part: Part) -> Part:

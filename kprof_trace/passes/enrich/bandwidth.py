@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.model.columns import Column, Times, groups, run_ends, run_starts
-from kprof_trace.model.kinds import Trait
+from kprof_trace.knowledge.runtimes import stays_on_device
+from kprof_trace.model.columns import Amounts, Column, Rows, Times, groups, marked, run_ends, run_starts
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Samples
 from kprof_trace.model.tracks import RATE_UNIT, Role, Track, TrackList, device_track
@@ -22,7 +23,7 @@ def draw(part: Part) -> Part:
     events = part.events
     costs = part.costs.take((part.costs.bytes >= 0) & ~events.have(Trait.IMPLAUSIBLE, part.costs.row))
     start, end = events.start[costs.row], events.end[costs.row]
-    rate = np.minimum(costs.bytes / np.maximum(end - start, 1), _MAX_RATE)
+    rate = np.minimum(passes(part, costs.row) * costs.bytes.astype(float) / np.maximum(end - start, 1), _MAX_RATE)
     devices, device_of_track = part.device_numbers()
     tracks, samples = TrackList(), [Samples.of()]
     for device, members in groups(device_of_track[events.track[costs.row]]):
@@ -33,6 +34,12 @@ def draw(part: Part) -> Part:
         times, total = _running_total(start[members], end[members], rate[members])
         samples.append(Samples.of(times, tracks.number(track), total).take(run_starts(total)))
     return Part(part.pool, tracks.freeze(), samples=Samples.concat(samples))
+
+
+def passes(part: Part, rows: Rows) -> Amounts:
+    """Return how often each piece of work moves its bytes. A copy within a device reads them, and writes them."""
+    copies = np.flatnonzero(part.events.are(Kind.COPY, rows))
+    return 1 + marked(copies[part.map_names(rows[copies], stays_on_device, bool)], len(rows)).astype(np.int64)
 
 
 def _running_total(start: Times, end: Times, rate: Column) -> tuple[Times, Column]:

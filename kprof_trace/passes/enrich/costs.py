@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from kprof_trace.knowledge import costs as formulas
-from kprof_trace.knowledge import tensors
 from kprof_trace.knowledge.operators import COMPILED_KERNEL, Activity
-from kprof_trace.model.args import TEXT, Arg, parse_json
-from kprof_trace.model.columns import (
-    Amounts,
-    Mask,
-    Rows,
-    Table,
-    column,
-    hash_together,
-    marked,
-    pick,
-    run_starts,
-    spread,
-)
-from kprof_trace.model.fields import COUNTED_ELSEWHERE, INPUT_FIELDS, Mark
+from kprof_trace.model.args import TEXT, Arg
+from kprof_trace.model.columns import Amounts, Ids, Mask, Rows, marked, pick, reduce_by, run_starts, spread
+from kprof_trace.model.fields import Mark
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
@@ -30,27 +19,27 @@ from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Costs
 from kprof_trace.passes.enrich import operators
 from kprof_trace.passes.enrich.capture_faults import some_names
+from kprof_trace.passes.enrich.estimates import Estimates, of_operators
 
-_FROM_SHAPES = "from tensor shapes"
+_FROM_SHAPES, _SHARED = "from tensor shapes", "its share, by time, of its operator's"
 _CLOCK_RESOLUTION_NS = 1000  # of the coarsest profilers
 
 
-@dataclass(frozen=True, eq=False)
-class _Estimates(Table):
-    bytes: Amounts = column(np.int64)
-    flops: Amounts = column(np.int64)
-    dense: Mask = column(np.bool_)  # whether its tensors hold as much as their shapes say
-
-
 def estimate(part: Part, ledger: Ledger) -> Part:
+    """Take a part whose work has just been given its owners."""
     part = _for_device_kernels(part) if part.offloads else _for_cpu_kernels(part, ledger)
     costs, is_work = part.costs, marked(part.work.row, len(part.events))
     return replace(part, costs=costs.take(is_work[costs.row] & ((costs.bytes >= 0) | (costs.flops >= 0))))
 
 
+def estimate_again(part: Part) -> Part:
+    """For a saved part that came without its meaning. Its arguments stay as they are."""
+    return estimate(part, Ledger()).with_events(args=part.events.args)
+
+
 def _for_cpu_kernels(part: Part, ledger: Ledger) -> Part:
     rows = part.named(part.work.row[part.events.are(Kind.OPERATOR, part.work.row)], formulas.formula_for)
-    estimates = _of_operators(part, rows)
+    estimates = _stated_or_estimated(part, rows)
     seconds = (part.events.end[rows] - part.events.start[rows] + _CLOCK_RESOLUTION_NS) / 1e9
     reads_all = ~part.map_names(rows, lambda name: bool(COMPILED_KERNEL.match(name)), bool)  # one may only gather
     too_fast = estimates.flops > formulas.CPU_LIMIT_FLOPS * seconds
@@ -62,48 +51,57 @@ def _for_cpu_kernels(part: Part, ledger: Ledger) -> Part:
         entries = part.graph_entries.take(~np.isin(part.graph_entries.row, unreal))
         part = replace(part, work=part.work.take(~np.isin(part.work.row, unreal)), graph_entries=entries)
     rows = rows[~too_fast]
-    return _with_estimates(part, rows, estimates.take(~too_fast), np.ones(len(rows), bool))
+    return _with_estimates(part, rows, estimates.take(~too_fast), np.zeros(len(rows), bool))
 
 
 def _for_device_kernels(part: Part) -> Part:
-    """An operator's cost is counted once, on the longest of its kernels."""
+    """An operator's kernels share its cost by their durations."""
     events, rows = part.events, part.rows(Kind.OPERATOR)
-    runs_itself = operators.activities(part, rows) != Activity.DELEGATE
-    costed = part.outermost(part.named(rows[runs_itself], formulas.formula_for))
+    activity = operators.activities(part, rows)
+    is_wrapper = (activity == Activity.MAYBE) & ~marked(np.maximum(part.work.operator_call, 0), len(events))[rows]
+    costed = part.outermost(part.named(rows[(activity != Activity.DELEGATE) & ~is_wrapper], formulas.formula_for))
     launches = part.launches.take(events.are(Kind.KERNEL, part.launches.row))
     owner = part.holding(costed, launches.call)
     kernels, owner = launches.row[owner >= 0], owner[owner >= 0]
 
-    trusted_duration = np.where(events.have(Trait.IMPLAUSIBLE, kernels), 0, events.end[kernels] - events.start[kernels])
-    longest_first = np.lexsort((-trusted_duration, owner))
-    kernels, owner = kernels[longest_first], owner[longest_first]
+    duration = np.where(events.have(Trait.IMPLAUSIBLE, kernels), 0, events.end[kernels] - events.start[kernels])
+    longest_first = np.lexsort((-duration, owner))
+    kernels, owner, duration = kernels[longest_first], owner[longest_first], duration[longest_first]
     is_longest = run_starts(owner)
-    operator_index = np.cumsum(is_longest) - 1
-    return _with_estimates(part, kernels, _of_operators(part, owner[is_longest]).take(operator_index), is_longest)
+    call, main_kernels = np.cumsum(is_longest) - 1, events.name[kernels[is_longest]]
+    whole = _stated_or_estimated(part, owner[is_longest], main_kernels)
+    whole = replace(whole, precision=_as_computed(part, whole.precision, main_kernels))
+    # With one duration wrong, the others' shares would be too.
+    is_doubted = marked(call[events.have(Trait.IMPLAUSIBLE, kernels)], len(whole))[call]
+    share = duration / np.maximum(np.bincount(call, duration), 1)[call]
+
+    def shared(amounts: Amounts) -> Amounts:
+        """The longest kernel takes what rounding leaves, so that the sum is exact."""
+        parts = np.where(is_longest, 0, amounts[call] * share).astype(np.int64)
+        parts[is_longest] = amounts - reduce_by(np.add, call, parts, len(amounts))
+        return np.where(amounts[call] < 0, -1, parts)
+
+    amounts: dict[str, Any] = {name: shared(vars(whole)[name]) for name in ("bytes", "flops", "masked_flops")}
+    is_shared = np.bincount(call)[call] > 1
+    usable = ~(is_doubted & is_shared)
+    return _with_estimates(part, kernels[usable], replace(whole.take(call), **amounts).take(usable), is_shared[usable])
 
 
-def _of_operators(part: Part, rows: Rows) -> _Estimates:
-    """Return each operator's cost as its source states it, or else by formula.
+def _as_computed(part: Part, precision: Ids, kernel_names: Ids) -> Ids:
+    is_float32 = precision == part.pool.intern("fp32")
+    names = np.where(is_float32, kernel_names, 0)
+    found = part.map_texts(names, lambda name: part.pool.intern(formulas.precision_on_device(name)), np.uint32)
+    return np.where(is_float32, found, precision)
 
-    That runs once for each distinct call.
-    """
-    names = part.events.name[rows]
-    shapes, dtypes, strides, values = (part.field(field, rows).text_ids() for field in INPUT_FIELDS)
-    values = np.where(part.map_texts(names, formulas.needs_values, bool), values, 0)
-    call_columns = (names, shapes, dtypes, strides, values)
-    _, firsts, call = np.unique(hash_together(*call_columns), return_index=True, return_inverse=True)
-    parsed: dict[int, object] = {}
-    found = []
-    for name, *texts in zip(*(cells[firsts].tolist() for cells in call_columns), strict=True):
-        parsed |= {text: parse_json(part.pool.text(text) or "null") for text in texts if text not in parsed}
-        *described, concrete = (parsed[text] for text in texts)
-        inputs = tensors.parse_inputs(*described)
-        amounts = [-1 if amount is None else amount for amount in formulas.cost(part.pool.text(name), inputs, concrete)]
-        found.append((*amounts, all(tensor.strided for tensor in inputs if tensor)))
-    estimates = _Estimates.of(*zip(*found, strict=True)).take(call)
-    stated = _stated(part, rows)
-    return _Estimates(
-        _either(stated["bytes"], estimates.bytes), _either(stated["flops"], estimates.flops), estimates.dense
+
+def _stated_or_estimated(part: Part, rows: Rows, kernel_names: Ids | None = None) -> Estimates:
+    found, stated = of_operators(part, rows, kernel_names), _stated(part, rows)
+    is_other_count = (stated["flops"] >= 0) & (stated["flops"] != found.flops)
+    return replace(
+        found,
+        bytes=_either(stated["bytes"], found.bytes),
+        flops=_either(stated["flops"], found.flops),
+        masked_flops=np.where(is_other_count, 0, found.masked_flops),
     )
 
 
@@ -116,21 +114,18 @@ def _either(preferred: Amounts, otherwise: Amounts) -> Amounts:
     return np.where(preferred >= 0, preferred, otherwise)
 
 
-def _with_estimates(part: Part, rows: Rows, estimates: _Estimates, carries: Mask) -> Part:
-    """Fill in what was not measured. `carries` marks the rows on which their operator's cost is counted."""
+def _with_estimates(part: Part, rows: Rows, estimates: Estimates, is_shared: Mask) -> Part:
+    """Fill in what was not measured."""
     is_estimate = part.events.have(Trait.ESTIMATED, rows)
     measured = {key: np.where(is_estimate, -1, amounts) for key, amounts in _stated(part, rows).items()}
-    wanted = {key: np.where(amounts >= 0, -1, vars(estimates)[key]) for key, amounts in measured.items()}
-    gains = (wanted["bytes"] >= 0) | (wanted["flops"] >= 0)
-    if not gains.any():
-        return part
-    rows, carries = rows[gains], carries[gains]
-    added = {key: np.where(carries, amounts[gains], -1) for key, amounts in wanted.items()}
-
-    costs = Costs.of(rows, **{key: _either(measured[key][gains], added[key]) for key in added})
-    untouched = part.costs.take(~marked(rows, len(part.events))[part.costs.row])
-    part = replace(part, costs=Costs.concat([untouched, costs]))
-    part = part.with_traits(rows, np.where(carries, Trait.ESTIMATED, Trait.ESTIMATED | Trait.COST_ELSEWHERE))
-    mark = np.where(carries, part.pool.intern(_FROM_SHAPES), part.pool.intern(COUNTED_ELSEWHERE))
-    shown = {key: Arg.of(amounts, amounts >= 0) for key, amounts in added.items()}
-    return part.with_args(rows, shown | {Mark.ESTIMATED: Arg.of(mark, True, TEXT)})
+    added = {key: np.where(amounts >= 0, -1, vars(estimates)[key]) for key, amounts in measured.items()}
+    amounts = {key: _either(measured[key], added[key]) for key in added}
+    masked = np.where(added["flops"] >= 0, estimates.masked_flops, 0)
+    costs = Costs.of(rows, **amounts, masked_flops=masked, precision=estimates.precision)
+    gains = (added["bytes"] >= 0) | (added["flops"] >= 0)
+    costs = costs.take(gains | (estimates.precision > 0))
+    untouched = part.costs.take(~marked(costs.row, len(part.events))[part.costs.row])
+    part = replace(part, costs=Costs.concat([untouched, costs])).with_traits(rows[gains], Trait.ESTIMATED)
+    mark = np.where(is_shared[gains], part.pool.intern(_SHARED), part.pool.intern(_FROM_SHAPES))
+    shown = {key: Arg.of(cells[gains], cells[gains] >= 0) for key, cells in added.items()}
+    return part.with_args(rows[gains], shown | {Mark.ESTIMATED: Arg.of(mark, True, TEXT)})

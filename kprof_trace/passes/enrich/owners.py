@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.model.columns import Rows, spread
+from kprof_trace.knowledge.collectives import is_collective_operator, is_collectives_record
+from kprof_trace.model.columns import Rows, marked, spread
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import GraphEntries, Work
@@ -21,7 +22,7 @@ def assign(part: Part) -> Part:
     launched = calls >= 0
 
     rows = np.concatenate([device_work, cpu_kernels])
-    device_owners = spread(np.flatnonzero(launched), _launching_operators(part, computing, calls[launched]), len(calls))
+    device_owners = spread(np.flatnonzero(launched), launching_operators(part, computing, calls[launched]), len(calls))
     owners = np.concatenate([device_owners, cpu_kernels])
     work = Work.of(rows, np.where(owners >= 0, part.events.name[owners], 0), owners)
 
@@ -31,10 +32,13 @@ def assign(part: Part) -> Part:
     return replace(part, work=work, graph_entries=GraphEntries.concat([part.graph_entries, entries]))
 
 
-def _launching_operators(part: Part, computing: Rows, calls: Rows) -> Rows:
+def launching_operators(part: Part, computing: Rows, calls: Rows) -> Rows:
     """Return the computing operator around each call, or else the innermost operator of any sort, or -1."""
     owners = part.holding(computing, calls)
     elsewhere = owners < 0
     if elsewhere.any():
-        owners[elsewhere] = part.holding(part.rows(Kind.OPERATOR), calls[elsewhere])
+        rows = part.rows(Kind.OPERATOR)
+        records = part.named(rows, is_collectives_record)
+        described = records[part.holding(part.named(rows, is_collective_operator), records) >= 0]
+        owners[elsewhere] = part.holding(rows[~marked(described, len(part.events))[rows]], calls[elsewhere])
     return owners

@@ -1,0 +1,95 @@
+"""Bytes and FLOPs of one operator call, from its name and its inputs' shapes.
+
+Bytes are the least that must move: each input read once and each output written once. FLOPs count
+a multiply and an add as two, as `torch.utils.flop_counter` does, and only for matrix products.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+
+from kprof_trace.knowledge import operators
+from kprof_trace.knowledge.costs import attention, products, traffic
+from kprof_trace.knowledge.costs.call import UNKNOWN_PRECISION, Call, Cost, Formula, precision_of, read, tensors_among
+
+__all__ = ["UNKNOWN_PRECISION", "Call", "Cost"]
+
+# Far above any CPU, even in 8 bits and from its caches.
+CPU_LIMIT_FLOPS, CPU_LIMIT_BYTES_PER_S = 2e15, 1e14
+
+_GEMM_NAME = re.compile(r"gemm_m(\d{1,12})n(\d{1,12})k(\d{1,12})")
+_FUSED_LINEARS = ("mkldnn::_linear_pointwise", "mkl::_mkl_linear")
+# NVIDIA's and AMD's libraries say so in the name when they multiply float32 on tensor cores.
+_TF32_KERNEL = re.compile(r"tf32|xf32|s1688|tensorop_s|nvjet_sss|fmha_cutlass\w_f32|Cijk_\w+_S_MX_", re.IGNORECASE)
+
+
+def formula_for(name: str) -> Formula | None:
+    base = operators.base_name(name)
+    if operators.COMPILED_KERNEL.match(name):
+        return _compiled
+    if name in _FUSED_LINEARS:
+        return products.linear
+    return traffic.foreach if base.startswith("_foreach_") else _FORMULAS.get(base)
+
+
+def needs_values(name: str) -> bool:
+    """Calls that differ only in values, such as a learning rate, are otherwise worked out once."""
+    return formula_for(name) in _USE_VALUES or "_scaled_mm" in name
+
+
+def takes_lists(name: str) -> bool:
+    return formula_for(name) in (traffic.cat, traffic.foreach, traffic.fused_optimizer)
+
+
+def takes_indices(name: str) -> bool:
+    return formula_for(name) is traffic.index
+
+
+def cost(call: Call) -> Cost:
+    formula = formula_for(call.name)
+    try:
+        found = formula(call) if formula else Cost()
+    except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError):  # a form that we do not know
+        return Cost()
+    return Cost(_fitting(found.bytes), _fitting(found.flops), found.precision, _fitting(found.useful_flops))
+
+
+def precision_on_device(kernel_name: str) -> str:
+    """Return what a float32 product was computed in. A Triton kernel's name does not tell."""
+    return UNKNOWN_PRECISION if "triton" in kernel_name else "tf32" if _TF32_KERNEL.search(kernel_name) else "fp32"
+
+
+def _fitting(amount: int | None) -> int | None:
+    return amount if isinstance(amount, int) and 0 <= amount < 2**63 else None
+
+
+def _compiled(call: Call) -> Cost:
+    """A generated kernel is given its outputs too. One that slices or gathers reads less than this."""
+    sizes, tensors = _GEMM_NAME.search(call.name), tensors_among(call.inputs)
+    is_template = sizes or call.name.startswith("triton_tem")
+    precision = "" if not is_template else precision_of(max(tensors, key=lambda t: t.elements)) if tensors else ""
+    return Cost(read(tensors) or None, 2 * math.prod(map(int, sizes.groups())) if sizes else None, precision)
+
+
+_FORMULAS: dict[str, Formula] = {
+    **dict.fromkeys(operators.MATMULS, products.matmul),
+    **dict.fromkeys(operators.GROUPED_MATMULS, products.grouped_matmul),
+    **dict.fromkeys(operators.PACKED_MATMULS, products.packed_matmul),
+    **dict.fromkeys(operators.CONVOLUTIONS, products.convolution),
+    "convolution_backward": products.convolution_backward,
+    **dict.fromkeys(attention.FORMS, attention.attention),
+    **dict.fromkeys(operators.UNARY | operators.BINARY | operators.TERNARY, traffic.elementwise),
+    **dict.fromkeys(("copy", "fill", "zero"), traffic.copy),
+    **dict.fromkeys(operators.REDUCTIONS, traffic.reduction),
+    **dict.fromkeys(operators.NORMS, traffic.norm),
+    "cat": traffic.cat,
+    **dict.fromkeys(traffic.FUSED_OPTIMIZERS, traffic.fused_optimizer),
+    **dict.fromkeys(("embedding", "index_select", "gather"), traffic.lookup),
+    **dict.fromkeys(("index", "index_put", "_index_put_impl"), traffic.index),
+    **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"), traffic.scatter),
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), traffic.embedding_bag),
+    **dict.fromkeys(("embedding_dense_backward", "_embedding_bag_dense_backward"), traffic.embedding_backward),
+}
+_USE_VALUES = {products.convolution, products.convolution_backward, products.grouped_matmul, attention.attention}
+_USE_VALUES |= {traffic.lookup, traffic.index, traffic.embedding_backward}

@@ -1,0 +1,108 @@
+"""Works out what operators cost, once for each distinct call."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kprof_trace.knowledge import costs as formulas
+from kprof_trace.knowledge import tensors
+from kprof_trace.knowledge.tensors import Tensor, TensorList
+from kprof_trace.model.args import parse_json
+from kprof_trace.model.columns import Amounts, Ids, Mask, Rows, Table, column, hash_together, spread
+from kprof_trace.model.fields import INPUT_FIELDS, Field
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.part import Part
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates(Table):
+    bytes: Amounts = column(np.int64)
+    flops: Amounts = column(np.int64)
+    masked_flops: Amounts = column(np.int64)
+    precision: Ids = column(np.uint32)
+    dense: Mask = column(np.bool_)  # whether its tensors hold as much as their shapes say
+
+
+def of_operators(part: Part, rows: Rows, kernel_names: Ids | None = None) -> Estimates:
+    """`kernel_names` has one kernel of each, which may tell what type its lists hold."""
+    names, reader = part.events.name[rows], _InputReader(part)
+    shapes, dtypes, strides, values = (part.field(field, rows).text_ids() for field in INPUT_FIELDS)
+    values = np.where(part.map_texts(names, formulas.needs_values, bool), values, 0)
+    takes_lists = part.map_texts(names, formulas.takes_lists, bool)
+    kernels = np.where(takes_lists, 0 if kernel_names is None else kernel_names, 0)
+    item_sizes = part.map_texts(kernels, tensors.item_size_in_kernel, np.int64)
+    call_columns = (names, shapes, dtypes, strides, values, item_sizes, _result_views(part, rows))
+    _, firsts, call = np.unique(hash_together(*call_columns), return_index=True, return_inverse=True)
+    found = [reader.estimate(*cells) for cells in zip(*(cells[firsts].tolist() for cells in call_columns), strict=True)]
+    return Estimates.of(*zip(*found, strict=True)).take(call)
+
+
+def _result_views(part: Part, rows: Rows) -> Ids:
+    """Indexing first views its tensor in the shape of the result. Return the values of that call, or 0."""
+    indexing, view = np.flatnonzero(part.map_names(rows, formulas.takes_indices, bool)), "aten::as_strided"
+    if not len(indexing) or part.pool.find(view) < 0:
+        return np.zeros(len(rows), np.int64)
+    operators = part.rows(Kind.OPERATOR)
+    inside = operators[part.holding(rows[indexing], operators) >= 0]
+    parents = part.enclosing(inside)
+    is_view = part.events.name[inside] == part.pool.find(view)
+    is_direct = (parents >= 0) & part.map_names(inside[parents], formulas.takes_indices, bool)
+    views = part.in_time_order(inside[is_view & is_direct])[::-1]  # so that the first is the one that stays
+    values = spread(
+        part.holding(rows[indexing], views), part.field(Field.INPUT_VALUES, views).text_ids(), len(part.events)
+    )
+    return np.maximum(values[rows], 0)
+
+
+class _InputReader:
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._parsed = functools.cache(lambda text: parse_json(part.pool.text(text) or "null"))
+
+    def estimate(
+        self, name: int, shapes: int, dtypes: int, strides: int, values: int, item_size: int, result_view: int
+    ) -> tuple[int, int, int, int, bool]:
+        pool = self._part.pool
+        inputs = tensors.parse_inputs(*map(self._parsed, (shapes, dtypes, strides)))
+        if not item_size and inputs and isinstance(inputs[0], TensorList):
+            item_size = self._item_size_by_shape(inputs[0])
+        call = formulas.Call(pool.text(name), inputs, self._texts(values), item_size, self._view_size(result_view))
+        cost = formulas.cost(call)
+        masked = 0 if cost.flops is None or cost.useful_flops is None else cost.flops - cost.useful_flops
+        size, flops = (-1 if amount is None else amount for amount in (cost.bytes, cost.flops))
+        is_dense = all(tensor.strided for tensor in inputs if isinstance(tensor, Tensor))
+        return size, flops, masked, pool.intern(cost.precision), is_dense
+
+    def _texts(self, values: int) -> list[str]:
+        found = self._parsed(values)
+        return list(map(str, found)) if isinstance(found, list) else []
+
+    def _view_size(self, values: int) -> int | None:
+        shape: Any = formulas.Call("", [], self._texts(values)).value(1)
+        return (
+            math.prod(shape)
+            if isinstance(shape, list) and all(type(size) is int for size in shape[:64]) and len(shape) <= 64
+            else None
+        )
+
+    def _item_size_by_shape(self, tensor_list: TensorList) -> int:
+        """A list has the type of the part's other tensors of its shapes, if those agree. Returns 0 otherwise."""
+        sizes = {size for shape in tensor_list.shapes for size in self._sizes_of_shapes.get(shape, ())}
+        return sizes.pop() if len(sizes) == 1 else 0
+
+    @functools.cached_property
+    def _sizes_of_shapes(self) -> dict[tuple[int, ...], set[int]]:
+        part, sizes = self._part, dict[tuple[int, ...], set[int]]()
+        rows = part.rows(Kind.OPERATOR)
+        shapes, dtypes = (part.field(field, rows).text_ids() for field in (Field.INPUT_SHAPES, Field.INPUT_DTYPES))
+        firsts = np.unique(hash_together(shapes, dtypes), return_index=True)[1]
+        for texts in zip(shapes[firsts].tolist(), dtypes[firsts].tolist(), strict=True):
+            for tensor in tensors.parse_inputs(self._parsed(texts[0]), self._parsed(texts[1]), None):
+                if isinstance(tensor, Tensor) and tensor.shape:
+                    sizes.setdefault(tensor.shape, set()).add(tensor.item_size)
+        return sizes
