@@ -17,6 +17,7 @@ from kprof_trace.model.reasons import Reason
 from kprof_trace.model.spool import Shelf
 from kprof_trace.model.timeline import Device, Rank, Timeline
 from kprof_trace.model.tracks import RATE_UNIT
+from kprof_trace.passes.enrich import origins
 from kprof_trace.passes.enrich.steps import step_at
 from kprof_trace.passes.select.selection import Selection
 from kprof_trace.passes.select.slimming import slim
@@ -53,7 +54,7 @@ def select(timeline: Timeline, selection: Selection) -> Timeline:
         ranks.append(replace(rank, devices=tuple(filter(selection.has_device, rank.devices))))
         for part in rank.load():
             contents.add(rank, part)
-            cut = _cut(rank, part, selection)
+            cut = _cut(rank, origins.settle(part), selection)
             ledger.add(Reason.CUT_BY_SELECTION, _size(part) - _size(cut))
             kept += _size(cut)
             shelf.add(slim(cut, selection, ledger))
