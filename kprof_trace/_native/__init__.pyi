@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, Self, TypedDict, TypeVar
 
 import numpy as np
@@ -125,3 +126,10 @@ def set_saving(is_saving: bool, /) -> None: ...
 def swap_python_handler(install: Callable[..., Any], number: int, handler: object, /) -> object: ...
 def on_collection(phase: str, facts: dict[str, int], /) -> None: ...
 def drain_collections() -> list[tuple[int, int, int, int, int]]: ...
+def start_lines(is_library: Callable[[str], object], /) -> bool:
+    """Follow the calling thread. Returns False if a debugger or a coverage tool has the hook."""
+
+def drain_lines() -> tuple[list[CodeType], _I64, _I64, _I32, _I32]:
+    """Return the codes, and each stretch's start, end, code and line."""
+
+def stop_lines() -> None: ...

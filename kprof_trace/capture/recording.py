@@ -24,6 +24,7 @@ def record(
     *,
     shapes: bool = True,
     stacks: bool = False,
+    modules: bool = False,
     memory: bool = False,
     ops: bool = False,
     threads: bool = False,
@@ -37,7 +38,9 @@ def record(
     if not enabled:
         return Recording(None, None)
     target, chosen = None if path is None else Path(path), checked_sources(sources)
-    options = RecordOptions(shapes=shapes, stacks=stacks, memory=memory, ops=ops, threads=threads, sources=chosen)
+    options = RecordOptions(
+        shapes=shapes, stacks=stacks, modules=modules, memory=memory, ops=ops, threads=threads, sources=chosen
+    )
     return Recording(
         target, partial(new_session, target, options, checked_window(steps, flush_every), all_ranks=all_ranks)
     )
@@ -79,7 +82,7 @@ class Recording:
     def trace(self) -> Trace | None:
         """What was recorded, once the recording is over. None before that, and with `enabled=False`."""
         if self._trace is None and self._session and self._session.is_finished:
-            self._trace = Trace(self._session.sink.timeline())
+            self._trace = Trace(self._session.sink.timeline(), title=self.path.name if self.path else "The recording")
         return self._trace
 
     def start(self) -> Self:

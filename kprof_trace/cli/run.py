@@ -35,7 +35,8 @@ def run(
     children: Annotated[bool, Option("--children", help="Record worker processes too, and merge them.")] = False,
     all_ranks: Annotated[bool, Option("--all-ranks", help="Measure the ranks' clocks, and merge on rank 0.")] = False,
     shapes: Annotated[bool, Option(help="Record operators' input shapes.")] = True,
-    stacks: Annotated[bool, Option("--stacks", help="Record Python frames.")] = False,
+    stacks: Annotated[bool, Option("--stacks", help="Record Python frames and lines.")] = False,
+    modules: Annotated[bool, Option("--modules", help="Record each module's calls, by its path.")] = False,
     memory: Annotated[bool, Option("--memory", help="Record allocations.")] = False,
     ops: Annotated[bool, Option("--ops", help="Log every operator's inputs and outputs.")] = False,
     threads: Annotated[bool, Option("--threads", help="Record operators on all threads.")] = False,
@@ -60,6 +61,7 @@ def run(
     options = RecordOptions(
         shapes=shapes,
         stacks=stacks,
+        modules=modules,
         memory=memory,
         ops=ops,
         threads=threads or timed,  # a timer's thread can start and stop only a profiler of all threads
@@ -107,6 +109,6 @@ def _print_summary(sessions: list[Session], pid: int) -> None:
         if os.getpid() == pid and sessions and sessions[0].is_finished:
             sink = sessions[0].sink
             if not (sink.handover.merges_ranks and sink.rank.number):  # rank 0 speaks for all
-                print(summarize(Trace(sink.timeline())), flush=True)
+                print(summarize(Trace(sink.timeline(), title=str(sink.path))), flush=True)
     except (TraceError, OSError, ValueError) as error:  # the program may have closed its output
         complain(error)

@@ -169,7 +169,7 @@ def _labelled(timeline: Timeline, label: str) -> Timeline:
 
 
 def _did_something(timeline: Timeline) -> bool:
-    incidental = Kind.GC | Kind.PYTHON
+    incidental = Kind.GC | Kind.PYTHON | Kind.LINE
     return any(len(part.samples) or not part.events.are(incidental).all() for _, part in timeline.load())
 
 

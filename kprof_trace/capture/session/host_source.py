@@ -15,7 +15,7 @@ from kprof_trace.capture.process import handlers
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.model import args
 from kprof_trace.model.columns import Column, Mask, distinct
-from kprof_trace.model.fields import Mark
+from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import CATEGORY, Kind, Trait
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
@@ -32,6 +32,8 @@ class HostSource(Source):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.open_ranges = Part()  # those that were open at a signal, and may yet end
+        self.outlasting = Part()  # likewise, at a flush too
+        self._may_be_last = False
         self._interrupted = np.zeros(0, np.int64)  # their starts
         self._started = self._last = False
         self._drained: tuple[_native.Pool, dict[str, Column], int] | None = None
@@ -68,8 +70,8 @@ class HostSource(Source):
             self.context.ledger.add(Reason.COUNTER_NOT_NUMERIC, detail=str(name))
 
     def stop(self, why: Stop) -> None:
-        self._drained = _native.drain_annotations(why.may_be_last) if self._started else None
-        self._last = why.is_last
+        self._drained = _native.drain_annotations(True) if self._started else None
+        self._last, self._may_be_last = why.is_last, why.may_be_last
         if why.is_last:
             self.close()
 
@@ -90,10 +92,10 @@ class HostSource(Source):
     def _number_thread(self) -> int:
         return self.context.name_thread(threading.current_thread())
 
-    def _on_threads(self, events: Events, tracks: TrackList) -> Events:
+    def _on_threads(self, events: Events, tracks: TrackList, suffix: str = "") -> Events:
         """Replace the tids in the track column with tracks."""
         tids, index = np.unique(events.track, return_inverse=True)
-        numbers = np.array([tracks.number(self.context.track_of(tid)) for tid in tids.tolist()], np.uint32)
+        numbers = np.array([tracks.number(self.context.track_of(tid, suffix)) for tid in tids.tolist()], np.uint32)
         return replace(events, track=numbers[index])
 
     def _annotations(self, part: Part, closed: int) -> Part:
@@ -101,16 +103,20 @@ class HostSource(Source):
         pool, tracks = part.pool, TrackList()
         events = self._on_threads(part.events, tracks)
         events.category[:], events.kind[:] = pool.intern(CATEGORY[Kind.RANGE]), Kind.RANGE
+        modules = np.flatnonzero(part.field(Field.MODULE_CLASS, np.arange(len(events))).present)
+        events.track[modules] = self._on_threads(part.events.take(modules), tracks, " · modules").track
+        events.category[modules], events.kind[modules] = pool.intern(CATEGORY[Kind.MODULE]), Kind.MODULE
         counters = part.map_texts(
             part.samples.track, lambda name: tracks.number(Track("", name, Role.COUNTER)), np.uint32
         )
         part = Part(pool, tracks.freeze(), events, samples=replace(part.samples, track=counters))
         is_open = np.arange(len(events)) >= closed
-        part = self._with_open_ranges_marked(part, is_open)
+        part = self._with_open_ranges_marked(part, is_open & self._may_be_last)
 
         may_yet_end = is_open & (not self._last)
         held_back = replace(part.take(np.flatnonzero(may_yet_end)), samples=Samples.of())
-        self.open_ranges = held_back.retimed(self.context.clock.from_raw)
+        self.outlasting = held_back.retimed(self.context.clock.from_raw)
+        self.open_ranges = self.outlasting if self._may_be_last else Part()
         # Ranges are buffered as they end. On a coarse clock, only row order tells a parent from its child.
         return part.take(np.flatnonzero(~may_yet_end)[::-1])
 

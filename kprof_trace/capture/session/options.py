@@ -20,6 +20,7 @@ class RecordOptions:
     ops: bool
     threads: bool
     sources: tuple[str, ...]
+    modules: bool = False
 
 
 def checked_sources(sources: Iterable[str] | str | None) -> tuple[str, ...]:

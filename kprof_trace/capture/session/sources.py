@@ -17,13 +17,14 @@ from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.imports import ImportWatcher
 from kprof_trace.capture.session.event_source import EventSource
 from kprof_trace.capture.session.host_source import HostSource
+from kprof_trace.capture.session.line_source import LineSource
 from kprof_trace.capture.session.options import RUNTIMES
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.capture.session.stack_source import StackSource
 from kprof_trace.capture.session.worker_source import WorkerSource
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
-from kprof_trace.passes.enrich import Enricher
+from kprof_trace.passes.enrich import Enricher, origins
 from kprof_trace.text import duration
 
 _Result = TypeVar("_Result")
@@ -37,6 +38,7 @@ class Sources:
         self.host, self.events = HostSource(context), EventSource(context)
         self._running: dict[str, Source] = {
             "stacks": StackSource(context),
+            "lines": LineSource(context),
             "host": self.host,
             "workers": WorkerSource(context),
             "events": self.events,
@@ -87,7 +89,9 @@ class Sources:
         """Return all that was collected since `start`, as one enriched part."""
         largest_first = sorted([*self._each(lambda source: source.read()), Part()], key=lambda part: -len(part.events))
         since = int(self.context.clock.from_raw(np.array([self._since]))[0])
-        return self._enricher.enrich(concat(largest_first), since)
+        part = self._enricher.enrich(concat(largest_first), since)
+        # A range that is still open will be saved with a later part, but this one's work is in it too.
+        return origins.settle(part, self.host.outlasting) if len(self.host.outlasting.events) else part
 
     def close(self) -> None:
         self._let_go(lambda source: source.close())

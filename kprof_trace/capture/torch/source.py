@@ -15,8 +15,10 @@ from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.capture.torch import accelerators, open_scopes
+from kprof_trace.capture.torch.compilations import CompilerWatch
 from kprof_trace.capture.torch.inductor_kernels import InductorKernels
 from kprof_trace.capture.torch.kineto_session import KinetoSession
+from kprof_trace.capture.torch.modules import ModuleCalls
 from kprof_trace.capture.torch.operator_observer import OperatorObserver
 from kprof_trace.errors import RecordingError, TraceError
 from kprof_trace.formats.chrome import reader, scan
@@ -75,6 +77,8 @@ class TorchSource(Source):
         self._retired = False  # torch's profiler may not be started again
         self._patches = Patches()
         self._kernels: InductorKernels | None = None
+        self._compiler: CompilerWatch | None = None
+        self._modules: ModuleCalls | None = None
         self._observer = OperatorObserver(context) if context.options.ops else None
         for method in ("_prepare_trace", "_start_trace"):
             self._patches.wrap(torch.autograd.profiler.profile, method, self._before_any_profiler)
@@ -92,8 +96,18 @@ class TorchSource(Source):
     def start(self) -> None:
         if self._session is not None and not self._session.started:
             self._kernels = self._kernels or InductorKernels(self.context)
+            self._watch_modules_and_compiler()
             self._session.start()
             self._start_observer()
+
+    def _watch_modules_and_compiler(self) -> None:
+        if self._compiler is not None:
+            return
+        try:
+            self._modules = ModuleCalls() if self.context.options.modules else None
+        except (AttributeError, KeyError) as error:
+            self.context.ledger.add(Reason.TORCH_FEATURE_MISSING, detail=f"naming modules ({error})")
+        self._compiler = CompilerWatch(self.context, self._modules.absent if self._modules else contextlib.nullcontext)
 
     def can_stop(self) -> bool:
         return self._session is None or self._session.can_stop_here()
@@ -165,6 +179,7 @@ class TorchSource(Source):
         if not stopped.for_good and not open_scopes.end(part, still_open, known=len(part.tracks) > 0):
             self._retired = True
             self.context.ledger.add(Reason.CUT_INSIDE_OPERATOR)
+        part = self._compiler.describe(part) if self._compiler else part
         return self._observer.describe(part) if self._observer else part
 
     @contextlib.contextmanager
@@ -193,8 +208,9 @@ class TorchSource(Source):
         self._patches.undo()
         with contextlib.suppress(ValueError):
             accelerators.listeners.remove(self._on_device_start)
-        if self._kernels:
-            self._kernels.close()
+        for watcher in (self._kernels, self._compiler, self._modules):
+            if watcher:
+                watcher.close()
 
     def _let_go(self) -> None:
         self._unpatch()
