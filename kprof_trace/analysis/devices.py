@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kprof_trace.analysis.index import CPU, Index, WorkKind
+from kprof_trace.analysis.roofline import Peaks
+from kprof_trace.knowledge import hardware
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Ids, Table, Times, column, groups
 from kprof_trace.model.kinds import Kind
@@ -30,23 +32,8 @@ class DeviceRow:
     peak_bytes_per_s: float | None
     peak_flops: float | None
     implausible: bool
-
-
-@dataclass(frozen=True)
-class Peaks:
-    """The user's figures, for devices that state none."""
-
-    bytes_per_s: float | None = None
-    flops: float | None = None
-
-    def fill(self, device: Device) -> Device:
-        bandwidth = _first_usable(device.peak_bytes_per_s, self.bytes_per_s)
-        return replace(device, peak_bytes_per_s=bandwidth, peak_flops=_first_usable(device.peak_flops, self.flops))
-
-
-def _first_usable(*peaks: float | None) -> float | None:
-    """A peak below one a second is no real device's, and dividing by it can overflow."""
-    return next((peak for peak in peaks if peak is not None and peak >= 1), None)
+    peak_precision: str | None  # of `peak_flops`, where that is its model's: the one in which it did most FLOPs
+    peaks_of: str | None  # the model that it was recognised as
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +51,7 @@ class _Busy(Table):
 class _Use:
     busy: list[_Busy] = field(default_factory=list)
     implausible: bool = False
+    flops: Counter[str] = field(default_factory=Counter)  # by precision
 
 
 class DeviceTimes:
@@ -83,6 +71,8 @@ class DeviceTimes:
             trusted = work.trusted
             use.busy.append(_Busy.of(trusted.start, trusted.end, trusted.kind))
             use.implausible |= len(trusted) < len(work)
+            for precision, own in groups(trusted.precision):
+                use.flops[part.pool.text(precision)] += int(np.maximum(trusted.flops[own], 0).sum(dtype=float))
         on_host = part.collectives.row[events.are(Kind.RANGE, part.collectives.row)]
         if len(on_host) and not part.offloads:
             self._uses[CPU].busy.append(_Busy.of(events.start[on_host], events.end[on_host], WorkKind.COMMUNICATION))
@@ -94,14 +84,17 @@ class DeviceTimes:
     def _finish_rank(self) -> None:
         if self._rank is not None:
             for name in sorted(self._uses, key=natural_order):
-                self._rows.append(_row(self._rank, self._peaks.fill(self._rank.device(name)), self._uses[name]))
+                self._rows.append(_row(self._rank, self._rank.device(name), self._uses[name], self._peaks))
         self._uses.clear()
 
 
-def _row(rank: Rank, device: Device, use: _Use) -> DeviceRow:
+def _row(rank: Rank, device: Device, use: _Use, peaks: Peaks) -> DeviceRow:
     busy = _Busy.concat(use.busy)
     span, busy_ns = int(busy.end.max() - busy.start.min()) if len(busy) else 0, busy.union(*WorkKind)
     compute, communication = busy.union(WorkKind.COMPUTE), busy.union(WorkKind.COMMUNICATION)
+    gpu = hardware.gpu_of(device)
+    by_use = (*(name for name, flops in use.flops.most_common() if flops), "bf16", "fp16")
+    precision = next((name for name in by_use if gpu and name in gpu.flops), None)
     return DeviceRow(
         rank=rank.number or 0,
         name=device.name,
@@ -113,7 +106,9 @@ def _row(rank: Rank, device: Device, use: _Use) -> DeviceRow:
         compute_ns=compute,
         comm_ns=communication,
         overlap_ns=compute + communication - busy.union(WorkKind.COMPUTE, WorkKind.COMMUNICATION),
-        peak_bytes_per_s=device.peak_bytes_per_s,
-        peak_flops=device.peak_flops,
+        peak_bytes_per_s=peaks.bandwidth(device),
+        peak_flops=peaks.compute(device, precision or ""),
         implausible=use.implausible,
+        peak_precision=None if device.peak_flops or peaks.flops else precision,
+        peaks_of=gpu.name if gpu else None,
     )

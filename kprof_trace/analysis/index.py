@@ -10,11 +10,13 @@ from functools import cached_property
 
 import numpy as np
 
-from kprof_trace.model.columns import Amounts, Ids, Mask, Rows, Table, Times, marked, pick, spread
+from kprof_trace.model import paths
+from kprof_trace.model.columns import Amounts, Column, Ids, Mask, Rows, Table, Times, marked, pick, spread
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Rank, Timeline
-from kprof_trace.passes.enrich import collectives
+from kprof_trace.passes.enrich import bandwidth, collectives
+from kprof_trace.passes.enrich.origins import OriginFinder
 
 CPU = "CPU"  # the device on which the host's operators compute
 
@@ -38,10 +40,12 @@ class WorkRuns(Table):
     step: Rows
     operator: Ids
     operator_call: Ids
-    bytes: Amounts
+    bytes: Amounts  # that it reads and writes
     flops: Amounts
+    masked_flops: Amounts
+    precision: Ids
     estimated: Mask
-    cost_elsewhere: Mask
+    crosses_link: Mask  # a copy that is not known to stay within its device
     implausible: Mask
 
     @property
@@ -59,6 +63,7 @@ class Index:
 
     def __init__(self, rank: Rank, part: Part) -> None:
         self.rank, self.part = rank, part
+        self._origins: dict[str, Column] = {}
 
     @cached_property
     def launch(self) -> Rows:
@@ -85,6 +90,7 @@ class Index:
         copies = events.are(Kind.COPY | Kind.MEMSET, rows)
         device = part.device_numbers()[1][events.track[rows]]
         cost = spread(part.costs.row, np.arange(len(part.costs), dtype=np.int32), len(events))[rows]
+        size, passes = pick(part.costs.bytes, cost), bandwidth.passes(part, rows)
         return WorkRuns(
             row=rows,
             name=events.name[rows],
@@ -95,17 +101,59 @@ class Index:
             step=events.step[rows],
             operator=owned.operator,
             operator_call=owned.operator_call,
-            bytes=pick(part.costs.bytes, cost),
+            bytes=np.where((size < 0) | (size >= 2**62), size, size * passes),
             flops=pick(part.costs.flops, cost),
+            masked_flops=np.maximum(pick(part.costs.masked_flops, cost), 0),
+            precision=np.maximum(pick(part.costs.precision.astype(np.int64), cost), 0),
             estimated=events.have(Trait.ESTIMATED, rows),
-            cost_elsewhere=events.have(Trait.COST_ELSEWHERE, rows),
+            crosses_link=events.are(Kind.COPY, rows) & (passes == 1),
             implausible=events.have(Trait.IMPLAUSIBLE, rows),
         )
 
-    def work_matching(self, pattern: re.Pattern[str]) -> WorkRuns:
+    @cached_property
+    def finder(self) -> OriginFinder:
+        return OriginFinder(self.part)
+
+    def origin(self, sort: str, work: WorkRuns) -> Column:
+        """Return a column of `Origins` for some of the work."""
+        if sort == "operator":
+            return work.operator
+        if sort not in self._origins:
+            self._origins[sort] = self.origin_of(sort, self.work.row)
+        return self._origins[sort] if work is self.work else self._origins[sort][self.place_in_work[work.row]]
+
+    def origin_of(self, sort: str, rows: Rows) -> Column:
+        """Likewise for any events: as it was saved before a cut, or else as the part shows it."""
+        saved = self.part.origins
+        place = (
+            spread(saved.row, np.arange(len(saved), dtype=np.int32), len(self.part.events))[rows]
+            if len(saved)
+            else None
+        )
+        if place is not None and (place >= 0).all():
+            return np.asarray(vars(saved)[sort][place])
+        found: Column = getattr(self.finder, sort)(rows)
+        return found if place is None else np.where(place >= 0, vars(saved)[sort][place], found)
+
+    def scopes(self, sort: str) -> tuple[Rows, Ids]:
+        """As `OriginFinder.scopes`, or as that was saved before a cut."""
+        saved = self.part.origins
+        if not len(saved):
+            return self.finder.scopes(sort)
+        is_scope = (self.place_in_work[saved.row] < 0) & ~self.part.events.instant[saved.row] & (vars(saved)[sort] > 0)
+        return saved.row[is_scope], vars(saved)[sort][is_scope]
+
+    def work_matching(self, pattern: re.Pattern[str], also: str | None = None) -> WorkRuns:
+        """Return the work whose name, operator, module or line matches, or its origin of one more sort."""
         if not pattern.pattern:
             return self.work
-        return self.work.take(self.part.map_texts(self.work.name, lambda name: bool(pattern.search(name)), bool))
+        owners = (self.origin(sort, self.work) for sort in ("operator", "module", "line", also) if sort)
+
+        def matches(text: str) -> bool:
+            return bool(text) and paths.matches(pattern, text)
+
+        found = [self.part.map_texts(texts, matches, bool) for texts in (self.work.name, *owners)]
+        return self.work.take(np.logical_or.reduce(found))
 
 
 def indexes(timeline: Timeline, communication: Sequence[re.Pattern[str]] = ()) -> Iterator[Index]:

@@ -1,19 +1,20 @@
-"""Kernels and copies by name: their time, their rates, and how near those come to the peak."""
+"""Kernels and copies by name: their time, their rates, how near those come to the peak, and whose they are."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kprof_trace.analysis.devices import Peaks
-from kprof_trace.analysis.index import Index, WorkKind, WorkRuns
-from kprof_trace.model.columns import Amounts, Times, exact_sum, group_ids, groups
-from kprof_trace.model.timeline import Device
+from kprof_trace.analysis.index import Index, WorkKind
+from kprof_trace.analysis.roofline import Peaks, Sums, sums_by
+from kprof_trace.model import paths
+from kprof_trace.model.columns import Times, exact_sum, group_ids, groups, number_by_first_use, reduce_by
 
 _LONG_SHARE, _FAR_PERCENT = 0.05, 30
+_OWNERS = ("operator", "module", "line")
 
 
 @dataclass(frozen=True)
@@ -37,64 +38,25 @@ class KernelRow:
     known_bytes: int | None
     known_flops: int | None
     implausible_ns: int
-
-
-@dataclass
-class _Amount:
-    """Bytes or FLOPs, over the calls for which they are known."""
-
-    total: int = 0
-    time: int = 0
-    calls: int = 0
-    ideal_time: float | None = 0.0  # at the devices' peaks, while all of those are known
-
-    def add(self, amounts: Amounts, durations: Times, peak: float | None) -> None:
-        known = amounts >= 0
-        if known.any():
-            total = exact_sum(amounts[known])
-            self.total, self.time = self.total + total, self.time + exact_sum(durations[known])
-            self.calls += int(known.sum())
-            self.ideal_time = self.ideal_time + total / peak * 1e9 if peak and self.ideal_time is not None else None
-
-    @property
-    def known(self) -> int | None:
-        return self.total if self.calls else None
-
-    @property
-    def rate(self) -> float | None:
-        return self.total / self.time * 1e9 if self.time else None
-
-    @property
-    def percent(self) -> float | None:
-        return 100 * self.ideal_time / self.time if self.time and self.ideal_time is not None else None
+    useful_flops: int | None
+    above_peak: bool
+    # Of each sort of owner, the one with most of its time.
+    operator: str | None
+    module: str | None
+    line: str | None
+    operators: int  # how many different ones launch it
 
 
 @dataclass
 class _Kernel:
     kind: WorkKind = WorkKind.COMPUTE
-    calls: int = 0
     durations: list[Times] = field(default_factory=list)
-    bytes: _Amount = field(default_factory=_Amount)
-    flops: _Amount = field(default_factory=_Amount)
-    calls_costed_elsewhere: int = 0
-    estimated: bool = False
-    implausible_ns: int = 0
+    sums: Sums = field(default_factory=Sums)
+    owners: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
-    def add(self, work: WorkRuns, device: Device) -> None:
-        trusted = work.trusted
-        self.kind = max(self.kind, WorkKind(work.kind.max()))
-        self.calls += len(work)
-        self.durations.append(trusted.duration)
-        self.bytes.add(trusted.bytes, trusted.duration, device.peak_bytes_per_s)
-        self.flops.add(trusted.flops, trusted.duration, device.peak_flops)
-        self.calls_costed_elsewhere += int(trusted.cost_elsewhere.sum())
-        self.estimated |= bool(trusted.estimated.any())
-        if trusted is not work:
-            self.implausible_ns += exact_sum(work.duration[work.implausible])
-
-    def complete(self, amount: _Amount) -> int | None:
-        """With some calls unknown there is no total, though the known ones still give a rate."""
-        return amount.known if amount.calls + self.calls_costed_elsewhere >= self.calls else None
+    def main_owner(self, sort: str) -> str | None:
+        times = self.owners[sort]
+        return paths.last(min(times, key=lambda name: (-times[name], name), default="")) or None
 
 
 class Kernels:
@@ -105,11 +67,22 @@ class Kernels:
 
     def add(self, index: Index) -> None:
         self._all_work_ns += exact_sum(index.work.trusted.duration)
-        work = index.work_matching(self._wanted)
-        devices = [self._peaks.fill(index.rank.device(name)) for name in index.device_names]
-        for _, members in groups(group_ids(work.device, work.name)[0]):
-            calls = work.take(members)
-            self._kernels[index.part.pool.text(calls.name[0])].add(calls, devices[calls.device[0]])
+        work, text = index.work_matching(self._wanted), index.part.pool.text
+        number, names = number_by_first_use(work.name)
+        kernels, duration = [self._kernels[text(name)] for name in names.tolist()], work.duration
+        sums = sums_by(index, work, number, len(names), self._peaks)
+        for place, members in groups(number):
+            kernel = kernels[place]
+            kernel.kind = max(kernel.kind, WorkKind(work.kind[members].max()))
+            kernel.durations.append(duration[members[~work.implausible[members]]])
+            kernel.sums = kernel.sums.plus(sums[place])
+        for sort in _OWNERS:
+            owner = index.origin(sort, work)
+            owned = np.flatnonzero(owner)
+            pair, firsts = group_ids(number[owned], owner[owned])
+            times = reduce_by(np.add, pair, duration[owned], len(firsts)).tolist()
+            for first, time in zip(owned[firsts].tolist(), times, strict=True):
+                kernels[number[first]].owners[sort][text(owner[first])] += time
 
     def rows(self) -> list[KernelRow]:
         rows = [_row(name, kernel, self._all_work_ns) for name, kernel in self._kernels.items()]
@@ -117,29 +90,33 @@ class Kernels:
 
 
 def _row(name: str, kernel: _Kernel, all_work_ns: int) -> KernelRow:
-    durations = np.concatenate(kernel.durations)
-    total = exact_sum(durations)
-    share = total / all_work_ns if all_work_ns and len(durations) else None
-    # A kernel is as near its limit as it is to the nearer one. Without the FLOP limit, a GEMM cannot be judged.
-    percents = [amount.percent for amount in (kernel.bytes, kernel.flops) if amount.total]
-    percent = None if not percents or percents[-1] is None else max(filter(None, percents), default=None)
-    can_be_judged = percent is not None and None not in percents and kernel.kind == WorkKind.COMPUTE
+    durations, sums = np.concatenate(kernel.durations), kernel.sums
+    share = sums.total_ns / all_work_ns if all_work_ns and len(durations) else None
+    percent = sums.percent_of_peak
+    can_be_judged = percent is not None and sums.fully_judged_ns == sums.judged_ns and kernel.kind == WorkKind.COMPUTE
     return KernelRow(
         name=name,
         kind=kernel.kind.name.lower(),
-        calls=kernel.calls,
-        total_ns=total,
+        calls=sums.runs,
+        total_ns=sums.total_ns,
         typical_ns=round(float(np.median(durations))) if len(durations) else None,
         share=share,
-        bytes=kernel.complete(kernel.bytes),
-        flops=kernel.complete(kernel.flops),
-        bytes_per_s=kernel.bytes.rate,
-        flops_per_s=kernel.flops.rate,
+        # With some calls unknown there is no total, though the known ones still give a rate.
+        bytes=sums.bytes if sums.bytes_runs == sums.runs else None,
+        flops=sums.flops if sums.flops_runs == sums.runs else None,
+        bytes_per_s=sums.bytes_per_s,
+        flops_per_s=sums.flops_per_s,
         percent_of_peak=percent,
         far_from_peak=can_be_judged and (share or 0) >= _LONG_SHARE and (percent or 0) < _FAR_PERCENT,
-        estimated=kernel.estimated and bool(kernel.bytes.calls or kernel.flops.calls),
-        implausible=len(durations) < kernel.calls,
-        known_bytes=kernel.bytes.known,
-        known_flops=kernel.flops.known,
-        implausible_ns=kernel.implausible_ns,
+        estimated=bool(sums.estimated_runs and (sums.bytes_runs or sums.flops_runs)),
+        implausible=bool(sums.implausible_runs),
+        known_bytes=sums.known_bytes,
+        known_flops=sums.known_flops,
+        implausible_ns=sums.implausible_ns,
+        useful_flops=sums.known_useful_flops,
+        above_peak=sums.above_peak,
+        operator=kernel.main_owner("operator"),
+        module=kernel.main_owner("module"),
+        line=kernel.main_owner("line"),
+        operators=len(kernel.owners["operator"]),
     )

@@ -12,9 +12,9 @@ import numpy as np
 from kprof_trace.analysis.index import CPU, Index, indexes
 from kprof_trace.analysis.rows import Columns, NoteRow, note_rows, objects, to_columns
 from kprof_trace.errors import TraceError
-from kprof_trace.model import args
+from kprof_trace.model import args, paths
 from kprof_trace.model.clocks import ClockFit
-from kprof_trace.model.columns import Rows, pick
+from kprof_trace.model.columns import Column, Rows, pick, spread
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Rank, Timeline
@@ -129,11 +129,21 @@ def _events(index: Index, rows: Rows, are_work: bool = False) -> Columns:
         "end_ns": events.end,
         "duration_ns": events.duration,
         "step": part.step_numbers(rows),
-        **({"bytes": pick(work.bytes, place), "flops": pick(work.flops, place)} if are_work else {}),
+        **(_costs(part, rows) if are_work else {}),
         "args": objects(args.unpack(part.pool, handle) for handle in events.args.tolist()),
         "kind": kind_names[events.kind],
         "operator": part.map_texts(operator, lambda name: name or None),
+        **({sort: _origins(index, sort, place) for sort in ("module", "line")} if are_work else {}),
     }
+
+
+def _costs(part: Part, rows: Rows) -> Columns:
+    place = spread(part.costs.row, np.arange(len(part.costs)), len(part.events))[rows]
+    return {"bytes": pick(part.costs.bytes, place), "flops": pick(part.costs.flops, place)}
+
+
+def _origins(index: Index, sort: str, place: Rows) -> Column:
+    return index.part.map_texts(index.origin(sort, index.work)[place], lambda path: paths.last(path) or None)
 
 
 def _arrows(index: Index) -> Columns:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kprof_trace.analysis.index import Index, WorkRuns
-from kprof_trace.knowledge.operators import compiled_graph_title
-from kprof_trace.model.columns import NO_ROWS, Amounts, exact_sum, groups, spread
-from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.analysis.roofline import Peaks, Sums, sums_by
+from kprof_trace.model.columns import NO_ROWS, Amounts, distinct, exact_sum, groups, spread
+from kprof_trace.model.kinds import Kind
 
 
 @dataclass(kw_only=True)
@@ -39,6 +39,10 @@ class StepRow(Total):
     duration_ns: int  # on the host
     time_ns: int  # what it adds to the job
     cut_short: bool
+    flops_per_s: float | None = None  # of its useful FLOPs, over its time
+    percent_of_peak: float | None = None  # of all the devices that its rank multiplies on
+    above_peak: bool = False
+    flops_known_share: float | None = None  # of its kernels' time
 
 
 @dataclass
@@ -52,22 +56,42 @@ def _plus_known(total: int | None, amounts: Amounts) -> int | None:
     return (total or 0) + exact_sum(known) if len(known) else total
 
 
+def _with_rates(row: StepRow, sums: Sums, devices: int) -> StepRow:
+    if not sums.flops_runs or row.time_ns <= 0 or row.cut_short:
+        return row
+    percent = 100 * sums.least_flops_ns / (row.time_ns * max(devices, 1))
+    is_sound = sums.least_flops_ns and not sums.flops_without_peak and percent <= 100
+    return replace(
+        row,
+        flops_per_s=sums.useful_flops / row.time_ns * 1e9,
+        percent_of_peak=percent if is_sound else None,
+        above_peak=percent > 100,
+        flops_known_share=sums.share_of_time(sums.flops_ns),
+    )
+
+
 class Totals:
-    def __init__(self, wanted: re.Pattern[str]) -> None:
+    def __init__(self, wanted: re.Pattern[str], peaks: Peaks) -> None:
         self.whole = Total()
         self.steps: list[StepRow] = []
-        self._wanted = wanted
+        self._wanted, self._peaks = wanted, peaks
+        self.matched_by_owner_ns = 0  # of the work that matches the filter only by its operator, module or line
         self._graphs: dict[str, Total] = defaultdict(Total)
         self._graph_calls: Counter[str] = Counter()
 
     def add(self, index: Index) -> None:
         work = index.work_matching(self._wanted)
         self.whole.add(work)
+        if self._wanted.pattern:
+            by_name = index.part.map_texts(work.name, self._wanted.search, bool)
+            self.matched_by_owner_ns += exact_sum(work.take(~by_name).trusted.duration)
         of_step = dict(groups(work.step))
+        _, *sums = sums_by(index, work, work.step + 1, len(index.part.steps) + 1, self._peaks)
+        devices = len(distinct(index.work.device[index.work.flops > 0]))
         for place, step in enumerate(index.part.steps):
             row = StepRow(index.rank.number or 0, step.number, step.end - step.start, step.time, step.cut_short)
             row.add(work.take(of_step.get(place, NO_ROWS)))
-            self.steps.append(row)
+            self.steps.append(_with_rates(row, sums[place], devices))
         self._add_graphs(index, work)
 
     def graphs(self) -> list[GraphRow]:
@@ -78,13 +102,10 @@ class Totals:
         part, entries = index.part, index.part.graph_entries
         if not len(entries):
             return
-        compiled, replays = (
-            part.having(Trait.COMPILED_GRAPH, part.rows(Kind.RANGE | Kind.OPERATOR)),
-            part.rows(Kind.GRAPH),
-        )
+        (compiled, compiled_titles), replays = index.scopes("operator"), part.rows(Kind.GRAPH)
         # Many replayed graphs have no name of their own, so their size tells them apart.
         sizes = spread(entries.graph, entries.graph_size, len(part.events))[replays].tolist()
-        titles = [*part.map_names(compiled, compiled_graph_title)]
+        titles = [*part.map_texts(compiled_titles, str)]
         titles += [f"{part.name(row)} ({size} entries)" for row, size in zip(replays, sizes, strict=True)]
         self._graph_calls.update(titles)
 
