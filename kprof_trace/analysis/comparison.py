@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kprof_trace.analysis import figures, gate
 from kprof_trace.analysis.figures import Figures
 from kprof_trace.analysis.gate import CompareOptions, Difference, Gate
+from kprof_trace.analysis.groups import unique_names
 from kprof_trace.analysis.rows import NoteRow, note_rows
 from kprof_trace.analysis.runs import SIDES, Grouping, Run, agree_on_warm_up
+from kprof_trace.choices import By
 from kprof_trace.errors import TraceError
+from kprof_trace.model import paths
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
 
@@ -43,6 +48,32 @@ class ChangeRow:
 
 
 @dataclass(frozen=True)
+class GroupChangeRow(ChangeRow):
+    """Its figures include the groups inside it, and its calls are those of operators."""
+
+    path: list[str]
+    self_change_ns: int
+    before_bytes: int | None
+    after_bytes: int | None
+    before_flops: int | None
+    after_flops: int | None
+    before_percent_of_peak: float | None
+    after_percent_of_peak: float | None
+
+
+@dataclass(frozen=True)
+class MemoryChangeRow:
+    """Peaks are the mean over a side's runs."""
+
+    rank: int
+    device: str
+    before_peak_bytes: int | None
+    after_peak_bytes: int | None
+    change_bytes: int | None
+    change_percent: float | None
+
+
+@dataclass(frozen=True)
 class ComparedStep:
     side: str
     run: int
@@ -59,6 +90,10 @@ class Comparison:
     kernels: list[ChangeRow]
     operators: list[ChangeRow]
     annotations: list[ChangeRow]
+    groups: list[GroupChangeRow] | None  # only on request, like `by`
+    by: str | None
+    not_recorded: list[str] | None  # the sides that lack what that grouping needs
+    memory: list[MemoryChangeRow]
     gate: Gate
     steps: list[ComparedStep]
     notes: list[NoteRow]
@@ -89,16 +124,64 @@ def compare(before: Sequence[Run], after: Sequence[Run], options: CompareOptions
         for number, run in enumerate(runs)
         for step in run.steps
     ]
+    lacking = [side for side, runs in zip(SIDES, (before, after), strict=True) if runs[0].lacks_groups]
     return Comparison(
         per="step" if per_step else "total",
         runs=[len(before), len(after)],
         kernels=changes[Grouping.KERNELS],
         operators=changes[Grouping.OPERATORS],
         annotations=changes[Grouping.ANNOTATIONS],
+        groups=_group_changes(changes, before, after, options.by, per_step) if options.by else None,
+        by=options.by and options.by.value,
+        not_recorded=lacking if options.by else None,
+        memory=_memory_changes(before, after),
         gate=judged,
         steps=steps,
         notes=note_rows(ledger.freeze()),
     )
+
+
+def _group_changes(
+    changes: dict[Grouping, list[ChangeRow]], before: Sequence[Run], after: Sequence[Run], by: By, per_step: bool
+) -> list[GroupChangeRow]:
+    """Return the largest change first. In a tree each group is followed by those inside it."""
+    rows = {row.name: row for row in changes[Grouping.GROUPS]}
+    own = {row.name: row.change_ns for row in changes[Grouping.INNERMOST_GROUPS]}
+    place, names = {path: number for number, path in enumerate(rows)}, unique_names(rows, by)
+    old, new = (side[0].group_costs(per_step) for side in (before, after))
+    found = []
+    for path in sorted(
+        rows, key=lambda path: [place.get(one, -1) for one in paths.with_ancestors(path)[::-1] or [path]]
+    ):
+        figures: dict[str, Any] = vars(rows[path]) | {
+            "name": names[path],
+            "path": list(paths.split(path)),
+            "self_change_ns": own.get(path, 0),
+        }
+        for side, costs in zip(SIDES, (old[path], new[path]), strict=True):
+            figures |= {
+                f"{side}_{name}": value
+                for name, value in zip(("bytes", "flops", "percent_of_peak"), costs, strict=True)
+            }
+        found.append(GroupChangeRow(**figures))
+    return found
+
+
+def _memory_changes(before: Sequence[Run], after: Sequence[Run]) -> list[MemoryChangeRow]:
+    peaks: dict[tuple[int, str], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    # One rank may be compared with another.
+    are_single = all(len(run.ranks) == 1 for run in (*before, *after))
+    for side, runs in enumerate((before, after)):
+        for row in (row for run in runs for row in run.memory.rows()[0]):
+            peaks[min(before[0].ranks) if are_single else row.rank, row.device][side].append(row.peak_bytes)
+    rows = []
+    for (rank, device), sides in peaks.items():
+        old, new = (round(statistics.fmean(side)) if side else None for side in sides)
+        change = None if old is None or new is None else new - old
+        rows.append(
+            MemoryChangeRow(rank, device, old, new, change, 100 * change / old if old and change is not None else None)
+        )
+    return rows
 
 
 def _why_set_aside(run: Run, number: int) -> str | None:
@@ -123,11 +206,13 @@ def _changes(
     before: Sequence[Run], after: Sequence[Run], grouping: Grouping, per_step: bool, options: CompareOptions
 ) -> list[ChangeRow]:
     names = sorted(
-        {name for run in (*before, *after) for name in run.names_in(grouping) if options.filter.search(name)}
+        {name for run in (*before, *after) for name in run.names_in(grouping) if paths.matches(options.filter, name)}
     )
     figure_of = {name: index for index, name in enumerate(names)}
     old, new = (figures.measure(runs, grouping, figure_of, per_step) for runs in (before, after))
     change, (noise, source) = new.value - old.value, figures.noise_between(old, new)
+    if source == "calls" and grouping is Grouping.GROUPS and options.by in (By.MODULE, By.RANGE, By.LINE):
+        noise = np.full(len(noise), np.nan)  # a group's calls are of different operators, and so are no repeats
     differences = list(map(Difference, change.tolist(), noise.tolist()))
     for index in np.argsort(-np.abs(change))[:_LOOKED_INTO].tolist() if source == "steps" else ():
         differences[index] = gate.between_steps(old.by_step.series(index), new.by_step.series(index))

@@ -16,8 +16,9 @@ from kprof_trace.analysis.figures import Figures
 from kprof_trace.analysis.losses import what_spoils
 from kprof_trace.analysis.noise import Measurements, between_runs
 from kprof_trace.analysis.runs import SIDES, Grouping, Run
-from kprof_trace.choices import Metric
+from kprof_trace.choices import By, Metric
 from kprof_trace.errors import TraceError
+from kprof_trace.model import paths
 from kprof_trace.model.columns import Column
 
 _ROUNDING_NS = 1e-3
@@ -29,6 +30,7 @@ class CompareOptions:
     metric: Metric | None = None
     fail_above: float | None = None
     strict: bool = False
+    by: By | None = None
 
 
 class Verdict(StrEnum):
@@ -94,7 +96,7 @@ def judge(before: Sequence[Run], after: Sequence[Run], per_step: bool, options: 
     metric = options.metric or (Metric.STEP if per_step and not is_filtered else Metric.DEVICE)
     if metric == Metric.STEP and not per_step:
         raise TraceError("the metric 'step' needs steps in both traces: call step(), or use the metric 'device'")
-    grouping, names = _matching_names([*before, *after], options.filter)
+    grouping, names = _matching_names([*before, *after], options)
     old, new = (_measured(runs, metric, grouping, names, per_step) for runs in (before, after))
     found, source = _difference(old, new, len(names))
     ruling = _Ruling()
@@ -156,10 +158,11 @@ def _new_period(old: _Side, new: _Side) -> int | None:
     return series.period_of(after) if after.max() > 2 * before.max() and series.period_of(before) is None else None
 
 
-def _matching_names(runs: Sequence[Run], wanted: re.Pattern[str]) -> tuple[Grouping, set[str]]:
-    """Return the kernels that match; failing that, the operators; and failing that, the annotations."""
-    for grouping in Grouping if wanted.pattern else [Grouping.KERNELS]:
-        if names := {name for run in runs for name in run.names_in(grouping) if wanted.search(name)}:
+def _matching_names(runs: Sequence[Run], options: CompareOptions) -> tuple[Grouping, set[str]]:
+    """Return the first of these that the filter matches: the user's groups, kernels, operators and annotations."""
+    tried = [Grouping.INNERMOST_GROUPS, Grouping.KERNELS, Grouping.OPERATORS, Grouping.ANNOTATIONS]
+    for grouping in tried if options.filter.pattern else [Grouping.KERNELS]:
+        if names := {name for run in runs for name in run.names_in(grouping) if paths.matches(options.filter, name)}:
             break
     return grouping, names
 

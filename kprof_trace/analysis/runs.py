@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import compress
 
 import numpy as np
 
 from kprof_trace.analysis import series
+from kprof_trace.analysis.groups import Groups, operator_calls, owner_of
 from kprof_trace.analysis.index import Index
+from kprof_trace.analysis.memory import Memory
+from kprof_trace.analysis.roofline import Peaks
+from kprof_trace.choices import By
 from kprof_trace.knowledge.operators import common_name, without_cache_key
-from kprof_trace.model import intervals
+from kprof_trace.model import intervals, paths
 from kprof_trace.model.columns import (
     Column,
     Ids,
@@ -22,6 +28,7 @@ from kprof_trace.model.columns import (
     Table,
     Times,
     column,
+    group_ids,
     groups,
     marked,
     number_by_first_use,
@@ -41,6 +48,8 @@ class Grouping(StrEnum):
     KERNELS = "kernels"
     OPERATORS = "operators"
     ANNOTATIONS = "annotations"
+    GROUPS = "groups"  # those that the user chose. In a tree, work counts once for each group that it is in
+    INNERMOST_GROUPS = "innermost groups"
 
 
 class SetAside(StrEnum):
@@ -67,7 +76,9 @@ class _LostLaunches(Table):
 class Run:
     """Add all its parts before asking anything."""
 
-    def __init__(self) -> None:
+    def __init__(self, by: By | None = None) -> None:
+        self.by, self.memory = by, Memory(with_owners=False)
+        self._groups = Groups(by, re.compile(""), Peaks()) if by else None
         self.steps: list[Step] = []  # of all its ranks, which share their numbers
         self.names: dict[str, int] = {}
         self.ledger = Ledger()
@@ -82,9 +93,13 @@ class Run:
     def add(self, index: Index) -> None:
         part, work = index.part, index.work
         kernels = _Timed(work.name, work.duration, work.step, work.implausible)
-        for grouping, timed in zip(Grouping, (kernels, _operators(index), _annotations(part)), strict=True):
+        found = [kernels, _operators(index), _annotations(index), *(_groups(index, self.by) if self.by else ())]
+        for grouping, timed in zip(Grouping, found, strict=False):
             name = part.map_texts(timed.name, lambda text: self.names.setdefault(text, len(self.names)), np.int64)
             self._calls[grouping].append(replace(timed, name=name, step=self._in_run(timed.step)))
+        self.memory.add(index)
+        if self._groups:
+            self._groups.add(index)
         lost = unanswered_launches(part)
         self._lost.append(
             _LostLaunches(self._in_run(part.events.step[lost]), part.events.have(Trait.STARTS_GRAPH, lost))
@@ -94,6 +109,19 @@ class Run:
         self.ranks.add(index.rank.number or 0)
         self.world_size = index.rank.world_size
         self.offloads |= part.offloads
+
+    @property
+    def lacks_groups(self) -> bool:
+        return self._groups is not None and self.by is not By.KERNEL and not self._groups.coverage.is_recorded
+
+    def group_costs(self, per_step: bool) -> dict[str, tuple[int | None, int | None, float | None]]:
+        """Return each group's bytes, FLOPs and percent of peak, over all steps."""
+        steps = len({step.number for step in self._whole_steps}) if per_step else 1
+        found: dict[str, tuple[int | None, int | None, float | None]] = defaultdict(lambda: (None, None, None))
+        for row in self._groups.rows() if self._groups else ():
+            size, flops = (amount and amount // steps for amount in (row.bytes, row.flops))
+            found[reduce(paths.below, row.path, "")] = size, flops, row.percent_of_peak
+        return found
 
     def calls(self, grouping: Grouping) -> _Timed:
         if len(self._calls[grouping]) > 1:
@@ -179,8 +207,23 @@ def _operators(index: Index) -> _Timed:
     )
 
 
-def _annotations(part: Part) -> _Timed:
-    events = part.events
+def _groups(index: Index, by: By) -> tuple[_Timed, _Timed]:
+    """Return the operators' calls under every group that they are in, and under the innermost alone."""
+    part, work = index.part, index.work
+    owner = owner_of(index, by, work)
+    call, firsts = group_ids(np.arange(len(work)) if by is By.KERNEL else operator_calls(work), owner)
+    duration = reduce_by(np.add, call, work.duration, len(firsts))
+    implausible = reduce_by(np.logical_or, call, work.implausible, len(firsts))
+    innermost = _Timed(owner[firsts], duration, work.step[firsts], implausible).take(np.argsort(firsts))
+    levels = [innermost]
+    while by.is_tree and len(levels[-1]):
+        above = replace(levels[-1], name=_renamed(part, levels[-1].name, paths.parent))
+        levels.append(above.take(above.name > 0))
+    return _Timed.concat(levels), innermost
+
+
+def _annotations(index: Index) -> _Timed:
+    part, events = index.part, index.part.events
     host, device = (part.in_time_order(part.lacking(Trait.STEP, part.rows(k))) for k in (Kind.RANGE, Kind.DEVICE_RANGE))
     host_names = _renamed(part, events.name[host], without_cache_key)
     durations = events.end[host] - events.start[host]

@@ -1,17 +1,23 @@
-"""Where the time went: by device, kernel, graph, step and rank."""
+"""Where the time went: by device, kernel, owner, graph, step and rank."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
-from kprof_trace.analysis.devices import DeviceRow, DeviceTimes, Peaks
+from kprof_trace.analysis.collectives import CollectiveRow, Collectives
+from kprof_trace.analysis.compilation import CompilationRow, Compilations, GraphBreakRow
+from kprof_trace.analysis.devices import DeviceRow, DeviceTimes
+from kprof_trace.analysis.groups import Coverage, GroupRow, Groups
 from kprof_trace.analysis.index import indexes
 from kprof_trace.analysis.kernels import KernelRow, Kernels
+from kprof_trace.analysis.memory import Memory, MemoryOwnerRow, MemoryRow
 from kprof_trace.analysis.operator_log import LogEntry, OperatorLog
+from kprof_trace.analysis.roofline import Peaks
 from kprof_trace.analysis.rows import NoteRow, note_rows
 from kprof_trace.analysis.stragglers import StragglerRow, Stragglers
 from kprof_trace.analysis.totals import GraphRow, StepRow, Total, Totals
+from kprof_trace.choices import By
 from kprof_trace.model.timeline import Timeline
 
 
@@ -21,35 +27,58 @@ class SummaryOptions:
     communication: tuple[re.Pattern[str], ...]
     peaks: Peaks
     ops: bool
+    by: By | None = None
 
 
 @dataclass(frozen=True)
 class Summary:
+    """What is None was not asked for."""
+
     totals: Total
     devices: list[DeviceRow]
     kernels: list[KernelRow]
+    groups: list[GroupRow] | None
+    grouping: Coverage | None
     graphs: list[GraphRow]
     steps: list[StepRow]
     stragglers: list[StragglerRow]
+    collectives: list[CollectiveRow]
+    memory: list[MemoryRow]
+    memory_owners: list[MemoryOwnerRow]
+    compilations: list[CompilationRow]
+    graph_breaks: list[GraphBreakRow]
     notes: list[NoteRow]
-    ops: list[LogEntry] | None  # only on request
+    ops: list[LogEntry] | None
+    matched_by_owner_ns: int | None
 
 
 def summarize(timeline: Timeline, options: SummaryOptions) -> Summary:
-    totals, devices = Totals(options.filter), DeviceTimes(options.peaks)
-    kernels, stragglers = Kernels(options.filter, options.peaks), Stragglers(timeline)
-    log = OperatorLog(options.filter) if options.ops else None
+    wanted, peaks = options.filter, options.peaks
+    totals, devices, kernels = Totals(wanted, peaks), DeviceTimes(peaks), Kernels(wanted, peaks)
+    stragglers, collectives = Stragglers(timeline), Collectives(wanted)
+    memory, compilations = Memory(options.by), Compilations()
+    groups = Groups(options.by, wanted, peaks) if options.by else None
+    log = OperatorLog(wanted) if options.ops else None
     for index in indexes(timeline, options.communication):
-        for analysis in (totals, devices, kernels, stragglers, log):
+        for analysis in (totals, devices, kernels, groups, stragglers, collectives, memory, compilations, log):
             if analysis is not None:
                 analysis.add(index)
+    memory_rows, memory_owners = memory.rows()
     return Summary(
         totals=totals.whole,
         devices=devices.rows(),
         kernels=kernels.rows(),
+        groups=groups.rows() if groups else None,
+        grouping=groups.coverage if groups else None,
         graphs=totals.graphs(),
         steps=totals.steps,
         stragglers=stragglers.rows(),
+        collectives=collectives.rows(),
+        memory=memory_rows,
+        memory_owners=memory_owners,
+        compilations=compilations.rows,
+        graph_breaks=compilations.graph_breaks(),
         notes=note_rows(timeline.notes),
         ops=log.rows() if log else None,
+        matched_by_owner_ns=totals.matched_by_owner_ns if wanted.pattern else None,
     )

@@ -1,0 +1,126 @@
+"""Collectives by kind, group and size: their time, how much of it is waiting, and their bandwidth."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kprof_trace.analysis.index import Index
+from kprof_trace.knowledge.collectives import GATHERS, bus_factor
+from kprof_trace.model.columns import Column, Rows, Table, exact_sum, group_ids, groups, marked, pick, spread
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.tables import Collectives as Found
+
+
+@dataclass(frozen=True)
+class CollectiveRow:
+    """Calls and times are summed over ranks."""
+
+    name: str
+    group: str | None
+    group_size: int | None
+    bytes: int | None  # of one message
+    calls: int
+    total_ns: int
+    wait_ns: int | None  # for the last rank, in the calls that a merge matched across ranks
+    transfer_ns: int | None  # the rest of those calls
+    algorithm_bytes_per_s: float | None
+    bus_bytes_per_s: float | None
+    includes_wait: bool  # waiting cannot be told from transfer, so the rates are lower bounds
+
+
+class _Sort(NamedTuple):
+    name: str
+    group: str | None
+    group_size: int | None
+    bytes: int | None
+
+
+@dataclass
+class _Times:
+    calls: int = 0
+    total_ns: int = 0
+    matched: int = 0
+    wait_ns: int = 0
+    transfers: int = 0  # a rank that is done before the last one comes has none
+    transfer_ns: int = 0
+    saw_every_rank: bool = True
+
+
+class Collectives:
+    def __init__(self, wanted: re.Pattern[str]) -> None:
+        self._wanted = wanted
+        self._sorts: dict[_Sort, _Times] = defaultdict(_Times)
+
+    def add(self, index: Index) -> None:
+        part, events = index.part, index.part.events
+        found = self._matching(index, part.collectives.take(~events.have(Trait.IMPLAUSIBLE, part.collectives.row)))
+        if not len(found):
+            return
+
+        def known(table: Table, name: str) -> Column:
+            rows: Rows = vars(table)["row"]
+            return pick(vars(table)[name].astype(np.int64), spread(rows, np.arange(len(rows)), len(events))[found.row])
+
+        operation = np.where(events.have(Trait.ALL_TO_ALL, found.row), part.pool.intern("alltoall"), found.operation)
+        sent, received, group, size = (
+            known(part.messages, n) for n in ("sent", "received", "group_name", "group_size")
+        )
+        wait, seen = known(part.waits, "wait"), known(part.waits, "ranks")
+        size = np.where(size > 0, size, _group_size(index, seen))
+        gathers = part.map_texts(operation, GATHERS.__contains__, bool)
+        gathered = np.where(received > sent, received, np.where((size > 0) & (sent >= 0), sent * size, -1))
+        message = np.where(gathers, gathered, np.where(sent > 0, sent, np.maximum(received, sent)))
+        duration, columns = (
+            events.end[found.row] - events.start[found.row],
+            (operation, np.maximum(group, 0), size, message),
+        )
+        for _, members in groups(group_ids(*columns)[0]):
+            name, group_name, ranks, moved = (int(cells[members[0]]) for cells in columns)
+            key = _Sort(
+                part.pool.text(name), part.pool.text(group_name) or None, ranks or None, moved if moved >= 0 else None
+            )
+            times, matched = self._sorts[key], members[wait[members] >= 0]
+            times.calls += len(members)
+            times.total_ns += exact_sum(duration[members])
+            times.matched += len(matched)
+            times.wait_ns += exact_sum(wait[matched])
+            times.transfers += int((duration[matched] > wait[matched]).sum())
+            times.transfer_ns += exact_sum(duration[matched] - wait[matched])
+            times.saw_every_rank &= bool(ranks) and not ((seen[matched] > 0) & (seen[matched] < ranks)).any()
+
+    def rows(self) -> list[CollectiveRow]:
+        return sorted(map(_row, self._sorts, self._sorts.values()), key=lambda row: (-row.total_ns, row.name))
+
+    def _matching(self, index: Index, found: Found) -> Found:
+        if not self._wanted.pattern:
+            return found
+        is_work = marked(index.work_matching(self._wanted).row, len(index.part.events))[found.row]
+        on_host = index.part.events.are(Kind.RANGE | Kind.OPERATOR, found.row)
+        return found.take(is_work | (on_host & index.part.map_names(found.row, self._wanted.search, bool)))
+
+
+def _group_size(index: Index, seen: Column) -> Column:
+    """Where the source names no group, its size is known if all of the job's ranks took part, or must have."""
+    world = index.rank.world_size or 0
+    return np.where((seen == world) | (world == 2), world, 0)
+
+
+def _row(sort: _Sort, times: _Times) -> CollectiveRow:
+    calls, time = (times.transfers, times.transfer_ns) if times.transfers else (times.calls, times.total_ns)
+    rate = sort.bytes * calls / time * 1e9 if sort.bytes and time else None
+    factor = bus_factor(sort.name, sort.group_size)
+    return CollectiveRow(
+        **sort._asdict(),
+        calls=times.calls,
+        total_ns=times.total_ns,
+        wait_ns=times.wait_ns if times.matched else None,
+        transfer_ns=times.transfer_ns if times.matched else None,
+        algorithm_bytes_per_s=rate,
+        bus_bytes_per_s=None if rate is None or factor is None else rate * factor,
+        includes_wait=not (times.transfers and times.saw_every_rank) and sort.group_size != 1,
+    )

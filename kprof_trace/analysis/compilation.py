@@ -1,0 +1,72 @@
+"""What torch.compile cost while the trace ran: each compilation, and the graph breaks in what it compiled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kprof_trace.analysis.index import Index
+from kprof_trace.knowledge import compiler
+from kprof_trace.model.args import parse_json
+from kprof_trace.model.columns import distinct
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.passes.enrich.compilations import compile_ids
+
+
+@dataclass(frozen=True)
+class CompilationRow:
+    rank: int
+    step: int | None
+    function: str | None
+    compile_id: str | None
+    is_backward: bool
+    is_recompile: bool | None
+    duration_ns: int
+    reason: str | None  # of a recompile. Only a live recording has it
+
+
+@dataclass(frozen=True)
+class GraphBreakRow:
+    place: str
+    reason: str
+
+
+class Compilations:
+    def __init__(self) -> None:
+        self.rows: list[CompilationRow] = []
+        self._breaks: dict[GraphBreakRow, None] = {}
+
+    def add(self, index: Index) -> None:
+        part = index.part
+        on_host = part.rows(Kind.OPERATOR | Kind.RANGE)
+        for listed in distinct(part.field(Field.GRAPH_BREAKS, on_host).text_ids()):
+            found = parse_json(part.pool.text(listed) or "[]")
+            pairs = (
+                [pair for pair in found if isinstance(pair, list) and len(pair) == 2] if isinstance(found, list) else []
+            )
+            self._breaks |= dict.fromkeys(GraphBreakRow(*map(str, pair)) for pair in pairs)
+        rows = part.in_time_order(part.outermost(part.having(Trait.COMPILING, on_host)))
+        if not len(rows):
+            return
+        function, reason = (
+            part.map_texts(part.field(field, rows).text_ids(), str)
+            for field in (Field.FUNCTION, Field.RECOMPILE_REASON)
+        )
+        for place, (row, compile_id) in enumerate(zip(rows.tolist(), compile_ids(part, rows), strict=True)):
+            step, is_backward = int(part.step_numbers(rows[[place]])[0]), compiler.compiles_backward(part.name(row))
+            version = compiler.version_of(compile_id)
+            self.rows.append(
+                CompilationRow(
+                    rank=index.rank.number or 0,
+                    step=step if step >= 0 else None,
+                    function=compiler.function_title(function[place]) or None,
+                    compile_id=compile_id or None,
+                    is_backward=is_backward,
+                    is_recompile=True if reason[place] else None if version is None else version > 0,
+                    duration_ns=int(part.events.end[row] - part.events.start[row]),
+                    reason=reason[place] or None,
+                )
+            )
+
+    def graph_breaks(self) -> list[GraphBreakRow]:
+        return list(self._breaks)

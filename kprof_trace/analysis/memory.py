@@ -1,0 +1,193 @@
+"""Memory: its peak, what was alive then, and how it grows from step to step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kprof_trace.analysis.groups import unique_names
+from kprof_trace.analysis.index import CPU, Index
+from kprof_trace.choices import By
+from kprof_trace.model import paths
+from kprof_trace.model.columns import FOREVER, Amounts, Ids, Mask, Table, Times, column, groups, reduce_by
+from kprof_trace.model.tables import Step
+from kprof_trace.model.timeline import Rank
+from kprof_trace.text import natural_order
+
+EARLIER = "(allocated before the trace)"
+_OWNERS = (By.LINE, By.MODULE, By.OPERATOR, By.SHAPE, By.RANGE)  # the first three in order of preference
+_MOST_STEPS = 300  # that the growth is fitted to
+_STEADY_SHARE = 0.75  # of pairs of steps in which the later has more
+
+
+@dataclass(frozen=True)
+class MemoryRow:
+    rank: int
+    device: str
+    peak_bytes: int
+    growth_bytes_per_step: int | None  # it takes the ends of two steps to tell
+    grows_steadily: bool
+    peak_time_ns: int
+    peak_after_ns: int  # since its rank's first event
+    peak_step: int | None
+    counts_from_start: bool  # what was allocated before the trace is unknown, and in no figure
+    by: str | None  # what its owners are. Without addresses they are unknown
+
+
+@dataclass(frozen=True)
+class MemoryOwnerRow:
+    rank: int
+    device: str
+    name: str
+    bytes_at_peak: int
+    growth_bytes_per_step: int | None  # in what it allocated and has not freed
+    # Those that allocated most of its growth, or else of its bytes at the peak.
+    operator: str | None
+    module: str | None
+    line: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class _Changes(Table):
+    """One device's allocations and frees. Owners are numbers of the analysis's own."""
+
+    time: Times = column(np.int64)
+    bytes: Amounts = column(np.int64)
+    address: Ids = column(np.int64)
+    total: Amounts = column(np.int64)
+    line: Ids = column(np.int32)
+    module: Ids = column(np.int32)
+    operator: Ids = column(np.int32)
+    shape: Ids = column(np.int32)
+    range: Ids = column(np.int32)
+
+
+class Memory:
+    def __init__(self, by: By | None = None, with_owners: bool = True) -> None:
+        self._by = by if by in _OWNERS else None
+        self._sorts = [sort for sort in _OWNERS if sort in _OWNERS[:3] or sort is by] if with_owners else []
+        self._rank: Rank | None = None
+        self._changes: dict[str, list[_Changes]] = defaultdict(list)  # of that rank
+        self._steps: list[Step] = []
+        self._start = FOREVER
+        self._names = {"": 0}
+        self._rows: list[MemoryRow] = []
+        self._owners: list[MemoryOwnerRow] = []
+
+    def add(self, index: Index) -> None:
+        if index.rank is not self._rank:
+            self._finish_rank()
+            self._rank = index.rank
+        part, found = index.part, index.part.allocations
+        self._steps += [step for step in part.steps if not step.cut_short]
+        self._start = min(self._start, int(part.events.start.min(initial=FOREVER)))
+        if not len(found):
+            return
+        owners = {
+            sort.value: part.map_texts(index.origin_of(sort.value, found.row), self._number, np.int32)
+            for sort in self._sorts
+        }
+        changes = _Changes.of(part.events.start[found.row], found.bytes, found.address, found.total, **owners)
+        for device, members in groups(found.device):
+            self._changes[part.pool.text(device) or CPU].append(changes.take(members))
+
+    def rows(self) -> tuple[list[MemoryRow], list[MemoryOwnerRow]]:
+        self._finish_rank()
+        return self._rows, self._owners
+
+    def _number(self, name: str) -> int:
+        return self._names.setdefault(name, len(self._names))
+
+    def _finish_rank(self) -> None:
+        for device in sorted(self._changes, key=natural_order):
+            changes = _Changes.concat(self._changes[device])
+            history = _History(changes.take(np.argsort(changes.time, kind="stable")), self._steps, device == CPU)
+            by = self._by or next((sort for sort in _OWNERS[:3] if vars(changes)[sort.value].any()), By.OPERATOR)
+            row = history.row((self._rank and self._rank.number) or 0, device, self._start)
+            if self._sorts and history.has_addresses:
+                row = replace(row, by=by.value)
+                owners = history.owners(row, by, list(self._names))
+                self._owners += sorted(owners, key=lambda owner: (-owner.bytes_at_peak, owner.name))
+            self._rows.append(row)
+        self._changes.clear()
+        self._steps, self._start = [], FOREVER
+
+
+class _History:
+    def __init__(self, changes: _Changes, steps: list[Step], on_host: bool) -> None:
+        self._changes, self._steps = changes, sorted(steps, key=lambda step: step.end)
+        self.has_addresses = bool((changes.address >= 0).all())
+        self._freed_at, was_seen = _lifetimes(changes)
+        # torch's total for the host also counts what earlier profilers saw allocated, even if it has been freed since.
+        self._from_start = on_host or bool((changes.total < 0).any())
+        counted = np.where((changes.bytes > 0) | was_seen | (not self.has_addresses), changes.bytes, 0)
+        self._level = np.cumsum(counted) if self._from_start else changes.total
+        self._peak = int(self._level.argmax())
+        self._last_in_step = np.searchsorted(changes.time, [step.end for step in self._steps], "right") - 1
+
+    def row(self, rank: int, device: str, start: int) -> MemoryRow:
+        time, (growth, is_steady) = int(self._changes.time[self._peak]), self._growth()
+        step = next((step.number for step in self._steps if step.start <= time < step.end), None)
+        peak = max(int(self._level[self._peak]), 0)
+        return MemoryRow(rank, device, peak, growth, is_steady, time, time - start, step, self._from_start, None)
+
+    def _growth(self) -> tuple[int | None, bool]:
+        """The median slope between the ends of any two steps, so that one jump or one large batch is no growth."""
+        if len(self._steps) < 2:
+            return None, False
+        at_start = 0 if self._from_start else self._level[0] - self._changes.bytes[0]
+        level = np.where(self._last_in_step < 0, at_start, self._level[self._last_in_step])
+        chosen = np.unique(np.linspace(0, len(level) - 1, _MOST_STEPS).astype(int))
+        numbers = np.array([step.number for step in self._steps])
+        numbers = numbers if (np.diff(numbers) > 0).all() else np.arange(len(level))
+        earlier, later = (chosen[side] for side in np.triu_indices(len(chosen), 1))
+        slopes = (level[later] - level[earlier]) / (numbers[later] - numbers[earlier])
+        return round(float(np.median(slopes))), len(slopes) > 1 and bool((slopes > 0).mean() >= _STEADY_SHARE)
+
+    def _alive_after(self, change: int) -> Amounts:
+        is_alive = (self._changes.bytes > 0) & (np.arange(len(self._changes)) <= change) & (self._freed_at > change)
+        return np.where(is_alive, self._changes.bytes, 0)
+
+    def owners(self, memory: MemoryRow, by: By, names: list[str]) -> Iterator[MemoryOwnerRow]:
+        owner, at_peak = vars(self._changes)[by.value], self._alive_after(self._peak)
+        # The first step may replace tensors that are older than the trace, and that is no growth.
+        steps = max(self._steps[-1].number - self._steps[0].number, len(self._steps) - 1) if self._steps else 0
+        ends = [self._alive_after(int(change)) for change in self._last_in_step[[0, -1]]] if steps else [at_peak] * 2
+        gained = ends[1] - ends[0]
+        listed = np.flatnonzero((at_peak > 0) | (gained != 0))
+        titles = unique_names((names[number] for number in np.unique(owner[listed]).tolist()), by)
+        for number, members in groups(owner[listed]):
+            own = listed[members]
+            size, growth = int(at_peak[own].sum()), int(gained[own].sum())
+            if size or growth:
+                weight = gained[own] if growth > 0 else at_peak[own]
+                main = (_heaviest(vars(self._changes)[sort][own], weight) for sort in ("operator", "module", "line"))
+                yield MemoryOwnerRow(
+                    memory.rank,
+                    memory.device,
+                    titles[names[number]],
+                    size,
+                    round(growth / steps) if steps else None,
+                    *(paths.last(names[one]) or None for one in main),
+                )
+        if (earlier := memory.peak_bytes - int(at_peak.sum())) > 0:
+            yield MemoryOwnerRow(memory.rank, memory.device, EARLIER, earlier, None, None, None, None)
+
+
+def _heaviest(owner: Ids, weight: Amounts) -> int:
+    numbers, place = np.unique(owner, return_inverse=True)
+    return int(numbers[reduce_by(np.add, place, weight, len(numbers)).argmax()])
+
+
+def _lifetimes(changes: _Changes) -> tuple[Ids, Mask]:
+    """Return the change at which each allocation ends, and whether each free is of an allocation in the trace."""
+    order = np.argsort(changes.address, kind="stable")
+    earlier, later = order[:-1], order[1:]
+    # An address that is given out again was freed in between, even if that was not recorded.
+    ends = (changes.address[earlier] == changes.address[later]) & (changes.bytes[earlier] > 0)
+    freed_at, was_seen = np.full(len(changes), FOREVER), np.zeros(len(changes), bool)
+    freed_at[earlier[ends]], was_seen[later[ends]] = later[ends], True
+    return freed_at, was_seen
