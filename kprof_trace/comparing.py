@@ -13,7 +13,7 @@ from kprof_trace.analysis import comparison
 from kprof_trace.analysis.gate import CompareOptions
 from kprof_trace.analysis.index import indexes
 from kprof_trace.analysis.runs import SIDES, Run
-from kprof_trace.choices import Metric
+from kprof_trace.choices import By, Metric
 from kprof_trace.duplicates import each_once
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.folders import expand_folders
@@ -25,14 +25,22 @@ from kprof_trace.model.tables import LINK_ID_LIMIT
 from kprof_trace.model.timeline import Clock, Timeline
 from kprof_trace.report import compare_page
 from kprof_trace.report.base import Report
+from kprof_trace.report.ordering import Order
 from kprof_trace.text import compile_filter
 
 
 class Side:
     """Files of different ranks make up one run, and a rank that comes again begins another."""
 
-    def __init__(self, inputs: Sequence[Path | Timeline], cut: Callable[[Timeline], Timeline] | None = None) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Path | Timeline],
+        title: str,
+        by: By | None,
+        cut: Callable[[Timeline], Timeline] | None = None,
+    ) -> None:
         self._inputs, self._cut = each_once(expand_folders(inputs)), cut
+        self.title = title
         self.runs: list[Run] = []
         self.first_run: list[Path | Timeline] = []
         self.ledger = Ledger()
@@ -43,7 +51,7 @@ class Side:
             number = max(seen[rank] for rank in ranks)
             seen.update(ranks)
             if number == len(self.runs):
-                self.runs.append(Run())
+                self.runs.append(Run(by))
             if number == 0:
                 self.first_run.append(given)
             self.ledger.extend(note for note in timeline.notes if note.severity != "info")
@@ -60,16 +68,16 @@ class Side:
 
 
 def checked_options(
-    *, filter: str | None, metric: Metric | None, fail_above: float | None, strict: bool = False
+    *, filter: str | None, metric: Metric | None, fail_above: float | None, by: By | None, strict: bool = False
 ) -> CompareOptions:
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise TraceError(f"the gate's threshold must be a percentage of zero or more, not {fail_above}")
-    return CompareOptions(filter=compile_filter(filter), metric=metric, fail_above=fail_above, strict=strict)
+    return CompareOptions(filter=compile_filter(filter), metric=metric, fail_above=fail_above, strict=strict, by=by)
 
 
-def compare(before: Side, after: Side, options: CompareOptions) -> Report:
+def compare(before: Side, after: Side, options: CompareOptions, order: Order) -> Report:
     result = comparison.compare(before.runs, after.runs, options, _notes(before, after))
-    return Report(result, compare_page.page(result))
+    return compare_page.report(result, (before.title, after.title), order)
 
 
 def side_by_side(before: Side, after: Side) -> Timeline:

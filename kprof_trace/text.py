@@ -8,6 +8,15 @@ from collections.abc import Iterable
 from kprof_trace.errors import TraceError
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LAUNCHER = re.compile(r"elementwise|^(reduce|multi_tensor_apply|index_put|device)_kernel$")
+_OPERATIONS = [
+    re.compile(r"Op\w*Functor<[^>]*>, (?:\w+::)*(\w+)"),  # of a foreach operator
+    re.compile(r"\b(?!gpu_kernel)(\w*Functor_\w+|\w+(?:_kernel_cuda|_kernel_impl|Ops)|cutlass_\w+)\b"),
+    re.compile(r"\b((?![AB]?Unary|Binary)\w+Functor)\b"),
+    re.compile(
+        r"\b(\w+_functor|\w*Functor(?:On\w+)?_\w+|(?!gpu_kernel|operator|lambda|decltype)\w+(?=\((?!anonymous)))"
+    ),
+]
 
 
 def printable(text: object) -> str:
@@ -33,7 +42,7 @@ def duration(nanoseconds: float) -> str:
 
 def size(byte_count: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if byte_count >= scale:
+        if abs(byte_count) >= scale:
             return f"{_digits(byte_count / scale)} {unit}"
     return f"{byte_count:.0f} B"
 
@@ -62,9 +71,9 @@ def short_kernel_name(name: str) -> str:
     if head.startswith("std::enable_if") and (inner := re.search(r"::type ([\w:]+)", name)):
         head = inner[1]
     short = head.rpartition("::")[2].strip()
-    # Generic launchers differ only in the functor that they are given.
-    functor = re.search(r"\b(\w*Functor_\w+|\w+(?:_kernel_cuda|_kernel_impl|Ops)|cutlass_\w+)\b", name[len(head) :])
-    functor = functor or re.search(r"\b((?![AB]?Unary|Binary)\w+Functor)\b", name[len(head) :])
+    # Generic launchers differ only in the operation that they are given.
+    patterns = _OPERATIONS if _LAUNCHER.search(short) else _OPERATIONS[1:3]
+    functor = next(filter(None, (pattern.search(name, len(head)) for pattern in patterns)), None)
     return f"{short}<{functor[1]}>" if functor and short and functor[1] != short else short or name
 
 

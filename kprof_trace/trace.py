@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kprof_trace import loading
-from kprof_trace.choices import Align, Layout, Metric, choose
+from kprof_trace.choices import Align, By, Layout, Metric, choose
 from kprof_trace.errors import TraceError
 from kprof_trace.formats import registry
 from kprof_trace.model.notes import Note
@@ -17,6 +17,7 @@ from kprof_trace.model.timeline import Timeline
 from kprof_trace.text import compile_filter, counted
 
 if TYPE_CHECKING:
+    from kprof_trace.analysis.roofline import Peaks
     from kprof_trace.model.columns import Column
     from kprof_trace.model.event_types import Event
     from kprof_trace.model.number_sets import Numbers
@@ -29,8 +30,8 @@ StrPath = str | os.PathLike[str]
 class Trace:
     """Events of one or more ranks on one clock. Make one with `load`, `merge`, `record` or `from_events`."""
 
-    def __init__(self, timeline: Timeline, executor: Executor | None = None) -> None:
-        self._timeline, self._executor = timeline, executor
+    def __init__(self, timeline: Timeline, executor: Executor | None = None, title: str = "The trace") -> None:
+        self._timeline, self._executor, self._title = timeline, executor, title
 
     @classmethod
     def from_events(cls, events: Iterable[Event]) -> Trace:
@@ -85,7 +86,7 @@ class Trace:
             short_names=short_names,
             pack_streams=pack_streams,
         )
-        return Trace(select(self._timeline, selection), self._executor)
+        return Trace(select(self._timeline, selection), self._executor, self._title)
 
     def table(self, name: str) -> dict[str, Column]:
         """Return columns for `pandas.DataFrame`. docs/reference.md lists the tables."""
@@ -116,7 +117,7 @@ Traces = Trace | StrPath | Iterable[Trace | StrPath]
 
 def load(path: StrPath) -> Trace:
     """Read a trace of any format that we know, judging by its content. A folder's traces are merged."""
-    return Trace(as_one(path))
+    return Trace(as_one(path), title=title_of([path]))
 
 
 def merge(
@@ -134,13 +135,17 @@ def merge(
     options = MergeOptions(
         align=choose(Align, align, "align"), offsets=offsets_ns, layout=choose(Layout, layout, "layout")
     )
-    return Trace(merging.merge(_inputs(paths), options, executor), executor)
+    given = _listed(paths)
+    return Trace(merging.merge(_inputs(given), options, executor), executor, title_of(given))
 
 
 def summarize(
     trace: Traces,
     *,
+    by: str | None = None,
     filter: str | None = None,
+    top: int | None = None,
+    sort: str | None = None,
     ops: bool = False,
     comm: Iterable[str] | str = (),
     peak_bytes_per_s: float | None = None,
@@ -148,35 +153,58 @@ def summarize(
 ) -> Report:
     """Say where the time went. Several traces are merged first. docs/reports.md defines each figure."""
     from kprof_trace.analysis import summary
-    from kprof_trace.analysis.devices import Peaks
     from kprof_trace.passes.enrich.collectives import users_patterns
-    from kprof_trace.report import base, summary_page
+    from kprof_trace.report import ordering, summary_page
 
-    if any(peak is not None and not 0 < peak < math.inf for peak in (peak_bytes_per_s, peak_flops)):
-        raise TraceError("a peak must be a positive number")
-    peaks = Peaks(peak_bytes_per_s, peak_flops)
     options = summary.SummaryOptions(
-        filter=compile_filter(filter), communication=users_patterns(comm), peaks=peaks, ops=ops
+        filter=compile_filter(filter),
+        communication=users_patterns(comm),
+        peaks=checked_peaks(peak_bytes_per_s, peak_flops),
+        ops=ops,
+        by=None if by is None else choose(By, by, "by"),
     )
-    result = summary.summarize(as_one(trace), options)
-    return base.Report(result, summary_page.page(result, is_filtered=bool(filter)))
+    order, given = ordering.Order.of(sort, top, ordering.SUMMARY_COLUMNS), _listed(trace)
+    return summary_page.report(summary.summarize(as_one(given), options), title_of(given), order)
 
 
 def compare(
     before: Traces,
     after: Traces,
     *,
+    by: str | None = None,
     filter: str | None = None,
+    top: int | None = None,
+    sort: str | None = None,
     metric: str | None = None,
     fail_above: float | None = None,
 ) -> Report:
     """Say what changed. Each side is a trace, or a folder or list of repeated runs."""
     from kprof_trace import comparing
+    from kprof_trace.report import ordering
 
     options = comparing.checked_options(
-        filter=filter, metric=None if metric is None else choose(Metric, metric, "metric"), fail_above=fail_above
+        filter=filter,
+        metric=None if metric is None else choose(Metric, metric, "metric"),
+        fail_above=fail_above,
+        by=None if by is None else choose(By, by, "by"),
     )
-    return comparing.compare(comparing.Side(_inputs(before)), comparing.Side(_inputs(after)), options)
+    order = ordering.Order.of(sort, top, ordering.COMPARISON_COLUMNS)
+    old, new = (comparing.Side(_inputs(side), title_of(side), options.by) for side in map(_listed, (before, after)))
+    return comparing.compare(old, new, options, order)
+
+
+def checked_peaks(bytes_per_s: float | None, flops: float | None) -> Peaks:
+    from kprof_trace.analysis.roofline import Peaks
+
+    if any(peak is not None and not 0 < peak < math.inf for peak in (bytes_per_s, flops)):
+        raise TraceError("a peak must be a positive number")
+    return Peaks(bytes_per_s, flops)
+
+
+def title_of(traces: Sequence[Trace | StrPath]) -> str:
+    """Return what a report calls these."""
+    first = traces[0]._title if isinstance(traces[0], Trace) else Path(traces[0]).name or str(traces[0])
+    return f"{first} and {len(traces) - 1:,} more" if len(traces) > 1 else first
 
 
 def as_one(traces: Traces) -> Timeline:
@@ -189,6 +217,12 @@ def as_one(traces: Traces) -> Timeline:
     return merging.merge(inputs)
 
 
+def _listed(given: Traces) -> list[Trace | StrPath]:
+    listed = [given] if isinstance(given, str | os.PathLike | Trace) else list(given)
+    if not listed:
+        raise TraceError("no trace was given")
+    return listed
+
+
 def _inputs(given: Traces) -> list[Path | Timeline]:
-    listed = [given] if isinstance(given, str | os.PathLike | Trace) else given
-    return [item._timeline if isinstance(item, Trace) else Path(item) for item in listed]
+    return [item._timeline if isinstance(item, Trace) else Path(item) for item in _listed(given)]

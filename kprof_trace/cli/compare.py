@@ -11,7 +11,7 @@ from kprof_trace.choices import Metric
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell
 from kprof_trace.cli.cuts import Cuts, Steps
-from kprof_trace.cli.reports import Filter, Html, show
+from kprof_trace.cli.reports import Filter, GroupBy, Html, Sort, Top, show
 from kprof_trace.errors import TraceError
 
 
@@ -27,7 +27,10 @@ def compare(
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Exit 1 when the gate is inconclusive, too.")] = False,
     metric: Annotated[Metric | None, Option(case_sensitive=False, help="What the gate measures.")] = None,
+    by: GroupBy = None,
     pattern: Filter = None,
+    top: Top = None,
+    sort: Sort = None,
     ranks: Annotated[str | None, Option(metavar="A,B", help="Compare rank A of BEFORE with rank B of AFTER.")] = None,
     devices: Annotated[str | None, Option(metavar="A,B", help="Compare device A with device B.")] = None,
     steps: Steps = None,
@@ -37,6 +40,7 @@ def compare(
     """Say what changed between two runs, and whether it is more than noise."""
     from kprof_trace import comparing, trace
     from kprof_trace.formats import folders, registry
+    from kprof_trace.report import ordering
 
     if after is None and not (ranks or devices):
         raise TraceError("give two traces, or one with --ranks A,B or --devices A,B")
@@ -53,14 +57,16 @@ def compare(
     if devices and after in (None, before):
         metric = metric or Metric.DEVICE  # two devices of one trace share its steps
     threshold = None if fail_above is None else shared.percentage(fail_above, "--fail-above")
-    options = comparing.checked_options(filter=pattern, metric=metric, fail_above=threshold, strict=strict)
+    options = comparing.checked_options(filter=pattern, metric=metric, fail_above=threshold, strict=strict, by=by)
+    order = ordering.Order.of(sort, top, ordering.COMPARISON_COLUMNS)
     sides = []
     with progress_bar():
         for path, rank, device in zip(paths, _pair(ranks, "--ranks"), _pair(devices, "--devices"), strict=True):
             cuts = Cuts(steps=steps, ranks=rank, devices=device)
             # One rank is picked from a whole job, not from each of its files.
-            sides.append(comparing.Side([trace.as_one(path) if rank or device else path], cuts.apply))
-        report = comparing.compare(sides[0], sides[1], options)
+            title = ", ".join([trace.title_of([path]), *(f"rank {number}" for number in rank or ()), *(device or ())])
+            sides.append(comparing.Side([trace.as_one(path) if rank or device else path], title, by, cuts.apply))
+        report = comparing.compare(sides[0], sides[1], options, order)
         if output:
             tell(shared.save(comparing.side_by_side(*sides), output))
     show(report, as_json, html)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from kprof_trace.choices import By
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell, tell_notes
 from kprof_trace.cli.cuts import Cuts, Devices, Ranks, Steps
@@ -16,24 +17,30 @@ from kprof_trace.text import printable
 if TYPE_CHECKING:
     from kprof_trace.report.base import Report
 
-Filter = Annotated[str | None, Option("--filter", metavar="REGEX", help="Count only the names that match.")]
+Filter = Annotated[str | None, Option("--filter", metavar="REGEX", help="Count only the names or owners that match.")]
 Html = Annotated[Path | None, Option("--html", metavar="OUT", help="Also write a page with charts, for use offline.")]
+GroupBy = Annotated[By | None, Option("--by", case_sensitive=False, help="Group the work by its owner.")]
+Top = Annotated[int | None, Option("--top", metavar="N", min=1, help="Keep this many rows of each table.")]
+Sort = Annotated[str | None, Option("--sort", metavar="COLUMN", help="Such as calls or name. The largest come first.")]
 
 
 def summary(
     inputs: shared.Inputs,
+    by: GroupBy = None,
     pattern: Filter = None,
+    top: Top = None,
+    sort: Sort = None,
     as_json: shared.Json = False,
     html: Html = None,
     ops: Annotated[bool, Option("--ops", help="List every operator, with the kernels that it launched.")] = False,
     comm: Annotated[list[str] | None, Option(metavar="REGEX", help="Count these kernels as communication too.")] = None,
-    peak_gb_per_s: Annotated[float | None, Option(metavar="GB/S", help="For devices that state no peak.")] = None,
+    peak_gb_per_s: Annotated[float | None, Option(metavar="GB/S", help="In place of a known model's peak.")] = None,
     peak_tflops: Annotated[float | None, Option(metavar="TFLOP/S", help="Likewise, at the precision in use.")] = None,
     steps: Steps = None,
     ranks: Ranks = None,
     devices: Devices = None,
 ) -> None:
-    """Say where the time went: by kernel, device, graph, step and rank."""
+    """Say where the time went: by kernel or owner, device, collective, step and rank."""
     from kprof_trace import trace
     from kprof_trace.formats import folders
 
@@ -42,7 +49,10 @@ def summary(
     with progress_bar():
         whole = trace.as_one(inputs)
         report = trace.summarize(
-            trace.Trace(Cuts(steps=steps, ranks=ranks, devices=devices).apply(whole)),
+            trace.Trace(Cuts(steps=steps, ranks=ranks, devices=devices).apply(whole), title=trace.title_of(inputs)),
+            by=by,
+            top=top,
+            sort=sort,
             filter=pattern,
             ops=ops,
             comm=comm or (),

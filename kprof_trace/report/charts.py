@@ -43,7 +43,7 @@ def for_report(data: dict[str, Any]) -> Iterator[str]:
             ("Largest changes by annotation", _changes, data["annotations"]),
         ]
     else:
-        kernels = _with_short_names(data["kernels"])
+        kernels = [kernel for kernel in _with_short_names(data["kernels"]) if not kernel["above_peak"]]
         plans = [
             ("Device time", _device_times, data["devices"]),
             (

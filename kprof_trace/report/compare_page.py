@@ -2,30 +2,133 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
 
-from kprof_trace.analysis.comparison import ChangeRow, ComparedStep, Comparison
+from kprof_trace.analysis.comparison import ChangeRow, ComparedStep, Comparison, GroupChangeRow, MemoryChangeRow
 from kprof_trace.analysis.gate import Gate, Hidden, Verdict
 from kprof_trace.analysis.runs import SIDES, SetAside
-from kprof_trace.choices import Metric
+from kprof_trace.choices import By, Metric
 from kprof_trace.model.number_sets import spell_runs
-from kprof_trace.report.page import Heading, Page, Section, digits, milliseconds, short_names
-from kprof_trace.text import counted, duration, listing
+from kprof_trace.report.base import Report
+from kprof_trace.report.folding import Folding
+from kprof_trace.report.groups_page import HOW_TO_RECORD
+from kprof_trace.report.ordering import Order
+from kprof_trace.report.page import (
+    UNKNOWN,
+    Heading,
+    Page,
+    Section,
+    digits,
+    giga,
+    group_titles,
+    milliseconds,
+    short_names,
+)
+from kprof_trace.text import counted, duration, listing, size
+
+_FEW_SHARED = 0.5  # of a side's kernel time, in kernels that the other side has too
 
 
-def page(comparison: Comparison) -> Page:
+def report(comparison: Comparison, titles: Sequence[str], order: Order) -> Report:
+    tables = ("kernels", "operators", "annotations", *(["groups"] if comparison.by else []))
+    rows: dict[str, Any] = {name: order.sorted(getattr(comparison, name)) for name in tables}
+    kept: dict[str, Any] = {name: order.kept(rows[name], lambda row: abs(row.change_ns)) for name in tables}
+    return Report(replace(comparison, **kept), _page(replace(comparison, **rows), titles, order))
+
+
+def _page(comparison: Comparison, titles: Sequence[str], order: Order) -> Page:
     kernel_names = [row.name for row in comparison.kernels]
     # On a CPU the operators are the kernels, and would only repeat them.
     operators_repeat = {row.name for row in comparison.operators} == set(kernel_names)
-    sections = [
-        _section("kernel", comparison.kernels, 12, short_names(kernel_names)),
-        _section("operator", [] if operators_repeat else comparison.operators, 12, {}),
-        _section("annotation", comparison.annotations, 8, {}),
+    sections: list[Section[Any]] = [
+        _section("kernel", comparison.kernels, order.top or 12, short_names(kernel_names)),
+        _section("operator", [] if operators_repeat else comparison.operators, order.top or 12, {}),
+        _section("annotation", comparison.annotations, order.top or 8, {}),
     ]
-    return Page("Comparison", list(_headlines(comparison)), sections, comparison.notes)
+    headlines = [f"{titles[0]} → {titles[1]}", *_headlines(comparison)]
+    if comparison.by is not None:
+        sections = [_groups(comparison.groups or [], By(comparison.by), order)]
+        headlines += (f"The {side} side: {HOW_TO_RECORD[By(comparison.by)]}" for side in comparison.not_recorded or ())
+    elif sections[1].rows and _share_few_kernels(comparison.kernels):
+        sections.insert(0, sections.pop(1))
+        headlines.append("The two sides share few kernel names, so operators come first.")
+    if changed := [row for row in comparison.memory if row.change_bytes is not None]:
+        row = max(changed, key=lambda row: abs(row.change_bytes or 0))
+        sizes = f"from {size(row.before_peak_bytes or 0)} to {size(row.after_peak_bytes or 0)}"
+        change = "" if row.change_percent is None else f": {row.change_percent:+.1f}%"
+        headlines.append(f"Peak memory on {row.device} of rank {row.rank} went {sizes}{change}.")
+    return Page("Comparison", headlines, [*sections, _memory(comparison.memory)], comparison.notes)
 
 
-def _section(noun: str, rows: list[ChangeRow], terminal_rows: int, names: Mapping[str, str]) -> Section[ChangeRow]:
+def _share_few_kernels(rows: list[ChangeRow]) -> bool:
+    shared = [row for row in rows if row.before_calls and row.after_calls]
+    sides = attrgetter("before_ns"), attrgetter("after_ns")
+    return any(sum(map(time, shared)) < _FEW_SHARED * sum(map(time, rows)) for time in sides)
+
+
+def _groups(rows: list[GroupChangeRow], by: By, order: Order) -> Section[Any]:
+    if by.is_tree:
+        folding = Folding[GroupChangeRow](
+            lambda row: max(row.before_ns, row.after_ns), lambda row: (row.verdict, row.after_flops), _merged
+        )
+        rows = order.sorted(folding.fold(rows))
+    shown = order.first(rows, order.top or 30, lambda row: abs(row.change_ns))
+    section = _section(by.value, rows, shown, {})
+    name = Heading[Any](by.value, group_titles(rows, by), is_text=True)
+    own = Heading[Any]("its own", lambda row: row.self_change_ns if by.is_tree else None, _signed_milliseconds)
+    costs = [
+        Heading("GB", _both("bytes", giga), dispensable=3),
+        Heading("GFLOP", _both("flops", giga), dispensable=2),
+        Heading("% of peak", _both("percent_of_peak", digits), dispensable=1),
+    ]
+    return replace(section, headings=[name, *section.headings[1:4], own, *section.headings[4:], *costs])
+
+
+def _both(figure: str, spell: Callable[[float], str]) -> Callable[[Any], str | None]:
+    def cell(row: GroupChangeRow) -> str | None:
+        values = [getattr(row, f"{side}_{figure}") for side in SIDES]
+        spelled = dict.fromkeys(UNKNOWN if value is None else spell(value) for value in values)
+        return None if values == [None, None] else "→".join(spelled)
+
+    return cell
+
+
+def _merged(rows: Sequence[GroupChangeRow]) -> GroupChangeRow:
+    """They have one verdict. Their noise is not independent, so that of the sum is unknown."""
+    figures: dict[str, Any] = {"noise_ns": None, "implausible": any(row.implausible for row in rows)}
+    summed = [f"{side}_{figure}" for side in SIDES for figure in ("ns", "calls", "bytes", "flops")]
+    for name in (*summed, "change_ns", "self_change_ns"):
+        values = [getattr(row, name) for row in rows]
+        figures[name] = None if None in values else sum(values)
+    for side in SIDES:
+        time, calls = figures[f"{side}_ns"], figures[f"{side}_calls"]
+        figures[f"{side}_ns_per_call"] = round(time / calls) if calls else None
+        percents = [(getattr(row, f"{side}_percent_of_peak"), getattr(row, f"{side}_ns")) for row in rows]
+        is_known = time and all(percent is not None for percent, _ in percents)
+        figures[f"{side}_percent_of_peak"] = (
+            sum(percent * own for percent, own in percents) / time if is_known else None
+        )
+    figures["change_percent"] = 100 * figures["change_ns"] / figures["before_ns"] if figures["before_ns"] else None
+    return replace(rows[0], **figures)
+
+
+def _memory(rows: list[MemoryChangeRow]) -> Section[MemoryChangeRow]:
+    headings: list[Heading[MemoryChangeRow]] = [
+        Heading("rank", lambda row: row.rank),
+        Heading("device", lambda row: row.device, is_text=True),
+        Heading("before", lambda row: row.before_peak_bytes, size),
+        Heading("after", lambda row: row.after_peak_bytes, size),
+        Heading("change", lambda row: row.change_bytes, size),
+    ]
+    return Section("Peak memory", headings, rows, 8)
+
+
+def _section(
+    noun: str, rows: Sequence[ChangeRow], terminal_rows: int | Sequence[ChangeRow], names: Mapping[str, str]
+) -> Section[ChangeRow]:
     headings: list[Heading[ChangeRow]] = [
         Heading(noun, lambda row: names.get(row.name, row.name), is_text=True),
         Heading("before ms", lambda row: row.before_ns, milliseconds),
@@ -34,7 +137,12 @@ def _section(noun: str, rows: list[ChangeRow], terminal_rows: int, names: Mappin
         Heading("%", lambda row: row.change_percent, _signed_percent, on_terminal=False),
         Heading("± noise", lambda row: row.noise_ns, milliseconds, on_terminal=False),
         Heading("calls", lambda row: "→".join(dict.fromkeys([digits(row.before_calls), digits(row.after_calls)]))),
-        Heading("per call", _change_per_call, _signed_percent),
+        Heading(
+            "per call",
+            _change_per_call,
+            _signed_percent,
+            dispensable=4 if noun in ("module", "range", "line", "shape") else 0,
+        ),
         Heading("verdict", lambda row: f"{row.verdict}?" if row.implausible else row.verdict),
     ]
     legend = "? an implausible duration is left out" if any(row.implausible for row in rows) else ""

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from kprof_trace.analysis.rows import NoteRow
+from kprof_trace.choices import By
 from kprof_trace.text import short_kernel_name
 
 _Row = TypeVar("_Row")
 UNKNOWN = "-"
+_LEGEND = {
+    "!": "long and far from the peak",
+    "^": "a rate is above the peak, so an estimate is too high or the data was in a cache",
+    "~": "bytes and FLOPs are estimates",
+    "+": "some calls have unknown bytes, so GB is a lower bound",
+    "?": "an implausible duration is left out",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Heading(Generic[_Row]):
     spell: Callable[[Any], str] = str
     is_text: bool = False  # left-aligned, and shortened where the line is too long
     on_terminal: bool = True
+    dispensable: int = 0  # on a narrow terminal, the columns in which this is highest give their room to the names
 
     def cell(self, row: _Row) -> str:
         value = self.value(row)
@@ -34,7 +44,7 @@ class Section(Generic[_Row]):
     title: str
     headings: Sequence[Heading[_Row]]
     rows: Sequence[_Row]
-    terminal_rows: int
+    terminal_rows: int | Sequence[_Row]  # how many of the first, or which
     legend: str = ""
     is_highlighted: Callable[[_Row], bool] = lambda _: False
 
@@ -48,14 +58,58 @@ class Page:
     listing: Sequence[str] = field(default_factory=list)  # lines that go before the notes
 
 
+def marked_section(
+    title: str,
+    headings: Sequence[Heading[_Row]],
+    rows: Sequence[_Row],
+    terminal_rows: int | Sequence[_Row],
+    marks: Callable[[_Row], str],
+) -> Section[_Row]:
+    used = {mark for row in rows for mark in marks(row)}
+    legend = "; ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in used)
+    return Section(title, headings, rows, terminal_rows, legend, lambda row: not {"!", "?"}.isdisjoint(marks(row)))
+
+
+def percent_of_peak() -> Heading[Any]:
+    return Heading("peak", lambda row: row.percent_of_peak, lambda value: f"{digits(value)}%")
+
+
 def short_names(names: Sequence[str]) -> dict[str, str]:
     """Shorten kernels' names, and number those that then are the same."""
-    shorts = list(map(short_kernel_name, names))
+    shorts = [_operation_first(short_kernel_name(name)) for name in names]
     totals, seen, spelled = Counter(shorts), Counter[str](), {}
     for name, short in zip(names, shorts, strict=True):
         seen[short] += 1
         spelled[name] = f"{short} ({seen[short]})" if totals[short] > 1 else short
     return spelled
+
+
+def _operation_first(name: str) -> str:
+    """A narrow column cuts a name's middle, so what the kernel does goes before the launcher that it shares."""
+    if launched := re.fullmatch(r"(\w+?)_kernel\w*<(\w+)>", name):
+        operation = re.sub(
+            r"CUDAFunctor(On[A-Za-z]+)?_|Functor$|_functor$|(_cuda)?_kernel(_cuda|_impl)?$", "", launched[2]
+        )
+        return f"{operation or launched[2]} in {launched[1]}"
+    return re.sub(r"^nccl(Dev)?Kernel_", "nccl ", name)
+
+
+def brief_line(frame: str) -> str:
+    """Keep the last folder of a frame's path."""
+    return re.sub(r"^[^(]*/(?=[^/(]+/[^/(]+\(\d+\): )", "…/", frame)
+
+
+def brief_shape(shape: str) -> str:
+    return re.sub(r"\b(b?f|u?i)(?:loat|nt)(?=\d+[\[_])", r"\1", shape.removeprefix("aten::"))
+
+
+def group_titles(rows: Sequence[Any], by: By) -> Callable[[Any], str]:
+    """Return how to spell each group's name in a table."""
+    if by is By.KERNEL:
+        names = short_names([row.name for row in rows])
+        return lambda row: names[row.name]
+    spell = {By.LINE: brief_line, By.SHAPE: brief_shape}.get(by, str)
+    return lambda row: "  " * (len(row.path) - 1) + spell(row.name)
 
 
 def digits(value: float) -> str:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from kprof_trace.analysis.devices import DeviceRow
@@ -12,55 +15,96 @@ from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, spell_tenso
 from kprof_trace.analysis.stragglers import OUTSIDE, StragglerRow
 from kprof_trace.analysis.summary import Summary
 from kprof_trace.analysis.totals import GraphRow, StepRow, Total
+from kprof_trace.choices import By
 from kprof_trace.model.timeline import Device
-from kprof_trace.report.page import Heading, Page, Section, count, digits, giga, milliseconds, percent, short_names
-from kprof_trace.text import clipped, counted, duration, size
+from kprof_trace.report import groups_page, resources_page
+from kprof_trace.report.base import Report
+from kprof_trace.report.ordering import Order
+from kprof_trace.report.page import (
+    Heading,
+    Page,
+    Section,
+    count,
+    digits,
+    giga,
+    marked_section,
+    milliseconds,
+    percent,
+    percent_of_peak,
+    short_names,
+)
+from kprof_trace.text import clipped, counted, duration, listing, size
 
-_Row = TypeVar("_Row")
 _Total = TypeVar("_Total", bound=Total)
 
-_LEGEND = {
-    "!": "long and far from the peak",
-    "~": "bytes and FLOPs are estimates",
-    "+": "some calls have unknown bytes, so GB is a lower bound",
-    "?": "an implausible duration is left out",
-}
 _RUNS_AHEAD = 1.1  # a step's time and the host's differ by this factor before the headline mentions both
 _UNEVEN = 1.25  # and the mean step and the typical one
 
 
-def page(summary: Summary, *, is_filtered: bool) -> Page:
+def report(summary: Summary, title: str, order: Order) -> Report:
+    order.check(*((summary.kernels, "kernels") if summary.groups is None else (summary.groups, "groups")))
+    kernels, groups = order.sorted(summary.kernels), summary.groups and order.sorted(summary.groups)
+    page = _page(replace(summary, kernels=kernels, groups=groups), title, order)
+    time = attrgetter("total_ns")
+    return Report(replace(summary, kernels=order.kept(kernels, time), groups=groups and order.kept(groups, time)), page)
+
+
+def _page(summary: Summary, title: str, order: Order) -> Page:
+    by = summary.grouping and By(summary.grouping.by)
     sections: list[Section[Any]] = [
-        _kernels(summary.kernels),
+        groups_page.section(summary.groups or [], by, order) if by else _kernels(summary.kernels, order.top or 15),
         _devices(summary.devices),
         _stragglers(summary.stragglers),
+        *resources_page.sections(summary, order.top),
         _graphs(summary.graphs),
         _steps(summary.steps),
     ]
-    listing = [] if summary.ops is None else list(_operator_lines(summary.ops))
-    return Page("Summary", list(_headlines(summary, is_filtered)), sections, summary.notes, listing)
+    lines = [] if summary.ops is None else list(_operator_lines(summary.ops))
+    return Page("Summary", [_subject(summary, title), *_headlines(summary)], sections, summary.notes, lines)
 
 
-def _kernels(rows: list[KernelRow]) -> Section[KernelRow]:
+def _subject(summary: Summary, title: str) -> str:
+    """Name the trace and its devices."""
+    ranks = len({device.rank for device in summary.devices})
+    models = Counter(device.model or device.name.rstrip("0123456789: ") or device.name for device in summary.devices)
+    devices = [f"{number} × {model}" if number > 1 else model for model, number in models.items()]
+    facts = [counted(ranks, "rank")] if ranks > 1 else []
+    return f"{title}: {listing([*facts, *devices], 4)}" if devices else title
+
+
+def _kernels(rows: list[KernelRow], terminal_rows: int) -> Section[KernelRow]:
     def marks(row: KernelRow) -> str:
-        flags = row.far_from_peak, row.estimated, row.bytes != row.known_bytes and not row.implausible, row.implausible
-        return "".join(mark for mark, is_set in zip(_LEGEND, flags, strict=True) if is_set)
+        is_partial = row.bytes != row.known_bytes and not row.implausible
+        flags = {"!": row.far_from_peak, "^": row.above_peak, "~": row.estimated, "+": is_partial, "?": row.implausible}
+        return "".join(mark for mark, is_set in flags.items() if is_set)
+
+    def operator(row: KernelRow) -> str:
+        name = (
+            ""
+            if row.operator in (None, row.name)
+            else str(row.operator).removeprefix("aten::").replace("_scaled_dot_product_", "")
+        )
+        name = clipped(name, 24)
+        return f"{name} +{row.operators - 1}" if row.operators > 1 else name
 
     names = short_names([row.name for row in rows])
     headings: list[Heading[KernelRow]] = [
         Heading("kernel", lambda row: names[row.name], is_text=True),
+        Heading("operator", operator, is_text=True),
         Heading("", marks, is_text=True),
         Heading("calls", lambda row: row.calls, count),
         Heading("total ms", lambda row: None if row.typical_ns is None else row.total_ns, milliseconds),
-        Heading("typical ms", lambda row: row.typical_ns, milliseconds),
+        Heading("typical ms", lambda row: row.typical_ns, milliseconds, dispensable=3),
         Heading("share", lambda row: row.share, percent),
-        Heading("GB", lambda row: row.known_bytes, giga),
-        Heading("GB/s", lambda row: row.bytes_per_s, giga),
-        Heading("GFLOP/s", lambda row: row.flops_per_s, giga),
-        Heading("peak", lambda row: row.percent_of_peak, lambda value: f"{digits(value)}%"),
+        Heading("GB", lambda row: row.known_bytes, giga, dispensable=4),
+        Heading("GB/s", lambda row: row.bytes_per_s, giga, dispensable=1),
+        Heading("GFLOP/s", lambda row: row.flops_per_s, giga, dispensable=1),
+        percent_of_peak(),
         Heading("kind", lambda row: row.kind, is_text=True, on_terminal=False),
+        Heading("module", lambda row: row.module, is_text=True, on_terminal=False),
+        Heading("line", lambda row: row.line, is_text=True, on_terminal=False),
     ]
-    return _marked_section("Kernels", headings, rows, 15, marks)
+    return marked_section("Kernels", headings, rows, terminal_rows, marks)
 
 
 def _devices(rows: list[DeviceRow]) -> Section[DeviceRow]:
@@ -79,7 +123,7 @@ def _devices(rows: list[DeviceRow]) -> Section[DeviceRow]:
         Heading("overlap ms", lambda row: row.overlap_ns, milliseconds),
         Heading("", _doubt, is_text=True),
     ]
-    return _marked_section("Devices", headings, rows, 16, _doubt)
+    return marked_section("Devices", headings, rows, 16, _doubt)
 
 
 def _stragglers(rows: list[StragglerRow]) -> Section[StragglerRow]:
@@ -115,35 +159,39 @@ def _steps(rows: list[StepRow]) -> Section[StepRow]:
     ]
     if any(row.time_ns != row.duration_ns for row in rows):
         headings.append(Heading("host ms", lambda row: row.duration_ns, milliseconds))
-    return _totals_section("Steps", headings, rows)
+    rates: list[Heading[StepRow]] = [
+        Heading("GFLOP/s", lambda row: row.flops_per_s, giga),
+        percent_of_peak(),
+        Heading("FLOPs known", lambda row: row.flops_known_share, percent, dispensable=1),
+    ]
+    return _totals_section("Steps", headings, rows, rates)
 
 
-def _totals_section(title: str, first: list[Heading[_Total]], rows: list[_Total]) -> Section[_Total]:
+def _totals_section(
+    title: str, first: list[Heading[_Total]], rows: list[_Total], last: Sequence[Heading[_Total]] = ()
+) -> Section[_Total]:
     headings: list[Heading[_Total]] = [
         *first,
         Heading("kernels", lambda row: row.kernels, count),
         Heading("kernel ms", lambda row: row.total_ns, milliseconds),
         Heading("GB", lambda row: row.bytes, giga),
         Heading("GFLOP", lambda row: row.flops, giga),
+        *last,
         Heading("", _doubt, is_text=True),
     ]
-    return _marked_section(title, headings, rows, 8, _doubt)
+    return marked_section(title, headings, rows, 8, _doubt)
 
 
 def _doubt(row: Total | DeviceRow) -> str:
-    return "?" if row.implausible else ""
+    return "^" * (isinstance(row, StepRow) and row.above_peak) + "?" * row.implausible
 
 
-def _marked_section(
-    title: str, headings: list[Heading[_Row]], rows: list[_Row], terminal_rows: int, marks: Callable[[_Row], str]
-) -> Section[_Row]:
-    used = {mark for row in rows for mark in marks(row)}
-    legend = "; ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in used)
-    return Section(title, headings, rows, terminal_rows, legend, lambda row: not {"!", "?"}.isdisjoint(marks(row)))
-
-
-def _headlines(summary: Summary, is_filtered: bool) -> Iterator[str]:
-    yield _work_headline(summary, is_filtered)
+def _headlines(summary: Summary) -> Iterator[str]:
+    yield _work_headline(summary)
+    if summary.matched_by_owner_ns:
+        yield f"Of that, {duration(summary.matched_by_owner_ns)} matches the filter only by its owner."
+    if summary.grouping:
+        yield from groups_page.headlines(summary.groups or [], summary.grouping)
     if span := sum(device.span_ns for device in summary.devices):
         devices = summary.devices
         subject = f"{devices[0].name} is" if len(devices) == 1 else f"The {len(devices)} devices are"
@@ -159,10 +207,11 @@ def _headlines(summary: Summary, is_filtered: bool) -> Iterator[str]:
             where = late.cause if late.cause == OUTSIDE else f'in "{clipped(late.cause, 60)}"'
             sentence += f" In all, it spends {duration(late.cause_ns)} more than they do {where}."
         yield sentence
+    yield from resources_page.headlines(summary)
 
 
-def _work_headline(summary: Summary, is_filtered: bool) -> str:
-    totals = summary.totals
+def _work_headline(summary: Summary) -> str:
+    totals, is_filtered = summary.totals, summary.matched_by_owner_ns is not None
     if not totals.kernels:
         return "No kernel matches the filter." if is_filtered else "The trace has no kernels or copies."
     amounts = [size(totals.bytes)] if totals.bytes is not None else []
@@ -182,6 +231,10 @@ def _step_headline(all_steps: Sequence[StepRow]) -> str:
         sentence += f" The device sets that: the host runs ahead, and needs only {duration(on_host)}."
     if (mean := statistics.fmean(step.time_ns for step in steps)) > _UNEVEN * typical:
         sentence += f" Some take far longer, so the mean is {duration(mean)}."
+    if rated := [step for step in steps if step.percent_of_peak is not None]:
+        known = percent(statistics.median(step.flops_known_share or 0 for step in rated))
+        of_peak = digits(statistics.median(step.percent_of_peak or 0 for step in rated))
+        sentence += f" It runs at {of_peak}% of the peak FLOP/s, with FLOPs known for {known} of its kernel time."
     if len(steps) < len(all_steps):
         sentence += " The last step is left out, because the profiler stopped during it."
     return sentence

@@ -1,9 +1,10 @@
-"""Lays a report out in 100 columns of plain text. Users' text goes in as `Text`, so it is never read as markup."""
+"""Lays a report out in plain text. Users' text goes in as `Text`, so it is never read as markup."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.cells import cell_len
@@ -12,23 +13,34 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from kprof_trace.report.page import Page, Section
+from kprof_trace.report.page import Heading, Page, Section
 from kprof_trace.text import printable
 
-WIDTH = 100
+_USUAL_WIDTH, _LEAST_WIDTH = 100, 40
+_NAME_ROOM = 36, 16  # that a table's first text, and each other, may take from its dispensable columns
+_LEAST_NAME = 22
 _INDENT = "  "
 
 
 def render(page: Page) -> str:
-    console = Console(file=io.StringIO(), width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False)
-    notes = [f"{note.severity}: {note.reason} ({note.count:,}): {note.message}. {note.advice}" for note in page.notes]
+    """Output that goes to a file or a pipe has the usual width, unless COLUMNS is set."""
+    width = max(shutil.get_terminal_size((_USUAL_WIDTH, 0)).columns, _LEAST_WIDTH)
+    console = Console(file=io.StringIO(), width=width, color_system=None, force_jupyter=False, legacy_windows=False)
     blocks = [
         [line for headline in page.headlines for line in _wrapped(console, headline)],
         *(list(_section(console, section)) for section in page.sections if section.rows),
-        list(map(_clipped, page.listing)),
-        ["Notes", *(line for note in notes or ["none"] for line in _wrapped(console, note, _INDENT))],
+        [_clipped(line, width) for line in page.listing],
+        ["Notes", *(line for note in _notes(page) or ["none"] for line in _wrapped(console, note, _INDENT))],
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _notes(page: Page) -> list[str]:
+    """Those that need no action share a line."""
+    serious = (note for note in page.notes if note.severity != "info")
+    lines = [f"{note.severity}: {note.reason} ({note.count:,}): {note.message}. {note.advice}" for note in serious]
+    routine = ", ".join(f"{note.reason} ({note.count:,})" for note in page.notes if note.severity == "info")
+    return [*lines, f"routine: {routine}"] if routine else lines
 
 
 class _Name:
@@ -42,22 +54,51 @@ class _Name:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         text, width = self._text, options.max_width
-        if len(text) > width > 2 and text.isascii():
-            head = width // 3
+        if len(text) > width > 2 and cell_len(text) == len(text):
+            head = width * 3 // 5
             tail = width - head - 1
             text = f"{text[:head]}…{text[-tail:]}"
         yield Text(text, no_wrap=True, overflow="ellipsis")
 
 
+def _fitting(headings: list[Heading[Any]], rows: Sequence[Any], width: int) -> list[tuple[Heading[Any], int]]:
+    """Return the columns that fit, with their widths. Names are shortened, and figures never are."""
+    full = [
+        max(cell_len(printable(text)) for text in (heading.title, *map(heading.cell, rows))) for heading in headings
+    ]
+    names = [place for place, heading in enumerate(headings) if heading.is_text and heading.title]
+    widths = dict(enumerate(full)) | {place: min(full[place], _NAME_ROOM[place != names[0]]) for place in names}
+
+    def spare() -> int:
+        return width - sum(widths.values()) - len(_INDENT) * len(widths)
+
+    def drop(places: list[int]) -> None:
+        for place in places:
+            if spare() < 0:
+                widths.pop(place, None)
+
+    drop(
+        sorted(
+            (place for place in widths if headings[place].dispensable), key=lambda place: -headings[place].dispensable
+        )
+    )
+    while spare() < 0 and names and widths[widest := max(names, key=widths.__getitem__)] > _LEAST_NAME:
+        widths[widest] -= 1
+    drop([place for place in reversed(widths) if headings[place].title and place not in names[:1]])
+    while spare() > 0 and (cut := [place for place in names if place in widths and widths[place] < full[place]]):
+        widths[min(cut, key=lambda place: widths[place] / (1 + (place == names[0])))] += 1
+    return [(headings[place], room) for place, room in widths.items()]
+
+
 def _section(console: Console, section: Section[Any]) -> Iterator[str]:
-    rows = section.rows[: section.terminal_rows]
+    rows = section.rows[: section.terminal_rows] if isinstance(section.terminal_rows, int) else section.terminal_rows
     # A column with nothing known in it gives its room to the names.
     headings = [h for h in section.headings if h.on_terminal and any(h.value(row) not in (None, "") for row in rows)]
+    columns = _fitting(headings, rows, console.width)
+    headings = [heading for heading, _ in columns]
     table = Table(box=None, padding=(0, 0, 0, len(_INDENT)), header_style="")
-    for heading in headings:
-        # rich narrows only the columns that may wrap.
-        title = Text(heading.title, no_wrap=True)
-        table.add_column(title, justify="left" if heading.is_text else "right", no_wrap=not heading.is_text)
+    for heading, width in columns:
+        table.add_column(Text(heading.title), justify="left" if heading.is_text else "right", no_wrap=True, width=width)
     for row in rows:
         table.add_row(*((_Name if heading.is_text else Text)(printable(heading.cell(row))) for heading in headings))
     yield section.title
@@ -71,11 +112,13 @@ def _section(console: Console, section: Section[Any]) -> Iterator[str]:
 
 def _wrapped(console: Console, text: str, indent: str = "") -> list[str]:
     """Lines after the first are indented once more."""
-    first, *rest = (line.plain.rstrip() for line in Text(printable(text)).wrap(console, WIDTH - len(indent + _INDENT)))
+    first, *rest = (
+        line.plain.rstrip() for line in Text(printable(text)).wrap(console, console.width - len(indent + _INDENT))
+    )
     return [indent + first, *(indent + _INDENT + line for line in rest)]
 
 
-def _clipped(line: str) -> str:
+def _clipped(line: str, width: int) -> str:
     text = Text(printable(line))
-    text.truncate(WIDTH, overflow="ellipsis")
+    text.truncate(width, overflow="ellipsis")
     return text.plain.rstrip()

@@ -1,0 +1,144 @@
+"""What a summary says of collectives, memory and compilation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from kprof_trace.analysis.collectives import CollectiveRow
+from kprof_trace.analysis.compilation import CompilationRow, GraphBreakRow
+from kprof_trace.analysis.memory import MemoryOwnerRow, MemoryRow
+from kprof_trace.analysis.summary import Summary
+from kprof_trace.report.page import Heading, Section, brief_line, count, giga, milliseconds
+from kprof_trace.text import clipped, counted, duration, size
+
+_OWNER_ROWS = 8
+
+
+def sections(summary: Summary, top: int | None) -> list[Section[Any]]:
+    breaks: list[Heading[GraphBreakRow]] = [
+        Heading("place", lambda row: row.place, is_text=True),
+        Heading("reason", lambda row: row.reason, is_text=True),
+    ]
+    return [
+        _collectives(summary.collectives, top or 8),
+        _memory(summary.memory),
+        *_owners(summary, top or _OWNER_ROWS),
+        _compilations(summary.compilations, top or 8),
+        Section("Graph breaks", breaks, summary.graph_breaks, top or 8),
+    ]
+
+
+def headlines(summary: Summary) -> Iterator[str]:
+    if summary.memory:
+        yield _memory_headline(summary)
+    if rows := summary.compilations:
+        ranks = len({row.rank for row in rows})
+        each = " on each rank that compiled" if ranks > 1 else ""
+        sentence = f"Compiling took {duration(sum(row.duration_ns for row in rows) / ranks)}{each}."
+        if again := [row for row in rows if row.is_recompile and not row.is_backward]:
+            first = again[0]
+            name = first.function or f"function {first.compile_id}"
+            step, reason = "" if first.step is None else f" in step {first.step}", first.reason
+            sentence += f" {counted(len(again), 'recompile')}; the first is of {name}{step}"
+            sentence += f": {clipped(reason, 160)}." if reason else "."
+        yield sentence
+
+
+def _memory_headline(summary: Summary) -> str:
+    def where(row: MemoryRow) -> str:
+        return f"{row.device} of rank {row.rank}" if len({one.rank for one in summary.memory}) > 1 else row.device
+
+    highest = max(summary.memory, key=lambda row: row.peak_bytes)
+    beyond = " beyond what was there at the start" if highest.counts_from_start else ""
+    step = "" if highest.peak_step is None else f", in step {highest.peak_step}"
+    sentence = f"Memory on {where(highest)} peaks at {size(highest.peak_bytes)}{beyond}{step}."
+    growing = [row for row in summary.memory if row.grows_steadily]
+    if fastest := max(growing, key=lambda row: row.growth_bytes_per_step or 0, default=None):
+        sentence += f" On {where(fastest)} it grows by {size(fastest.growth_bytes_per_step or 0)} a step"
+        growers = [row for row in _owners_on(summary, fastest) if (row.growth_bytes_per_step or 0) > 0]
+        first = max(growers, key=lambda row: row.growth_bytes_per_step or 0, default=None)
+        source = first and (first.line or first.module or first.operator)
+        sentence += f", chiefly from {clipped(source, 120)}." if source else "."
+    return sentence
+
+
+def _collectives(rows: list[CollectiveRow], terminal_rows: int) -> Section[CollectiveRow]:
+    def mark(row: CollectiveRow) -> str:
+        return "≥" if row.includes_wait and row.algorithm_bytes_per_s else ""
+
+    headings: list[Heading[CollectiveRow]] = [
+        Heading("collective", lambda row: row.name, is_text=True),
+        Heading("group", lambda row: row.group, is_text=True),
+        Heading("ranks", lambda row: row.group_size, count),
+        Heading("message", lambda row: row.bytes, size),
+        Heading("calls", lambda row: row.calls, count),
+        Heading("total ms", lambda row: row.total_ns, milliseconds),
+        Heading("wait", lambda row: row.wait_ns, milliseconds),
+        Heading("transfer", lambda row: row.transfer_ns, milliseconds),
+        Heading("", mark, is_text=True),
+        Heading("alg GB/s", lambda row: row.algorithm_bytes_per_s, giga),
+        Heading("bus GB/s", lambda row: row.bus_bytes_per_s, giga),
+    ]
+    legend = "≥ the time includes any wait for other ranks: give every rank's trace to take that out"
+    return Section("Collectives", headings, rows, terminal_rows, legend if any(map(mark, rows)) else "")
+
+
+def _memory(rows: list[MemoryRow]) -> Section[MemoryRow]:
+    headings: list[Heading[MemoryRow]] = [
+        Heading("rank", lambda row: row.rank),
+        Heading("device", lambda row: row.device, is_text=True),
+        Heading("peak", lambda row: row.peak_bytes, size),
+        Heading("", lambda row: "+" if row.counts_from_start else "", is_text=True),
+        Heading("in step", lambda row: row.peak_step),
+        Heading("at ms", lambda row: row.peak_after_ns, milliseconds),
+        Heading("growth a step", lambda row: row.growth_bytes_per_step, size),
+    ]
+    legend = "+ without what was allocated before the trace" if any(row.counts_from_start for row in rows) else ""
+    return Section("Memory", headings, rows, 8, legend)
+
+
+def _owners_on(summary: Summary, memory: MemoryRow) -> list[MemoryOwnerRow]:
+    return [row for row in summary.memory_owners if (row.rank, row.device) == (memory.rank, memory.device)]
+
+
+def _owners(summary: Summary, terminal_rows: int) -> Iterator[Section[MemoryOwnerRow]]:
+    """Show the device with the highest peak, and the one that grows fastest."""
+    known = [row for row in summary.memory if row.by]
+    if not known:
+        return
+    highest = max(known, key=lambda row: row.peak_bytes)
+    fastest = max(known, key=lambda row: row.growth_bytes_per_step or 0)
+    alive = [row for row in _owners_on(summary, highest) if row.bytes_at_peak]
+    kept = [
+        row
+        for row in _owners_on(summary, fastest)
+        if min(row.growth_bytes_per_step or 0, fastest.growth_bytes_per_step or 0) > 0
+    ]
+    kept.sort(key=lambda row: -(row.growth_bytes_per_step or 0))
+    at_peak: Heading[MemoryOwnerRow] = Heading("bytes", lambda row: row.bytes_at_peak, size)
+    growth: Heading[MemoryOwnerRow] = Heading("a step", lambda row: row.growth_bytes_per_step, size)
+    for title, memory, rows, figure in (
+        ("Alive at the peak", highest, alive, at_peak),
+        ("Never freed", fastest, kept, growth),
+    ):
+        headings = [Heading[MemoryOwnerRow](memory.by or "", lambda row: brief_line(row.name), is_text=True), figure]
+        if memory.by not in ("operator", "shape"):
+            headings.append(Heading("mostly by", lambda row: row.operator, is_text=True))
+        hint = "" if any(row.line for row in rows) else "Record with stacks=True to see the lines."
+        yield Section(f"{title}, on {memory.device} of rank {memory.rank}", headings, rows, terminal_rows, hint)
+
+
+def _compilations(rows: list[CompilationRow], terminal_rows: int) -> Section[CompilationRow]:
+    def sort(row: CompilationRow) -> str:
+        return "backward" if row.is_backward else {True: "recompile", False: "first", None: ""}[row.is_recompile]
+
+    headings: list[Heading[CompilationRow]] = [
+        Heading("rank", lambda row: row.rank),
+        Heading("step", lambda row: row.step),
+        Heading("function", lambda row: row.function or row.compile_id, is_text=True),
+        Heading("", sort),
+        Heading("ms", lambda row: row.duration_ns, milliseconds),
+        Heading("reason", lambda row: row.reason, is_text=True),
+    ]
+    return Section("Compilations", headings, rows, terminal_rows, is_highlighted=lambda row: bool(row.is_recompile))
