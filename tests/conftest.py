@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Inductor would otherwise compile and run a probe for each instruction set that the CPU reports.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ["COLUMNS"] = "100"  # reports follow the terminal
 
 
 def pytest_runtest_setup(item):

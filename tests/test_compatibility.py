@@ -33,6 +33,16 @@ def test_files_of_version_1_give_the_tables_and_summary_that_they_gave(tmp_path,
     if name == "slimmed.pftrace":  # the release lost its launches with its arguments, though it has their arrows
         for entry in released["summary"]["ops"]:
             entry["kernels"] = [{"name": "gemm", "grid": None, "block": None, "duration_ns": 40_000}]
+    if name.startswith("merged"):  # the release did not count that each step's copy within a device writes too
+        summary, copied = released["summary"], 8 * 512
+        (copy,) = (row for row in summary["kernels"] if "DtoD" in row["name"])
+        copy |= {key: 2 * copy[key] for key in ("bytes", "known_bytes", "bytes_per_s")}
+        for row, more in (
+            (summary["totals"], copied),
+            (*summary["graphs"], copied),
+            *((s, 512) for s in summary["steps"]),
+        ):
+            row["bytes"] += more
     for trace in (loaded, *(kp.load(loaded.save(tmp_path / again)) for again in ("a.pftrace", "a.json"))):
         tables = {
             table: {key: cells.tolist() for key, cells in trace.table(table).items()} for table in released["tables"]

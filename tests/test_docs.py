@@ -11,6 +11,7 @@ import typer
 
 import kprof_trace as kp
 from kprof_trace.cli import app
+from kprof_trace.knowledge import hardware
 from kprof_trace.model.reasons import Reason
 from tests.support import ROOT, kprof, python, write
 
@@ -90,3 +91,11 @@ def test_every_reason_name_and_flag_is_listed():
 def test_every_reason_has_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert [reason for reason in Reason if not re.search(rf"\b{reason.name.lower()}\b", tests)] == []
+
+
+def test_the_table_of_peaks_is_the_one_in_use():
+    page = (ROOT / "docs" / "roofline.md").read_text()
+    for gpu in hardware.GPUS:
+        figures = " | ".join(f"{figure:,g}" if figure else "" for figure in (gpu.bandwidth, *gpu[4:10]))
+        assert f"| {gpu.name} | {figures} | {', '.join(gpu.sources)} |" in page
+    assert all(source in page for source in hardware.SOURCES.values())

@@ -89,15 +89,15 @@ def test_an_operators_work_is_counted_once_and_marked_as_an_estimate(tmp_path):
     size = 4 * (8 * 16 + 16 * 4 + 8 * 4)
     assert seen.one("gemm").args == {
         "correlation": 1,
-        "bytes": size,
-        "flops": 1024,
-        "kprof_estimated": "from tensor shapes",
+        "bytes": size - size // 6,
+        "flops": 854,
+        "kprof_estimated": "its share, by time, of its operator's",
     }
-    assert seen.counters["GPU 0", "GB/s of known bytes"] == [(100_000, size / 10_000), (110_000, 0)]
+    assert seen.counters["GPU 0", "GB/s of known bytes"] == [(100_000, 0.0747), (110_000, 0.0745), (112_000, 0)]
     found = kp.summarize(tmp_path / "out.pftrace").to_dict()
     assert [(row["name"], row["bytes"], row["flops"]) for row in found["kernels"]] == [
-        ("gemm", size, 1024),
-        ("split_k", None, None),
+        ("gemm", size - size // 6, 854),
+        ("split_k", size // 6, 170),
         ("unknown", None, None),
     ]
     assert found["totals"] == {"kernels": 3, "total_ns": 13_000, "bytes": size, "flops": 1024, "implausible": False}
@@ -123,7 +123,7 @@ def test_the_sources_own_figures_win_and_a_partial_total_is_null(tmp_path):
         ("aten::add", [[8, 4], [8, 4], []], {"Input Strides": [[4, 1], [0, 1], []]}, 32 + 4 + 32),
         ("aten::sum", [[8, 4], []], {}, 32),
         ("aten::mm", [[8, "odd"], [4]], {}, None),
-        ("aten::embedding", [[50_000, 8], [2]], {}, None),
+        ("aten::embedding", [[50_000, 8], [2]], {}, 2 + 2 * 16),
     ],
 )
 def test_bytes_from_shapes(tmp_path, name, dims, more, elements):
