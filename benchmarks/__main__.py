@@ -24,6 +24,8 @@ BENCHMARKS = {
     "gate": recording.gate,
     "verdicts": gate_simulation.table,
     "flushes": recording.flushes,
+    "groups": analysis.groupings,
+    "modules": recording.modules,
     "names": analysis.names,
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import re
+import statistics
 
 from benchmarks import inputs
 from benchmarks.measure import KPROF, Setup, medians, python, ratios, report, require, run
@@ -66,3 +67,26 @@ def names(setup: Setup) -> None:
     pairs = [(run(KPROF, "compare", path, path).wall, run(KPROF, "summary", path).wall) for _ in range(setup.repeats)]
     ours, theirs = zip(*pairs, strict=True)
     report("compare of 20,000 names: wall / summary", ratios(ours, theirs), detail=medians(ours, theirs))
+
+
+def groupings(setup: Setup) -> None:
+    """Each grouping of a million events against converting them, and of four million against one."""
+    for trace in setup.traces:
+        small, large = (inputs.repeat(trace, setup.folder / f"{n}.json", events=n * 10**6).path for n in (1, 4))
+        for by in ("operator", "shape", "module", "line", "range"):
+            turns = [
+                (
+                    run(KPROF, "summary", small, "--by", by, "--json"),
+                    run(KPROF, "convert", small, "-o", setup.folder / "out.pftrace"),
+                )
+                for _ in range(setup.repeats)
+            ]
+            found = json.loads(turns[0][0].output)
+            require(sum(row["self_ns"] for row in found["groups"]) == found["totals"]["total_ns"], "the groups' sum")
+            ours, theirs = ([turn[side].cpu for turn in turns] for side in (0, 1))
+            report(f"--by {by}, {trace.name}: CPU / convert", ratios(ours, theirs), 3, detail=medians(ours, theirs))
+            report(
+                "  4M events / 1M",
+                [run(KPROF, "summary", large, "--by", by, "--json").cpu / statistics.median(ours)],
+                4.4,
+            )

@@ -75,6 +75,18 @@ with kp.record(sys.argv[1], flush_every=1):
         costs.append(1000 * (time.process_time() - began))
 print(json.dumps([statistics.median(costs[-300:]), statistics.median(costs[10:310])]))
 """
+_MODULES = """
+import time, torch, kprof_trace as kp
+model, x = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(99))), torch.ones(1)
+def cost(modules):
+    with kp.record(modules=modules) as recording:
+        started = time.perf_counter()
+        for _ in range(500): model(x)
+        took = time.perf_counter() - started
+    assert list(recording.trace.table("events")["kind"]).count("module") == 50_000 * modules
+    return took / 50_000 * 1e6
+print(min(cost(True) for _ in range(3)) - min(cost(False) for _ in range(3)))
+"""
 _REPEATS, _TRIALS = 4, 20
 
 
@@ -96,6 +108,11 @@ def ranges(setup: Setup) -> None:
         report(
             f"annotate, {state}: / record_function", ratios(ours, theirs), target, detail=medians(ours, theirs, "ns")
         )
+
+
+def modules(setup: Setup) -> None:
+    """What modules=True adds to each call of a module."""
+    report("modules=True: µs a call", [float(python(_MODULES).output) for _ in range(setup.repeats)])
 
 
 def rolling(setup: Setup) -> None:
