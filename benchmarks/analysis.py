@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import json
 import re
-import statistics
 
 from benchmarks import inputs
 from benchmarks.measure import KPROF, Setup, medians, python, ratios, report, require, run
@@ -74,19 +73,11 @@ def groupings(setup: Setup) -> None:
     for trace in setup.traces:
         small, large = (inputs.repeat(trace, setup.folder / f"{n}.json", events=n * 10**6).path for n in (1, 4))
         for by in ("operator", "shape", "module", "line", "range"):
-            turns = [
-                (
-                    run(KPROF, "summary", small, "--by", by, "--json"),
-                    run(KPROF, "convert", small, "-o", setup.folder / "out.pftrace"),
-                )
-                for _ in range(setup.repeats)
-            ]
+            commands = [("summary", path, "--by", by, "--json") for path in (small, large)]
+            commands.insert(1, ("convert", small, "-o", setup.folder / "out.pftrace"))
+            turns = [[run(KPROF, *command) for command in commands] for _ in range(setup.repeats)]
             found = json.loads(turns[0][0].output)
             require(sum(row["self_ns"] for row in found["groups"]) == found["totals"]["total_ns"], "the groups' sum")
-            ours, theirs = ([turn[side].cpu for turn in turns] for side in (0, 1))
+            ours, theirs, larger = ([turn[side].cpu for turn in turns] for side in range(3))
             report(f"--by {by}, {trace.name}: CPU / convert", ratios(ours, theirs), 3, detail=medians(ours, theirs))
-            report(
-                "  4M events / 1M",
-                [run(KPROF, "summary", large, "--by", by, "--json").cpu / statistics.median(ours)],
-                4.4,
-            )
+            report("  4M events / 1M", ratios(larger, ours), 4.4)

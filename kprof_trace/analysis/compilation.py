@@ -22,7 +22,8 @@ class CompilationRow:
     is_backward: bool
     is_recompile: bool | None
     duration_ns: int
-    reason: str | None  # of a recompile. Only a live recording has it
+    reason: str | None  # of a recompile. Only a live recording has it, and the next
+    hit_limit: bool  # of recompiles: Dynamo gave up, and runs new cases uncompiled
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Compilations:
             part.map_texts(part.field(field, rows).text_ids(), str)
             for field in (Field.FUNCTION, Field.RECOMPILE_REASON)
         )
+        hit_limit = part.field(Field.HIT_LIMIT, rows).present
         for place, (row, compile_id) in enumerate(zip(rows.tolist(), compile_ids(part, rows), strict=True)):
             step, is_backward = int(part.step_numbers(rows[[place]])[0]), compiler.compiles_backward(part.name(row))
             version = compiler.version_of(compile_id)
@@ -65,6 +67,7 @@ class Compilations:
                     is_recompile=True if reason[place] else None if version is None else version > 0,
                     duration_ns=int(part.events.end[row] - part.events.start[row]),
                     reason=reason[place] or None,
+                    hit_limit=bool(hit_limit[place]),
                 )
             )
 

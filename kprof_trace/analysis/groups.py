@@ -16,7 +16,7 @@ from kprof_trace.model import paths
 from kprof_trace.model.columns import Ids, exact_sum, number_by_first_use
 from kprof_trace.model.kinds import Kind, Trait
 
-_LEAST_JUDGED_SHARE = 0.5  # of a group's time, for it to have a percent of peak
+_LEAST_KNOWN_SHARE = 0.5  # of a group's time, for it to have a rate or a percent of peak
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Groups:
         coverage.replayed_ns += exact_sum(unowned.duration[(launch >= 0) & events.have(Trait.STARTS_GRAPH, launch)])
 
     def _row(self, path: str, name: str, sums: Sums, backward_ns: int) -> GroupRow:
-        is_judged = sums.judged_ns >= _LEAST_JUDGED_SHARE * sums.total_ns
+        is_judged, has_bytes = (time >= _LEAST_KNOWN_SHARE * sums.total_ns for time in (sums.judged_ns, sums.bytes_ns))
         return GroupRow(
             name=name,
             calls=self._calls[path] or None,
@@ -151,8 +151,8 @@ class Groups:
             share=sums.total_ns / self._all_work_ns if self._all_work_ns else None,
             kernels=sums.runs,
             useful_flops=sums.known_useful_flops,
-            bytes_per_s=sums.bytes_per_s,
-            flops_per_s=sums.flops_per_s,
+            bytes_per_s=sums.bytes_per_s if has_bytes else None,
+            flops_per_s=sums.flops_per_s if sums.flops_ns >= _LEAST_KNOWN_SHARE * sums.total_ns else None,
             bytes_known_share=sums.share_of_time(sums.bytes_ns),
             flops_known_share=sums.share_of_time(sums.flops_ns),
             above_peak=sums.above_peak,

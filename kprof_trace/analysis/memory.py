@@ -12,14 +12,14 @@ from kprof_trace.analysis.groups import unique_names
 from kprof_trace.analysis.index import CPU, Index
 from kprof_trace.choices import By
 from kprof_trace.model import paths
-from kprof_trace.model.columns import FOREVER, Amounts, Ids, Mask, Table, Times, column, groups, reduce_by
+from kprof_trace.model.columns import FOREVER, Amounts, Column, Ids, Table, Times, column, groups, reduce_by
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Rank
 from kprof_trace.text import natural_order
 
 EARLIER = "(allocated before the trace)"
 _OWNERS = (By.LINE, By.MODULE, By.OPERATOR, By.SHAPE, By.RANGE)  # the first three in order of preference
-_MOST_STEPS = 300  # that the growth is fitted to
+_MOST_STEPS = 48  # that the growth is fitted to
 _STEADY_SHARE = 0.75  # of pairs of steps in which the later has more
 
 
@@ -120,13 +120,21 @@ class _History:
     def __init__(self, changes: _Changes, steps: list[Step], on_host: bool) -> None:
         self._changes, self._steps = changes, sorted(steps, key=lambda step: step.end)
         self.has_addresses = bool((changes.address >= 0).all())
-        self._freed_at, was_seen = _lifetimes(changes)
+        self._freed_at = _lifetimes(changes)
         # torch's total for the host also counts what earlier profilers saw allocated, even if it has been freed since.
         self._from_start = on_host or bool((changes.total < 0).any())
-        counted = np.where((changes.bytes > 0) | was_seen | (not self.has_addresses), changes.bytes, 0)
-        self._level = np.cumsum(counted) if self._from_start else changes.total
+        self._level = changes.total
+        if self._from_start:
+            counted = np.maximum(changes.bytes, 0) if self.has_addresses else changes.bytes
+            ended = np.flatnonzero((self._freed_at < FOREVER) & self.has_addresses)
+            self._level = np.cumsum(counted - reduce_by(np.add, self._freed_at[ended], counted[ended], len(changes)))
         self._peak = int(self._level.argmax())
-        self._last_in_step = np.searchsorted(changes.time, [step.end for step in self._steps], "right") - 1
+        chosen = np.unique(np.linspace(0, len(steps) - 1, _MOST_STEPS).astype(int)) if steps else np.zeros(0, int)
+        ends, numbers = (
+            np.array([getattr(step, name) for step in self._steps], np.int64) for name in ("end", "number")
+        )
+        self._last_in_step = np.searchsorted(changes.time, ends[chosen], "right") - 1
+        self._step_numbers = numbers[chosen] if (np.diff(numbers) > 0).all() else chosen
 
     def row(self, rank: int, device: str, start: int) -> MemoryRow:
         time, (growth, is_steady) = int(self._changes.time[self._peak]), self._growth()
@@ -135,43 +143,38 @@ class _History:
         return MemoryRow(rank, device, peak, growth, is_steady, time, time - start, step, self._from_start, None)
 
     def _growth(self) -> tuple[int | None, bool]:
-        """The median slope between the ends of any two steps, so that one jump or one large batch is no growth."""
         if len(self._steps) < 2:
             return None, False
         at_start = 0 if self._from_start else self._level[0] - self._changes.bytes[0]
-        level = np.where(self._last_in_step < 0, at_start, self._level[self._last_in_step])
-        chosen = np.unique(np.linspace(0, len(level) - 1, _MOST_STEPS).astype(int))
-        numbers = np.array([step.number for step in self._steps])
-        numbers = numbers if (np.diff(numbers) > 0).all() else np.arange(len(level))
-        earlier, later = (chosen[side] for side in np.triu_indices(len(chosen), 1))
-        slopes = (level[later] - level[earlier]) / (numbers[later] - numbers[earlier])
+        slopes = self._slopes(np.where(self._last_in_step < 0, at_start, self._level[self._last_in_step]))
         return round(float(np.median(slopes))), len(slopes) > 1 and bool((slopes > 0).mean() >= _STEADY_SHARE)
 
-    def _alive_after(self, change: int) -> Amounts:
-        is_alive = (self._changes.bytes > 0) & (np.arange(len(self._changes)) <= change) & (self._freed_at > change)
-        return np.where(is_alive, self._changes.bytes, 0)
+    def _slopes(self, level: Column) -> Column:
+        """Between the ends of any two steps. By their median, one jump or one large batch is no growth."""
+        earlier, later = np.triu_indices(len(level), 1)
+        return np.asarray((level[later] - level[earlier]) / (self._step_numbers[later] - self._step_numbers[earlier]))
 
     def owners(self, memory: MemoryRow, by: By, names: list[str]) -> Iterator[MemoryOwnerRow]:
-        owner, at_peak = vars(self._changes)[by.value], self._alive_after(self._peak)
-        # The first step may replace tensors that are older than the trace, and that is no growth.
-        steps = max(self._steps[-1].number - self._steps[0].number, len(self._steps) - 1) if self._steps else 0
-        ends = [self._alive_after(int(change)) for change in self._last_in_step[[0, -1]]] if steps else [at_peak] * 2
-        gained = ends[1] - ends[0]
-        listed = np.flatnonzero((at_peak > 0) | (gained != 0))
+        changes, place, count = self._changes, np.arange(len(self._changes)), len(self._last_in_step)
+        size, owner = np.maximum(changes.bytes, 0), vars(changes)[by.value]
+        at_peak = size * ((place <= self._peak) & (self._freed_at > self._peak))
+        # The first step's end at which each allocation is alive, and the first at which it is gone.
+        born, gone = (np.searchsorted(self._last_in_step, change) for change in (place, self._freed_at))
+        kept, gained = size * (gone - born), size * ((born > 0) & (born < gone) & (gone == count))
+        listed = np.flatnonzero((at_peak > 0) | (kept > 0))
         titles = unique_names((names[number] for number in np.unique(owner[listed]).tolist()), by)
         for number, members in groups(owner[listed]):
             own = listed[members]
-            size, growth = int(at_peak[own].sum()), int(gained[own].sum())
-            if size or growth:
-                weight = gained[own] if growth > 0 else at_peak[own]
-                main = (_heaviest(vars(self._changes)[sort][own], weight) for sort in ("operator", "module", "line"))
+            level = np.cumsum(
+                np.bincount(born[own], size[own], count + 1) - np.bincount(gone[own], size[own], count + 1)
+            )
+            growth = round(float(np.median(self._slopes(level[:count])))) if count > 1 else None
+            if at_peak[own].any() or growth:
+                weight = (gained if (growth or 0) > 0 else at_peak)[own]
+                main = (_heaviest(vars(changes)[sort][own], weight) for sort in ("operator", "module", "line"))
+                facts = titles[names[number]], int(at_peak[own].sum()), growth
                 yield MemoryOwnerRow(
-                    memory.rank,
-                    memory.device,
-                    titles[names[number]],
-                    size,
-                    round(growth / steps) if steps else None,
-                    *(paths.last(names[one]) or None for one in main),
+                    memory.rank, memory.device, *facts, *(paths.last(names[one]) or None for one in main)
                 )
         if (earlier := memory.peak_bytes - int(at_peak.sum())) > 0:
             yield MemoryOwnerRow(memory.rank, memory.device, EARLIER, earlier, None, None, None, None)
@@ -182,12 +185,12 @@ def _heaviest(owner: Ids, weight: Amounts) -> int:
     return int(numbers[reduce_by(np.add, place, weight, len(numbers)).argmax()])
 
 
-def _lifetimes(changes: _Changes) -> tuple[Ids, Mask]:
-    """Return the change at which each allocation ends, and whether each free is of an allocation in the trace."""
+def _lifetimes(changes: _Changes) -> Ids:
+    """Return the change at which each allocation ends."""
     order = np.argsort(changes.address, kind="stable")
     earlier, later = order[:-1], order[1:]
     # An address that is given out again was freed in between, even if that was not recorded.
     ends = (changes.address[earlier] == changes.address[later]) & (changes.bytes[earlier] > 0)
-    freed_at, was_seen = np.full(len(changes), FOREVER), np.zeros(len(changes), bool)
-    freed_at[earlier[ends]], was_seen[later[ends]] = later[ends], True
-    return freed_at, was_seen
+    freed_at = np.full(len(changes), FOREVER)
+    freed_at[earlier[ends]] = later[ends]
+    return freed_at

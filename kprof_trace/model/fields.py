@@ -27,6 +27,7 @@ class Field(StrEnum):
     # Of a compilation, or a run of a compiled function.
     FUNCTION = "function"
     RECOMPILE_REASON = "recompile reason"
+    HIT_LIMIT = "gave up"
     GRAPH_BREAKS = "graph breaks"  # a JSON list of [place, reason]
 
     GRID = "grid"

@@ -26,8 +26,9 @@ class Folding(Generic[_Row]):
     def fold(self, rows: Sequence[_Row]) -> list[_Row]:
         """Take a tree in which each row is followed by those inside it."""
         inside: dict[tuple[str, ...], list[_Row]] = defaultdict(list)
-        for row in rows:
-            inside[tuple(row.path[:-1])].append(row)
+        present = {tuple(row.path) for row in rows}
+        for row in rows:  # a filter may have left out the top of the tree
+            inside[tuple(row.path[:-1]) if tuple(row.path[:-1]) in present else ()].append(row)
         return list(self._level(inside.pop((), []), [], inside))
 
     def _level(self, rows: list[_Row], above: list[str], inside: dict[tuple[str, ...], list[_Row]]) -> Iterator[_Row]:

@@ -37,8 +37,7 @@ HOW_TO_RECORD = {
 
 def section(rows: list[GroupRow], by: By, order: Order) -> Section[GroupRow]:
     if by.is_tree:
-        rows = Folding(lambda row: row.total_ns, lambda row: (row.kernels, row.flops), _merged).fold(rows)
-        rows = (order if order.column else Order("total", ("total_ns",))).sorted(rows)
+        rows = (order if order.column else Order("total", ("total_ns",))).sorted(_folded(rows))
     has_backward = any(row.backward_ns for row in rows)
     is_masked = any(row.useful_flops != row.flops for row in rows)
     headings: list[Heading[GroupRow]] = [
@@ -67,14 +66,21 @@ def headlines(rows: list[GroupRow], coverage: Coverage) -> Iterator[str]:
     if not coverage.is_recorded:
         yield HOW_TO_RECORD[by]
         return
-    if top := max((row for row in rows if row.path and row.self_ns), key=lambda row: row.self_ns, default=None):
-        what = f"{by} with most time{' of its own' if by.is_tree else ''} is {clipped(top.name, 120)}"
-        yield f"The {what}: {duration(top.self_ns)}, or {percent(top.self_ns / whole)}."
+    owned = [row for row in (_folded(rows) if by.is_tree else rows) if row.path and row.self_ns]
+    if top := max(owned, key=lambda row: row.self_ns, default=None):
+        name = " / ".join(top.path[-2:]) if by.is_tree and not top.name[:1].isalpha() else top.name
+        share = (top.share or 0) * top.self_ns / top.total_ns
+        what = f"{by} with most time{' of its own' if by.is_tree else ''} is {clipped(name, 120)}"
+        yield f"The {what}: {duration(top.self_ns)}, or {percent(share)} of all."
     if coverage.unowned_ns >= _WORTH_MENTIONING * whole:
         causes = {"has no launch in the trace": coverage.without_launch_ns}
         causes |= {"was replayed from graphs, which keep no owners": coverage.replayed_ns}
         because = " and ".join(f"{percent(time / whole)} {cause}" for cause, time in causes.items() if time)
         yield f"{percent(coverage.unowned_ns / whole)} of the time has no owner{f': {because}' if because else ''}."
+
+
+def _folded(rows: list[GroupRow]) -> list[GroupRow]:
+    return Folding(lambda row: row.total_ns, lambda row: (row.kernels, row.flops), _merged).fold(rows)
 
 
 def _marks(row: GroupRow) -> str:

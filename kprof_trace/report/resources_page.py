@@ -7,10 +7,11 @@ from typing import Any
 
 from kprof_trace.analysis.collectives import CollectiveRow
 from kprof_trace.analysis.compilation import CompilationRow, GraphBreakRow
+from kprof_trace.analysis.index import CPU
 from kprof_trace.analysis.memory import MemoryOwnerRow, MemoryRow
 from kprof_trace.analysis.summary import Summary
 from kprof_trace.report.page import Heading, Section, brief_line, count, giga, milliseconds
-from kprof_trace.text import clipped, counted, duration, size
+from kprof_trace.text import clipped, counted, duration, listing, size
 
 _OWNER_ROWS = 8
 
@@ -36,12 +37,14 @@ def headlines(summary: Summary) -> Iterator[str]:
         ranks = len({row.rank for row in rows})
         each = " on each rank that compiled" if ranks > 1 else ""
         sentence = f"Compiling took {duration(sum(row.duration_ns for row in rows) / ranks)}{each}."
-        if again := [row for row in rows if row.is_recompile and not row.is_backward]:
+        if again := [row for row in rows if row.is_recompile and not (row.is_backward or row.hit_limit)]:
             first = again[0]
             name = first.function or f"function {first.compile_id}"
             step, reason = "" if first.step is None else f" in step {first.step}", first.reason
             sentence += f" {counted(len(again), 'recompile')}; the first is of {name}{step}"
             sentence += f": {clipped(reason, 160)}." if reason else "."
+        if given_up := dict.fromkeys(row.function for row in rows if row.hit_limit):
+            sentence += f" The limit on recompiles was reached, so new cases of {listing(given_up, 3)} run uncompiled."
         yield sentence
 
 
@@ -80,7 +83,7 @@ def _collectives(rows: list[CollectiveRow], terminal_rows: int) -> Section[Colle
         Heading("alg GB/s", lambda row: row.algorithm_bytes_per_s, giga),
         Heading("bus GB/s", lambda row: row.bus_bytes_per_s, giga),
     ]
-    legend = "≥ the time includes any wait for other ranks: give every rank's trace to take that out"
+    legend = "≥ not matched on every rank of its group, so the time includes any wait for the others"
     return Section("Collectives", headings, rows, terminal_rows, legend if any(map(mark, rows)) else "")
 
 
@@ -126,11 +129,14 @@ def _owners(summary: Summary, terminal_rows: int) -> Iterator[Section[MemoryOwne
         if memory.by not in ("operator", "shape"):
             headings.append(Heading("mostly by", lambda row: row.operator, is_text=True))
         hint = "" if any(row.line for row in rows) else "Record with stacks=True to see the lines."
-        yield Section(f"{title}, on {memory.device} of rank {memory.rank}", headings, rows, terminal_rows, hint)
+        hint += " torch does not see what another thread frees." * (rows is kept and memory.device == CPU)
+        yield Section(f"{title}, on {memory.device} of rank {memory.rank}", headings, rows, terminal_rows, hint.strip())
 
 
 def _compilations(rows: list[CompilationRow], terminal_rows: int) -> Section[CompilationRow]:
     def sort(row: CompilationRow) -> str:
+        if row.hit_limit:
+            return "gave up"
         return "backward" if row.is_backward else {True: "recompile", False: "first", None: ""}[row.is_recompile]
 
     headings: list[Heading[CompilationRow]] = [

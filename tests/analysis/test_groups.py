@@ -199,3 +199,14 @@ def test_operators_lead_where_kernel_names_differ_and_short_names_keep_the_opera
     assert text.index("By operator") < text.index("By kernel")
     assert "silu in " in str(kp.summarize(h100))
     assert "nccl SendRecv" in str(kp.summarize(public("real/param/dlrm_8rank")))
+
+
+def test_a_filtered_comparison_keeps_its_table(tmp_path):
+    even, odd = (write(tmp_path / f"{fat}.json", layers(fat)) for fat in (1, 9))
+    assert re.search(r"By module\n.*\n +Block_3 .* slower", str(kp.compare(even, odd, by="module", filter="Block_3")))
+
+
+def test_a_memset_alone_gives_its_operator_no_rate(tmp_path):
+    events = [span("aten::mm", 0, 20), launch(1, 1), launch(9, 2), kernel("gemm", 40, 300, 2)]
+    path = write(tmp_path / "a.json", [*events, kernel("Memset", 30, 1, 1, cat="gpu_memset", bytes=512)])
+    assert groups(path, "operator", "bytes_per_s") == {"aten::mm": (None,)}

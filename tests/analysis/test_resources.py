@@ -114,3 +114,15 @@ def test_an_imported_recompile_has_its_step_and_no_reason(tmp_path):
     events += [span("_compile.compile_inner (dynamo_timed)", 110, 700), span("Torch-Compiled Region: 0/1", 850, 9)]
     (row,) = kp.summarize(write(tmp_path / "a.json", events)).to_dict()["compilations"]
     assert (row["step"], row["is_recompile"], row["duration_ns"], row["reason"]) == (1, True, 700_000, None)
+
+
+def test_a_cache_that_is_built_once_is_not_blamed_for_a_leak(tmp_path):
+    events = [*job([64] * 12), span("aten::zeros", 360, 9), *allocations([(365, 99, 20_000)])]
+    for event in events:
+        event["args"].pop("Total Allocated", None)
+    owners = kp.summarize(write(tmp_path / "a.json", events)).to_dict()["memory_owners"]
+    assert {row["name"]: row["growth_bytes_per_step"] for row in owners} == {
+        "aten::zeros": 0,
+        "aten::mm": 0,
+        "aten::clone": 64,
+    }

@@ -185,3 +185,35 @@ def test_a_recompile_has_its_step_and_reason_and_graphs_their_function(tmp_path)
     assert [(row["place"], "print" in row["reason"]) for row in found["graph_breaks"]] == [
         ("job.py(6): activate", True)
     ]
+
+
+def test_the_product_that_checkpointing_breaks_off_has_no_flops():
+    layer, x = nn.Linear(1024, 1024, bias=False), torch.ones(512, 1024, requires_grad=True)
+    with kp.record() as recording:
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert groups(recording.trace, "operator")["aten::mm"]["flops"] == 3 * 2 * 512 * 1024 * 1024
+
+
+def test_memory_that_torch_will_not_record_is_noted():
+    with kp.record(memory=True, threads=True) as recording:
+        torch.ones(9).sum()
+    assert kp.summarize(recording.trace).to_dict()["memory"] or "allocations" in recording.trace.notes[0].message
+
+
+def test_a_compiled_model_is_one_module_and_giving_up_is_said(tmp_path):
+    source = """
+        import torch, kprof_trace as kp
+
+        class Tiny(torch.nn.Module):
+            def forward(self, x):
+                return x.sin()
+
+        torch._dynamo.config.recompile_limit = 1
+        model = torch.compile(Tiny(), backend="eager")
+        with kp.record("a.pftrace", modules=True):
+            model(torch.ones(8)), model(torch.ones(8).double())
+    """
+    python(tmp_path, source)
+    assert set(groups(tmp_path / "a.pftrace", "module")) - {"(no module)"} == {"Tiny"}
+    found = kp.summarize(tmp_path / "a.pftrace").to_dict()["compilations"]
+    assert [row["hit_limit"] for row in found] == [False, True]

@@ -29,6 +29,7 @@ from kprof_trace.passes.enrich.compilations import compile_ids
 from kprof_trace.text import clipped
 
 _DYNAMO = "torch._dynamo.convert_frame"
+_IS_LIMIT = re.compile("recompile.?limit", re.IGNORECASE)
 _REASON_LENGTH = 300
 
 
@@ -37,6 +38,7 @@ class _Compiled(NamedTuple):
     function: str
     reason: str
     breaks: list[tuple[str, str]]
+    hit_limit: bool = False
 
 
 class CompilerWatch:
@@ -70,6 +72,7 @@ class CompilerWatch:
                 found, own = versions[number], rows[members]
                 gives_reason = is_compiling and not compiler.compiles_backward(part.name(own[0]))
                 facts = {Field.FUNCTION: found.function, Field.RECOMPILE_REASON: found.reason * gives_reason}
+                facts[Field.HIT_LIMIT] = "at the limit on recompiles" * (found.hit_limit and gives_reason)
                 facts[Field.GRAPH_BREAKS] = args.to_json(found.breaks) if found.breaks else ""
                 texts = {
                     key.value: args.Arg.repeated_text(part.pool, text, len(own)) for key, text in facts.items() if text
@@ -94,14 +97,17 @@ class CompilerWatch:
                 self._by_id[str(entry.compile_id)].append(_Compiled(0, _name_of(code), "", _spelled(own)))
 
     def _on_compile(self, original: Callable[..., Any], code: CodeType, *arguments: Any, **keywords: Any) -> Any:
-        began, earlier_breaks = time.time_ns(), len(_graph_breaks())
+        began, earlier_breaks, hit_limit = time.time_ns(), len(_graph_breaks()), False
         try:
             with self._while_compiling():
                 return original(code, *arguments, **keywords)
+        except Exception as error:
+            hit_limit = _IS_LIMIT.search(f"{type(error).__name__} {error.args[:1]}") is not None
+            raise
         finally:
-            self._guarded(self._remember, code, str(keywords.get("compile_id")), began, earlier_breaks)
+            self._guarded(self._remember, code, str(keywords.get("compile_id")), began, earlier_breaks, hit_limit)
 
-    def _remember(self, code: CodeType, compile_id: str, began: int, earlier_breaks: int) -> None:
+    def _remember(self, code: CodeType, compile_id: str, began: int, earlier_breaks: int, hit_limit: bool) -> None:
         metrics = sys.modules["torch._dynamo.utils"].get_compilation_metrics()
         own = next((entry for entry in reversed(metrics) if entry.compile_id == compile_id), None)
         breaks = _spelled(_graph_breaks()[earlier_breaks:])
@@ -110,7 +116,9 @@ class CompilerWatch:
         given_up = [text for text in (own.restart_reasons or () if own else ()) if not text.startswith("<class")]
         breaks = breaks or [(place, _in_brief(text)) for text in sorted(given_up)]
         reason = _in_brief((own and own.recompile_reason) or "")
-        self._by_id[compile_id].append(_Compiled(began, _name_of(code), compiler.without_compile_id(reason), breaks))
+        self._by_id[compile_id].append(
+            _Compiled(began, _name_of(code), compiler.without_compile_id(reason), breaks, hit_limit)
+        )
 
 
 def _graph_breaks() -> list[Any]:

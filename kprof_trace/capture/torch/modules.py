@@ -16,6 +16,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.fx
 from torch.nn import Module
 
 from kprof_trace._native import make_range
@@ -37,7 +38,7 @@ class ModuleCalls:
     def __init__(self) -> None:
         self._original = vars(Module)[_ATTRIBUTE]
         self._caller = Module._wrapped_call_impl.__code__
-        self._known: dict[int, tuple[weakref.ref[Module], Range]] = {}
+        self._known: dict[int, tuple[weakref.ref[Module], Range | None]] = {}
         self._models: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._is_open = True
         for function in (ModuleCalls.__get__, _timed):
@@ -81,7 +82,7 @@ class ModuleCalls:
                 return method
             finally:
                 _set_frame_hook(compiler)
-        return MethodType(_timed, (known[1], method))
+        return method if known[1] is None else MethodType(_timed, (known[1], method))
 
     def _name_existing_models(self) -> None:
         """A job may call a model's parts, or its `forward`, and never the model itself."""
@@ -97,6 +98,11 @@ class ModuleCalls:
         core = [module for path, module in _walk(model) if not path][-1]
         if self._is_known(core):  # only a wrapper is new
             self._known |= {id(module): (weakref.ref(module), self._known[id(core)][1]) for _, module in parts}
+            return
+        # A compiler's graph takes its parameters as inputs, and is no layer: its work is that of the module it runs
+        # for.
+        if issubclass(type(core), torch.fx.GraphModule) and not any(vars(part).get("_parameters") for _, part in parts):
+            self._known |= {id(module): (weakref.ref(module), None) for _, module in parts}
             return
         title = self._title(core) if any(path for path, _ in parts) else type(core).__name__
         for path, module in parts:

@@ -237,6 +237,9 @@ class TorchSource(Source):
         context = self.context
         # The user never supplied the events that the informative notes count.
         context.ledger.extend(note for note in scanned.ledger.freeze() if note.severity != "info")
+        if context.options.memory and context.options.threads and not len(part.allocations):
+            detail = "allocations, which it does not record with threads=True, --delay or --duration"
+            context.ledger.add(Reason.TORCH_FEATURE_MISSING, detail=detail)
         for device in rank.devices:
             context.devices.setdefault(device.name, device)
         if torch.cuda.is_initialized() and len(part.events) and not len(part.rows(Kind.DEVICE_WORK | Kind.RUNTIME)):

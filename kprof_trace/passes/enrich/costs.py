@@ -8,9 +8,21 @@ from typing import Any
 import numpy as np
 
 from kprof_trace.knowledge import costs as formulas
-from kprof_trace.knowledge.operators import COMPILED_KERNEL, Activity
+from kprof_trace.knowledge.operators import COMPILED_KERNEL, SAVES_FOR_BACKWARD, Activity
 from kprof_trace.model.args import TEXT, Arg
-from kprof_trace.model.columns import Amounts, Ids, Mask, Rows, marked, pick, reduce_by, run_starts, spread
+from kprof_trace.model.columns import (
+    FOREVER,
+    Amounts,
+    Ids,
+    Mask,
+    Rows,
+    group_ids,
+    marked,
+    pick,
+    reduce_by,
+    run_starts,
+    spread,
+)
 from kprof_trace.model.fields import Mark
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.notes import Ledger
@@ -23,6 +35,7 @@ from kprof_trace.passes.enrich.estimates import Estimates, of_operators
 
 _FROM_SHAPES, _SHARED = "from tensor shapes", "its share, by time, of its operator's"
 _CLOCK_RESOLUTION_NS = 1000  # of the coarsest profilers
+_BROKEN_OFF_FACTOR = 3
 
 
 def estimate(part: Part, ledger: Ledger) -> Part:
@@ -50,8 +63,27 @@ def _for_cpu_kernels(part: Part, ledger: Ledger) -> Part:
     if len(unreal):
         entries = part.graph_entries.take(~np.isin(part.graph_entries.row, unreal))
         part = replace(part, work=part.work.take(~np.isin(part.work.row, unreal)), graph_entries=entries)
-    rows = rows[~too_fast]
-    return _with_estimates(part, rows, estimates.take(~too_fast), np.zeros(len(rows), bool))
+    usable = ~too_fast & ~_broken_off(part, rows, estimates.flops)
+    return _with_estimates(part, rows[usable], estimates.take(usable), np.zeros(int(usable.sum()), bool))
+
+
+def _broken_off(part: Part, rows: Rows, flops: Amounts) -> Mask:
+    """Checkpointing stops computing a layer again once it has the last product's inputs, from inside that product.
+
+    Such a call saves its inputs, as every recomputed one does, and takes a fraction of the time that it first took.
+    """
+    found = np.zeros(len(rows), bool)
+    if part.pool.find(SAVES_FOR_BACKWARD) < 0:
+        return found
+    every, products = part.rows(Kind.OPERATOR), np.flatnonzero(flops > 0)
+    saving = part.holding(rows[products], every[part.events.name[every] == part.pool.find(SAVES_FOR_BACKWARD)])
+    if (saving >= 0).any():
+        again = part.holding(part.having(Trait.BACKWARD, every), rows[products]) >= 0
+        duration, sort = part.events.duration[rows[products]], group_ids(flops[products])[0]
+        first_time = reduce_by(np.minimum, sort[~again], duration[~again], len(products), FOREVER)[sort]
+        is_quick = (first_time < FOREVER) & (duration < first_time // _BROKEN_OFF_FACTOR)
+        found[products] = again & is_quick & np.isin(rows[products], saving)
+    return found
 
 
 def _for_device_kernels(part: Part) -> Part:
