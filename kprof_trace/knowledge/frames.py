@@ -10,8 +10,8 @@ _FRAME = re.compile(r"(.+)\((\d+)\): (.*)", re.DOTALL)
 _MODULE = "nn.Module: "
 _PACKAGES = "torch|functorch|torchgen|triton|numpy|tinygrad|kprof_trace|wrapt|sympy"
 _STANDARD = "|".join(sorted(sys.stdlib_module_names))
-# Matches the start of a file's name, whole or shortened, unless the file is the user's own.
-_LIBRARY_FILE = re.compile(
+# Matches the start of a file's name, whole or shortened, unless the file is the user's own. It is slow to compile.
+_LIBRARY_FILE = (
     rf"<(?!stdin|ipython-input)|({_PACKAGES}|{_STANDARD})(/|\.py$)|.*/(site|dist)-packages/({_PACKAGES})/"
     r"|.*/lib/python3\.\d+/(?!site-packages|dist-packages)|.*torchinductor_|.*\bc[a-z2-7]{51}\.py$"
 )
@@ -21,13 +21,13 @@ def libraries_here() -> re.Pattern[str]:
     """Return a pattern for the whole names of this process's library files, wherever they are installed."""
     packages = (getattr(sys.modules.get(name), "__file__", None) for name in _PACKAGES.split("|"))
     folders = [re.escape(os.path.join(os.path.dirname(file), "")) for file in packages if file]
-    return re.compile("|".join([_LIBRARY_FILE.pattern, *folders]))
+    return re.compile("|".join([_LIBRARY_FILE, *folders]))
 
 
 def is_users(frame: str) -> bool:
     """A model's code counts as the user's, whichever package it is in."""
     found = _FRAME.fullmatch(frame)
-    return found is not None and not _LIBRARY_FILE.match(found[1].replace("\\", "/"))
+    return found is not None and not re.match(_LIBRARY_FILE, found[1].replace("\\", "/"))
 
 
 def innermost_users(stack: str) -> str:

@@ -68,7 +68,7 @@ def headlines(rows: list[GroupRow], coverage: Coverage) -> Iterator[str]:
         return
     owned = [row for row in (_folded(rows) if by.is_tree else rows) if row.path and row.self_ns]
     if top := max(owned, key=lambda row: row.self_ns, default=None):
-        name = " / ".join(top.path[-2:]) if by.is_tree and not top.name[:1].isalpha() else top.name
+        name = " / ".join(top.path[-2:]) if by.is_tree and not any(map(str.isalpha, top.name)) else top.name
         share = (top.share or 0) * top.self_ns / top.total_ns
         what = f"{by} with most time{' of its own' if by.is_tree else ''} is {clipped(name, 120)}"
         yield f"The {what}: {duration(top.self_ns)}, or {percent(share)} of all."

@@ -65,6 +65,7 @@ def test_a_plain_recording_is_safe_on_one_rank(tmp_path):
     source = """
         with kp.record("run.pftrace", enabled=rank == 1):
             dist.all_reduce(torch.ones(4))
+        dist.destroy_process_group()  # gloo's threads can otherwise abort Python as it exits
     """
     run_ranks(tmp_path, source, 2)
     (path,) = tmp_path.glob("host*/*")

@@ -41,10 +41,8 @@ def test_spellings(folder, clean, typed):
 
 @pytest.mark.parametrize("line", ["cat in.json | KPROF summary -", "KPROF summary <(gzip < in.json)"])
 def test_pipes_are_inputs(folder, line):
-    assert (
-        run("bash", "-c", line.replace("KPROF", KPROF), cwd=folder).stdout
-        == kprof("summary", folder / "in.json").stdout
-    )
+    piped = run("bash", "-c", line.replace("KPROF", KPROF) + " --json", cwd=folder)
+    assert piped.stdout == kprof("summary", folder / "in.json", "--json").stdout
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import threading
 from types import CodeType
@@ -24,11 +25,16 @@ class LineSource(Source):
         self._thread: int | None = None
         self._drained: tuple[list[CodeType], Column, Column, Column, Column] | None = None
         self._is_following = False
+        self._libraries: re.Pattern[str] | None = None
+
+    def warm_up(self) -> None:
+        if self.context.options.stacks and self._libraries is None:
+            self._libraries = frames.libraries_here()
 
     def start(self) -> None:
-        if self.context.options.stacks and self._thread is None:
+        if self._libraries is not None and self._thread is None:
             self._thread = self.context.name_thread(threading.current_thread())
-            self._is_following = _native.start_lines(frames.libraries_here().match)
+            self._is_following = _native.start_lines(self._libraries.match)
 
     def stop(self, why: Stop) -> None:
         self._drained = _native.drain_lines() if self._is_following else None
