@@ -106,4 +106,5 @@ NB_MODULE(_kprof_native, module) {
   kprof::bind_signals(module);
   kprof::bind_collections(module);
   kprof::bind_lines(module);
+  kprof::bind_replay(module);
 }

@@ -57,5 +57,6 @@ void bind_annotations(nb::module_& module);
 void bind_signals(nb::module_& module);
 void bind_collections(nb::module_& module);
 void bind_lines(nb::module_& module);
+void bind_replay(nb::module_& module);
 
 }  // namespace kprof

@@ -109,6 +109,17 @@ def allocates_only_for_meta(operator: str, allocation: str) -> bool:
     return base_name(operator) in _META_ALLOCATES[base_name(allocation)]
 
 
+def is_called(name: str) -> bool:
+    """Whether a program would call this, and it is no wrapper of autograd's or a compiler's."""
+    return bool(COMPILED_KERNEL.match(name)) or ("::" in name and not name.startswith(("autograd::", "torch::")))
+
+
+def is_fusible(name: str) -> bool:
+    """Whether a compiler would make one kernel of this and its like."""
+    base = base_name(name)
+    return base in UNARY | BINARY | TERNARY | {"copy", "cat", "fill", "mean", "sum"} and "softmax" not in base
+
+
 def is_view(name: str) -> bool:
     return base_name(name) in VIEWS
 

@@ -30,6 +30,11 @@ class Field(StrEnum):
     HIT_LIMIT = "gave up"
     GRAPH_BREAKS = "graph breaks"  # a JSON list of [place, reason]
 
+    # Of a sync's record.
+    STREAM = "stream"
+    AWAITED_STREAM = "wait_on_stream"
+    AWAITED_CALL = "wait_on_cuda_event_record_corr_id"  # the launch id of the call that recorded the event
+
     GRID = "grid"
     BLOCK = "block"
     GRAPH_ID = "graph id"

@@ -12,6 +12,7 @@ class Role(StrEnum):
     """What a track holds. Within a device or a process, tracks are shown in this order."""
 
     HEADING = "heading"  # the device's own row
+    EXPLANATION = "explanation"
     STREAM = "stream"
     COPIES = "copies"
     RANGES = "ranges"

@@ -60,6 +60,11 @@ def precision_on_device(kernel_name: str) -> str:
     return UNKNOWN_PRECISION if "triton" in kernel_name else "tf32" if _TF32_KERNEL.search(kernel_name) else "fp32"
 
 
+def is_plain_float32(kernel_name: str) -> bool:
+    """Whether a library's name for a kernel says that it multiplies float32 without tensor cores."""
+    return re.search(r"_sgemm|_scudnn|_f32f32_f32f32_.*ffma", kernel_name) is not None
+
+
 def _fitting(amount: int | None) -> int | None:
     return amount if isinstance(amount, int) and 0 <= amount < 2**63 else None
 

@@ -16,7 +16,7 @@ from kprof_trace.knowledge import compiler, frames, tensors
 from kprof_trace.knowledge.operators import compiled_graph_title
 from kprof_trace.model import intervals, paths
 from kprof_trace.model.args import parse_json
-from kprof_trace.model.columns import Ids, Mask, Rows, group_ids, marked, pick, spread
+from kprof_trace.model.columns import Ids, Mask, Rows, Times, group_ids, marked, pick, spread
 from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part, concat
@@ -67,7 +67,7 @@ class OriginFinder:
         """Our own records have the very line. A profiler's frame has the line at which its function begins."""
         part, host = self._part, self._host(rows)
         found = np.zeros(len(rows), np.int64)
-        for scopes in (part.rows(Kind.LINE), part.named(part.rows(Kind.PYTHON), frames.is_users)):
+        for scopes in self._lines:
             scope = self._forward_scope(scopes, np.where(found > 0, -1, host))
             found = np.where(scope >= 0, part.events.name[scope], found)
         if part.pool.find(part.key_of(Field.STACK)) >= 0:
@@ -87,6 +87,18 @@ class OriginFinder:
 
     def backward(self, rows: Rows) -> Mask:
         return np.greater_equal(self.callers.backward_node(self._host(rows)), 0)
+
+    def at(self, thread: Ids, time: Times) -> dict[str, Ids]:
+        """Return the range, the line and the module that some threads were in at some moments."""
+        events = self._part.events
+
+        def innermost(scopes: Rows, texts: Ids) -> Ids:
+            within = self.callers.thread[scopes], events.start[scopes], events.end[scopes]
+            return np.maximum(pick(texts.astype(np.int64), intervals.around(*within, thread, time)), 0)
+
+        exact, in_frame = (innermost(rows, events.name[rows]) for rows in self._lines)
+        line = np.where(exact > 0, exact, in_frame)
+        return {"range": innermost(*self._ranges), "line": line, "module": innermost(*self._modules)}
 
     def scopes(self, sort: str) -> tuple[Rows, Ids]:
         """Return each run of a module or a range with its path; for "operator", of a compiled graph."""
@@ -150,6 +162,11 @@ class OriginFinder:
         return self._text_of(rows, line, found)
 
     @cached_property
+    def _lines(self) -> tuple[Rows, Rows]:
+        """Our own records of lines, and a profiler's frames of the user's code."""
+        return self._part.rows(Kind.LINE), self._part.named(self._part.rows(Kind.PYTHON), frames.is_users)
+
+    @cached_property
     def _modules(self) -> tuple[Rows, Ids]:
         part = self._part
         if len(named := part.rows(Kind.MODULE)):
@@ -204,7 +221,7 @@ class OriginFinder:
             return rows, rows
         regions = part.named(part.rows(Kind.RANGE | Kind.OPERATOR), compiler.is_region)
         region = self._forward_scope(regions, rows)
-        frame = self._forward_scope(part.named(part.rows(Kind.PYTHON), frames.is_users), rows)
+        frame = self._forward_scope(self._lines[1], rows)
         texts = (
             np.where(region >= 0, part.field(Field.FUNCTION, region).text_ids(), 0),
             np.where(frame >= 0, part.events.name[frame], 0),
