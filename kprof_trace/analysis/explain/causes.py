@@ -1,0 +1,58 @@
+"""What a stretch of time went to."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import numpy as np
+
+from kprof_trace.model.columns import Column, Ids
+
+
+class Cause(IntEnum):
+    COMPUTE = 0
+    COMMUNICATION = 1
+    COPY = 2
+    LAUNCH = 3  # calls that launch work, and the device's own time between two pieces of work
+    DISPATCH = 4  # operators and other calls on the host, but for their computing on a CPU
+    PYTHON = 5  # whatever a thread does outside any operator
+    INPUT = 6
+    COMPILE = 7
+    GC = 8
+    ALLOCATOR = 9
+    UNKNOWN = 10
+    WAITING = 11  # never on the critical path, which follows it to what was waited for
+    RECOVERY = 12  # only of a device's idle time: the host is catching up after a sync
+
+    @property
+    def kind(self) -> str:
+        """As reports give it."""
+        if self in (Cause.DISPATCH, Cause.PYTHON, Cause.GC, Cause.ALLOCATOR):
+            return "host"
+        return "unknown" if self is Cause.WAITING else self.name.lower()
+
+
+KINDS = ("compute", "communication", "copy", "launch", "host", "input", "compile", "unknown")
+
+# What the path calls time that is in no event.
+NO_EVENT = "outside any recorded event"
+NOT_RECORDING = "before this rank's first event"
+LAUNCH_DELAY = "from launch to start"
+BETWEEN_KERNELS = "between kernels"
+SYNC_DELAY = "from the device's end to the host's"
+HAND_OVER = "between threads"
+UNSEEN_WAIT = "waiting for something that is not in the trace"
+OTHER_RANKS = "waiting for ranks that are not in the trace"
+
+
+def label(cause: Cause | Column, text: int | Ids) -> Ids:
+    """Put a cause and the id of a name into one number."""
+    return np.asarray(np.asarray(text, np.int64) * len(Cause) + cause)
+
+
+def cause_of(labels: Ids) -> Ids:
+    return labels % len(Cause)
+
+
+def text_of(labels: Ids) -> Ids:
+    return labels // len(Cause)

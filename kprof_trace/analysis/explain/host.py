@@ -1,0 +1,124 @@
+"""The threads that drive a job.
+
+All threads are laid end to end on one axis, so that a moment on a thread is a single number, a *point*, and a question
+about intervals is asked once for all of them.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from kprof_trace.analysis.index import Index
+from kprof_trace.errors import TraceError
+from kprof_trace.knowledge import blocking
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import FOREVER, Column, Ids, Rows, Times, distinct, marked, reduce_by
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.tracks import Role
+
+Points = Column  # of int64
+Spans = tuple[Points, Points]
+_MAIN_SHARE = 0.1  # of the busiest thread's calls, for an older thread to be taken as the main one
+
+
+class Host:
+    def __init__(self, index: Index, begin: int, end: int) -> None:
+        """All events lie between `begin` and `end`, but for ranges that began in an earlier part."""
+        self.index, self.part = index, index.part
+        self._begin, self._end, self._width = begin, end, end - begin + 2
+        part, events = self.part, self.part.events
+        if self._width * (len(part.tracks) + 2) >= 2**62:
+            raise TraceError("the trace is too long to explain: choose some steps of it")
+        self.thread = index.finder.callers.thread
+        on_thread = part.map_tracks(lambda track: track.role == Role.THREAD and not track.on_device, bool)
+        # With none of these, the trace is of some other program, and its slices are all that there is to go by.
+        self.is_foreign = not len(part.rows(Kind.OPERATOR | Kind.RUNTIME | Kind.RANGE))
+        rows = part.rows(
+            Kind.OPERATOR | Kind.RUNTIME | Kind.RANGE | Kind.GC | (Kind.OTHER if self.is_foreign else Kind(0))
+        )
+        rows = rows[on_thread[events.track[rows]] & ~marked(part.collectives.row, len(events))[rows]]
+        self.main = self._main_thread(rows)
+        rows = part.lacking(Trait.STEP | Trait.IMPLAUSIBLE, rows)
+        # A thread that only polls, or that loads data ahead, runs for as long as the job does, and does not set that.
+        working = [part.launches.call, part.work.row, part.having(Trait.BACKWARD, rows)]
+        followed = marked(np.append(self.thread[np.concatenate(working)], self.main), len(part.tracks) + 1)
+        self.rows: Rows = rows[followed[self.thread[rows]]]
+
+    def point(self, thread: Ids | int, time: Times | int) -> Points:
+        return np.asarray(
+            np.asarray(thread, np.int64) * self._width + (np.clip(time, self._begin, self._end) - self._begin)
+        )
+
+    def time(self, points: Points) -> Times:
+        return np.asarray(points % self._width + self._begin)
+
+    def thread_at(self, points: Points) -> Ids:
+        return points // self._width
+
+    def spans(self, rows: Rows) -> Spans:
+        events, thread = self.part.events, self.thread[rows]
+        return self.point(thread, events.start[rows]), self.point(thread, events.end[rows])
+
+    def of_kinds(self, kinds: Kind) -> Rows:
+        return self.rows[self.part.events.are(kinds, self.rows)]
+
+    @cached_property
+    def extents(self) -> Spans:
+        """Each followed thread's first and last point. With no host in the trace, the main thread stands for it."""
+        part, count = self.part, len(self.part.tracks) + 1
+        times = [time for step in part.steps for time in (step.start, step.end)]
+        if self.is_unrecorded:
+            times += [self._begin, self._end]
+        start, end = (
+            np.append(side, self.point(self.main, np.array(times, np.int64))) for side in self.spans(self.rows)
+        )
+        first = reduce_by(np.minimum, self.thread_at(start), start, count, FOREVER)
+        last = reduce_by(np.maximum, self.thread_at(end), end, count, -1)
+        return first[last >= 0], last[last >= 0]
+
+    @property
+    def is_unrecorded(self) -> bool:
+        return not (self.thread[self.rows] == self.main).any()
+
+    @cached_property
+    def busy(self) -> Spans:
+        """When each thread is in an operator, a runtime call or a collection, unless that may be waiting for others."""
+        part, rows = self.part, self.of_kinds(Kind.OPERATOR | Kind.RUNTIME | Kind.GC)
+        return intervals.joined(*self.spans(rows[~part.map_names(rows, blocking.may_wait_for_collective, bool)]))
+
+    @cached_property
+    def idle(self) -> Spans:
+        """The rest of each thread's extent."""
+        start, end = (np.sort(np.concatenate(sides)) for sides in zip(self.extents, self.busy[::-1], strict=True))
+        return start[end > start], end[end > start]
+
+    @cached_property
+    def loading(self) -> Rows:
+        return self.part.named(
+            self.of_kinds(Kind.RANGE | Kind.OPERATOR), lambda name: blocking.loads_input(name) and "::" not in name
+        )
+
+    @cached_property
+    def backward_threads(self) -> list[int]:
+        nodes = self.part.having(Trait.BACKWARD, self.rows)
+        return [thread for thread in distinct(self.thread[nodes]) if thread != self.main]
+
+    def _main_thread(self, rows: Rows) -> int:
+        """The thread with the steps; or else the oldest of those that make a fair share of the calls."""
+        part, count = self.part, len(self.part.tracks)
+        if len(steps := part.having(Trait.STEP, rows)):
+            return int(np.bincount(self.thread[steps]).argmax())
+        if not len(rows):
+            return count
+        calls = rows[part.events.are(Kind.OPERATOR, rows) | part.events.have(Trait.STARTS_WORK, rows)]
+        calls = calls[self.index.finder.callers.backward_node(calls) < 0]
+        if not len(calls):  # workers' ranges are under processes of their own
+            own = rows[part.map_tracks(lambda track: not track.group, bool)[part.events.track[rows]]]
+            calls = own if len(own) else rows
+        numbers = np.bincount(self.thread[calls])
+        candidates = calls[np.unique(self.thread[calls], return_index=True)[1]]
+        candidates = candidates[numbers[self.thread[candidates]] >= _MAIN_SHARE * numbers.max()]
+        oldest = min(candidates.tolist(), key=lambda row: part.tracks[part.events.track[row]].thread or 0)
+        return int(self.thread[oldest])
