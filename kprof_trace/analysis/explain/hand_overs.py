@@ -1,0 +1,117 @@
+"""What a thread waits for outside any call: autograd's thread, other threads, a host library's collectives.
+
+No profiler records these waits. A thread is taken to wait where it does nothing until something else is done.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kprof_trace.analysis.explain import causes
+from kprof_trace.analysis.explain.causes import Cause
+from kprof_trace.analysis.explain.host import Host, Points, Spans
+from kprof_trace.analysis.explain.needs import Needs, end_of, start_of
+from kprof_trace.analysis.explain.tasks import Tasks
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import Ids, Mask, Rows, groups, pick
+
+_PAUSE_NS = 200_000  # a thread that is idle for longer may be waiting
+_WAKE_UP_SHARE = 0.25  # of a pause, by which its end and that of what it waited for may differ
+
+
+def between_threads(host: Host) -> Needs:
+    """Another thread works in bursts. Each begins when the main thread has come so far, which may wait for its end."""
+    found, (start, end) = [Needs.of()], host.busy
+    of_main = host.time(start[host.thread_at(start) == host.main])
+    label = causes.label(Cause.DISPATCH, host.part.pool.intern(causes.HAND_OVER))
+    for thread, own in groups(host.thread_at(start)):
+        if thread == host.main:
+            continue
+        is_autograd = thread in host.backward_threads
+        paused, resumed = host.time(end[own][:-1]), host.time(start[own][1:])
+        main_ran = np.searchsorted(of_main, resumed) > np.searchsorted(of_main, paused)
+        begins = np.append(True, main_ran & (is_autograd | (resumed - paused > _PAUSE_NS)))
+        first, last = start[own][begins], end[own][np.roll(begins, -1)]
+        on_main = host.point(host.main, host.time(first)), host.point(host.main, host.time(last))
+        since = np.append(host.extents[0][host.thread_at(host.extents[0]) == thread], last[:-1])
+        found.append(Needs.of(on_main[0], first, label, inferred=not is_autograd, blocked_since=since))
+        pause_start, pause_end = _pause_around(host.idle, on_main[1])
+        since = np.maximum(pause_start, on_main[0])
+        waited = (pause_start >= 0) & (is_autograd | _fills(pause_start, pause_end, since, on_main[1]))
+        waited &= (last > first) & ~intervals.covers(
+            *host.spans(host.loading), on_main[1]
+        )  # a wait for input is reported as that
+        found.append(Needs.of(last, on_main[1], label, inferred=not is_autograd, blocked_since=since).take(waited))
+        if is_autograd:
+            found.append(_for_next_node(host, thread, on_main, label))
+    return Needs.concat(found)
+
+
+def _for_next_node(host: Host, thread: int, bursts: Spans, label: Ids) -> Needs:
+    """The caller of backward() runs the nodes that are for the CPU, when autograd's thread has come to them."""
+    start, end = host.idle
+    burst = np.searchsorted(bursts[0], end) - 1
+    waited = (pick(bursts[1], burst) > end) & (end - start > _PAUSE_NS) & (host.thread_at(end) == host.main)
+    since = np.maximum(start, pick(bursts[0], burst))
+    return Needs.of(host.point(thread, host.time(end)), end, label, inferred=True, blocked_since=since).take(waited)
+
+
+def for_collectives(host: Host, tasks: Tasks) -> Needs:
+    """This ends a task where its caller went on, if that was a moment before the library closed its range."""
+    task = np.flatnonzero(tasks.device < 0)
+    thread = np.where(tasks.call[task] >= 0, host.thread[tasks.call[task]], host.main)
+    issued, end = host.point(thread, tasks.issued[task]), host.point(thread, tasks.end[task])
+    start, stop = host.idle
+    pause_start, pause_end = _pause_around(host.idle, end)
+
+    long = np.flatnonzero(stop - start > _PAUSE_NS)
+    last = pick(long, np.searchsorted(start[long], end) - 1)
+    all_there = host.point(thread, tasks.start[task] + tasks.wait[task])
+    early = pick(stop, last)
+    is_early = (early < end) & (end - early <= _leeway(pick(start, last), early)) & (early > all_there)
+    is_early &= pause_end - pause_start < early - pick(start, last)
+    pause_start, pause_end = np.where(is_early, pick(start, last), pause_start), np.where(is_early, early, pause_end)
+    end = np.where(is_early, early, end)
+    tasks.end[task] = np.where(is_early, host.time(end), tasks.end[task])
+
+    since = np.maximum(pause_start, np.where(tasks.call[task] >= 0, host.spans(tasks.call[task])[1], issued))
+    since = np.where(since > end, np.maximum(pause_start, host.point(thread, tasks.start[task])), since)
+    is_blocking = issued >= pause_start
+    waited = (pause_start >= 0) & (is_blocking | (pause_end - end <= _leeway(pause_start, pause_end)))
+    blocked = Needs.of(end_of(task), end, tasks.label[task], inferred=True, blocked_since=since).take(waited)
+    return Needs.concat([blocked, _done_by_end_of_step(host, tasks, task[~waited])])
+
+
+def for_devices_without_launches(host: Host, tasks: Tasks) -> Needs:
+    """With no launch in the trace, the main thread is taken to start each task, and to wait for it if it is idle."""
+    task = np.flatnonzero(tasks.device >= 0) if not len(host.part.launches) else np.zeros(0, int)
+    start, end = host.point(host.main, tasks.start[task]), host.point(host.main, tasks.end[task])
+    label = causes.label(Cause.UNKNOWN, host.part.pool.intern(causes.NO_EVENT))
+    pause_start, _ = _pause_around(host.idle, end)
+    is_queued = (tasks.predecessor[task] >= 0) & (pause_start > start)
+    started = Needs.of(start, start_of(task), label, inferred=True).take(~is_queued)
+    waited = Needs.of(end_of(task), end, label, inferred=True, blocked_since=np.maximum(pause_start, start))
+    return Needs.concat([started, waited.take((pause_start >= 0) & (end > start))])
+
+
+def _done_by_end_of_step(host: Host, tasks: Tasks, task: Rows) -> Needs:
+    """A collective that was done in time is still needed, should the host get faster."""
+    step_end = pick(np.array([step.end for step in host.part.steps], np.int64), host.part.events.step[tasks.row[task]])
+    needs = Needs.of(end_of(task), host.point(host.main, step_end), tasks.label[task], inferred=True)
+    return needs.take(step_end >= tasks.end[task])
+
+
+def _pause_around(idle: Spans, points: Points) -> Spans:
+    """Return the pause in which each point lies, or at whose end, or -1."""
+    place = np.searchsorted(idle[0], points) - 1
+    place = np.where(pick(idle[1], place) >= points, place, -1)
+    return pick(idle[0], place), pick(idle[1], place)
+
+
+def _leeway(start: Points, end: Points) -> Points:
+    return np.asarray(np.maximum((end - start) * _WAKE_UP_SHARE, _PAUSE_NS), np.int64)
+
+
+def _fills(pause_start: Points, pause_end: Points, since: Points, until: Points) -> Mask:
+    """Whether a pause ends with what it may have waited for, or is mostly taken up by it."""
+    return np.asarray((pause_end - until <= _PAUSE_NS * 5) | (2 * (until - since) >= pause_end - pause_start))
