@@ -1,0 +1,177 @@
+"""Each device's idle time: before and after the next work's launch returned, and what the host was doing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kprof_trace.analysis.explain.causes import Cause
+from kprof_trace.analysis.explain.graph import Graph
+from kprof_trace.analysis.explain.host import Points, Spans
+from kprof_trace.analysis.explain.places import Place, place_at
+from kprof_trace.analysis.explain.stretches import Stretches
+from kprof_trace.analysis.index import CPU
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import FOREVER, Amounts, Ids, Rows, Table, Times, column, groups
+from kprof_trace.model.kinds import Kind
+
+LONGEST = 10  # gaps of each device
+# What the host's share is split into. On a CPU, operators that compute are not idle time.
+HOST_CAUSES = (
+    Cause.INPUT,
+    Cause.RECOVERY,
+    Cause.COMPILE,
+    Cause.GC,
+    Cause.ALLOCATOR,
+    Cause.DISPATCH,
+    Cause.PYTHON,
+    Cause.UNKNOWN,
+)
+TITLES = ("input", "sync", "compile", "gc", "allocator", "dispatch", "python", "unrecorded", "queued", "unknown")
+_COUNTED_AS = {
+    Cause.LAUNCH: Cause.DISPATCH,
+    Cause.COMPUTE: Cause.DISPATCH,
+    Cause.COPY: Cause.RECOVERY,
+    Cause.WAITING: Cause.RECOVERY,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Gaps(Table):
+    start: Times = column(np.int64)
+    end: Times = column(np.int64)
+    host: Times = column(np.int64)  # the share, or -1 if the next work has no launch
+    cause: Ids = column(np.int8)  # of most of the host's share, as an index into HOST_CAUSES
+
+
+@dataclass
+class DeviceIdle:
+    """Of one part."""
+
+    gaps: Gaps
+    by_cause: Amounts  # the host's share, for each of HOST_CAUSES
+    longest: list[tuple[int, str, Place]]  # an index into the gaps, the work that ended it, and where the host was
+    last_end: int
+
+
+def of_devices(graph: Graph, last_ends: dict[str, int]) -> dict[str, DeviceIdle]:
+    """`last_ends` says when each device's work in the rank's earlier parts ended."""
+    index, events = graph.host.index, graph.host.part.events
+    work = index.work.trusted
+    rows, device = work.row, work.device
+    if not index.part.offloads:
+        communicating = graph.tasks.row[graph.tasks.device < 0]
+        rows, device = (
+            np.append(rows, communicating),
+            np.append(device, [index.device_names.index(CPU)] * len(communicating)),
+        )
+    found = {}
+    for number, members in groups(device):
+        name = index.device_names[int(number)]
+        call = np.where(events.are(Kind.DEVICE_WORK, rows[members]), index.launch[rows[members]], rows[members])
+        found[name] = _of_device(graph, rows[members], call, last_ends.get(name, FOREVER))
+    return found
+
+
+def _of_device(graph: Graph, rows: Rows, call: Rows, last_end: int) -> DeviceIdle:
+    host, part, events = graph.host, graph.host.part, graph.host.part.events
+    asked = np.where(call == rows, events.start[rows], np.where(call >= 0, events.end[call], FOREVER))
+    order = np.lexsort(
+        (asked, events.start[rows])
+    )  # of work that starts together, the first to be asked for ends the gap
+    rows, call, asked = rows[order], call[order], asked[order]
+    reach = np.maximum.accumulate(events.end[rows])
+    before = np.append(last_end, reach[:-1] if last_end == FOREVER else np.maximum(reach[:-1], last_end))
+    after_gap = np.flatnonzero(events.start[rows] > before)
+    rows, call, start = rows[after_gap], call[after_gap], before[after_gap]
+    end = events.start[rows]
+    until = np.where(call >= 0, np.clip(asked[after_gap], start, end), start)
+    thread = np.where(np.isin(call, host.rows), host.thread[call], host.main)
+
+    shares = np.zeros((len(HOST_CAUSES), len(rows)), np.int64)
+    for number, members in groups(thread):
+        shares[:, members] = _time_by_cause(graph, number, start[members], until[members])
+    shares[-1] += until - start - shares.sum(0)
+    gaps = Gaps.of(start, end, np.where(call >= 0, until - start, -1), shares.argmax(0))
+    longest = [
+        (gap, part.name(rows[gap]), _place(graph, int(thread[gap]), int(start[gap]), int(until[gap])))
+        for gap in np.argsort(start - end, kind="stable")[:LONGEST].tolist()
+    ]
+    return DeviceIdle(gaps, shares.sum(1), longest, int(reach[-1]))
+
+
+def _own_stretches(graph: Graph, thread: int) -> Stretches:
+    return graph.stretches.take(graph.host.thread_at(graph.stretches.start) == thread)
+
+
+def _time_by_cause(graph: Graph, thread: int, start: Times, end: Times) -> Amounts:
+    """While another thread waits for its turn, the main one's doings count."""
+    host = graph.host
+    own, main = _own_stretches(graph, thread), _own_stretches(graph, host.main)
+    syncs, recovery = _syncs(graph), _recovery(graph)
+    edges = [host.time(side) for side in (own.start, own.end[-1:], main.start, main.end[-1:], *recovery)]
+    cuts = np.unique(np.concatenate(edges))
+
+    def cause_on(stretches: Stretches, number: int) -> Ids:
+        points = host.point(number, cuts)
+        place = np.searchsorted(stretches.start, points, "right") - 1
+        cause = np.append(stretches.cause, Cause.UNKNOWN)
+        return np.where((place >= 0) & (points < np.append(stretches.end, 0)[place]), cause[place], Cause.UNKNOWN)
+
+    cause = cause_on(own, thread)
+    if thread != host.main:
+        cause = np.where(np.isin(cause, (Cause.WAITING, Cause.UNKNOWN)), cause_on(main, host.main), cause)
+    in_call = intervals.covers(host.time(syncs[0]), host.time(syncs[1]) - 1, cuts)
+    cause = np.where((cause == Cause.WAITING) & ~in_call, Cause.DISPATCH, cause)  # for another thread, which dispatches
+    for old, new in _COUNTED_AS.items():
+        cause[cause == old] = new
+    is_recovering = intervals.covers(host.time(recovery[0]), host.time(recovery[1]) - 1, cuts)
+    cause[is_recovering & np.isin(cause, (Cause.DISPATCH, Cause.PYTHON))] = Cause.RECOVERY
+
+    shares = np.zeros((len(HOST_CAUSES), len(start)), np.int64)
+    for place, wanted in enumerate(HOST_CAUSES[:-1]):
+        if len(chosen := np.flatnonzero(cause[:-1] == wanted)):
+            spans = cuts[chosen], cuts[chosen + 1]
+            shares[place] = intervals.covered_until(*spans, end) - intervals.covered_until(*spans, start)
+    return shares
+
+
+def _syncs(graph: Graph) -> Spans:
+    needs = graph.needs.take((graph.needs.call >= 0) & (graph.needs.target > graph.needs.blocked_since))
+    return needs.blocked_since, needs.target
+
+
+def _recovery(graph: Graph) -> tuple[Points, Points]:
+    """A sync costs the host its lead. So it is recovering for as long as it waited, or until it next launches work."""
+    host, (since, resumed) = graph.host, _syncs(graph)
+    launches = np.append(np.sort(host.part.events.end[graph.tasks.call[graph.tasks.call >= 0]]), FOREVER)
+    returned = host.part.events.end[
+        graph.needs.call[(graph.needs.call >= 0) & (graph.needs.target > graph.needs.blocked_since)]
+    ]
+    until = np.minimum(launches[np.searchsorted(launches, returned, "right")], host.time(resumed) + resumed - since)
+    return resumed, host.point(host.thread_at(resumed), until)
+
+
+def _place(graph: Graph, thread: int, start: int, end: int) -> Place:
+    """Return where the host spent the longest stretch of a gap."""
+    host, stretches = graph.host, graph.stretches
+    best = (0, thread, start, end)
+    for number in {thread, host.main}:
+        first, last = host.point(number, np.array([start, end])).tolist()
+        own = slice(
+            max(int(np.searchsorted(stretches.start, first, "right")) - 1, 0),
+            int(np.searchsorted(stretches.start, last)),
+        )
+        since, until = np.maximum(stretches.start[own], first), np.minimum(stretches.end[own], last)
+        length = (until - since) * (stretches.label[own] % len(Cause) != Cause.WAITING)
+        if len(length):
+            at = int(length.argmax())
+            best = max(best, (int(length[at]), number, int(host.time(since[at])), int(host.time(until[at]))))
+    return place_at(host, *best[1:]) if best[0] else Place()
+
+
+def titles(gaps: Gaps) -> Ids:
+    """Return what most of each gap went to, as an index into TITLES."""
+    is_queued = 2 * gaps.host < gaps.end - gaps.start
+    return np.where(gaps.host < 0, TITLES.index("unknown"), np.where(is_queued, TITLES.index("queued"), gaps.cause))

@@ -1,0 +1,57 @@
+"""The user's own change: the times of whatever matches some patterns, multiplied."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kprof_trace.analysis.explain import causes, stretches
+from kprof_trace.analysis.explain.causes import Cause
+from kprof_trace.analysis.explain.graph import Change, Graph
+from kprof_trace.analysis.explain.host import Host, Points, Spans
+from kprof_trace.model.kinds import Kind, Trait
+
+
+class Scaling(NamedTuple):
+    pattern: re.Pattern[str]
+    factor: float
+
+
+def cuts(host: Host, scalings: Sequence[Scaling]) -> Points:
+    return np.concatenate([np.zeros(0, np.int64), *(side for one in scalings for side in _matching(host, one.pattern))])
+
+
+def change(graph: Graph, scalings: Sequence[Scaling]) -> tuple[Change, list[Counter[str]]]:
+    """Also return how often each name matched each pattern.
+
+    An operator or a range takes the work that it launched along.
+    """
+    host, tasks, part = graph.host, graph.tasks, graph.host.part
+    of_stretches, of_tasks, names = np.ones(len(graph.stretches)), np.ones(len(tasks)), []
+    is_copying = graph.stretches.cause == Cause.COPY
+    for pattern, factor in scalings:
+        spans = _matching(host, pattern)
+        by_name = part.map_names(tasks.row, pattern.search, bool)
+        of_tasks[by_name | ((tasks.call >= 0) & stretches.inside(spans, host.spans(tasks.call)[0]))] *= factor
+        copies = is_copying & part.map_texts(causes.text_of(graph.stretches.label) * is_copying, pattern.search, bool)
+        of_stretches[graph.stretches.within(spans) | copies] *= factor
+        everywhere = part.rows(Kind.OPERATOR | Kind.RANGE | Kind.RUNTIME | Kind.GC | Kind.DEVICE_WORK)
+        rows = part.named(part.lacking(Trait.STEP, np.union1d(everywhere, host.rows)), pattern.search)
+        ids, counts = np.unique(part.events.name[rows], return_counts=True)
+        names.append(Counter(dict(zip(map(part.pool.text, ids.tolist()), counts.tolist(), strict=True))))
+    return graph.change(of_stretches, of_tasks), names
+
+
+def _matching(host: Host, pattern: re.Pattern[str]) -> Spans:
+    """Autograd's threads work inside the main thread's ranges."""
+    rows, events = host.part.named(host.rows, pattern.search), host.part.events
+    of_main = rows[(host.thread[rows] == host.main) & events.are(Kind.RANGE, rows)]
+    start, end = (
+        np.concatenate([own, *(host.point(thread, times[of_main]) for thread in host.backward_threads)])
+        for own, times in zip(host.spans(rows), (events.start, events.end), strict=True)
+    )
+    return start, end
