@@ -1,0 +1,148 @@
+"""Suspects on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kprof_trace.analysis.explain import causes
+from kprof_trace.analysis.explain.causes import Cause
+from kprof_trace.analysis.explain.graph import Graph
+from kprof_trace.analysis.explain.places import Place, place_at
+from kprof_trace.analysis.explain.stretches import LONG_NS
+from kprof_trace.analysis.explain.suspects import Fault, Suspect, by_step, largest, unless
+from kprof_trace.knowledge import blocking, compiler
+from kprof_trace.model import paths
+from kprof_trace.model.columns import Mask, Rows, group_ids, marked, run_starts
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Trait
+from kprof_trace.passes.enrich.compilations import compile_ids
+
+# On a CPU, operators as short as this are nearly all overhead. A chain has this many, with gaps no longer than this.
+_SMALL_NS, _CHAIN_LENGTH, _CHAIN_GAP_NS = 50_000, 16, 200_000
+
+
+def find(graph: Graph, is_first_part: bool) -> Iterator[Suspect]:
+    cause = graph.stretches.cause
+    yield from _input(graph, is_first_part)
+    yield from _compilation(graph)
+    yield from _of_stretches(graph, Fault.GC, cause == Cause.GC)
+    allocating = np.flatnonzero(cause == Cause.ALLOCATOR)
+    yield from _of_stretches(
+        graph, Fault.ALLOCATOR, allocating, without=np.isin(graph.needs.call, graph.stretches.row[allocating])
+    )
+    if not graph.host.is_foreign:
+        yield from _host_work(graph)
+    yield from _launch_bound(graph) if graph.host.part.offloads else _small_operators(graph)
+
+
+def _of_stretches(
+    graph: Graph, fault: Fault, chosen: Mask | Rows, subject: str = "", without: Mask | None = None
+) -> Iterator[Suspect]:
+    """The fix takes these stretches away."""
+    host, own = graph.host, graph.stretches.take(chosen)
+    if len(own):
+        longest = int(own.duration.argmax())
+        place = place_at(
+            host,
+            int(host.thread_at(own.start[longest])),
+            *host.time(np.array([own.start[longest], own.end[longest]])).tolist(),
+        )
+        change = graph.change(unless(chosen, len(graph.stretches)), without=without)
+        runs = 1 + int((own.start[1:] != own.end[:-1]).sum())
+        example = host.part.pool.text(int(causes.text_of(own.label)[longest]))
+        steps = by_step(graph, host.time(own.start), own.duration)
+        yield Suspect(fault, subject, change, runs, int(own.duration.sum()), place, steps, example=example)
+
+
+def _input(graph: Graph, is_first_part: bool) -> Iterator[Suspect]:
+    """The first batch from workers waits for them to start, which a long job does not feel."""
+    host = graph.host
+    loading = host.part.in_time_order(host.part.outermost(host.loading))
+    starting = host.part.named(loading[:1], blocking.has_workers) if is_first_part and len(loading) > 2 else loading[:0]
+    chosen = (graph.stretches.cause == Cause.INPUT) & ~graph.stretches.within(host.spans(starting))
+    for suspect in _of_stretches(graph, Fault.INPUT, chosen):
+        suspect.count = len(loading) - len(starting)
+        yield suspect
+
+
+def _compilation(graph: Graph) -> Iterator[Suspect]:
+    host, part = graph.host, graph.host.part
+    rows = part.in_time_order(part.outermost(part.having(Trait.COMPILING, host.rows)))
+    if not len(rows):
+        return
+    reason, function = (part.field(field, rows).text_ids() for field in (Field.RECOMPILE_REASON, Field.FUNCTION))
+    again = np.array([bool(compiler.version_of(one)) for one in compile_ids(part, rows)]) | (reason > 0)
+    for fault, own in ((Fault.RECOMPILE, again), (Fault.COMPILE, ~again)):
+        for suspect in _of_stretches(graph, fault, graph.stretches.within(host.spans(rows[own]))):
+            first = np.flatnonzero(own)[np.argmax(reason[own] > 0)]
+            name, why = compiler.function_title(part.pool.text(function[first])), part.pool.text(reason[first])
+            suspect.count = int((own & ~part.map_names(rows, compiler.compiles_backward, bool)).sum()) or suspect.count
+            suspect.example = ": ".join(filter(None, [name, why]))
+            yield suspect
+
+
+def _host_work(graph: Graph) -> Iterator[Suspect]:
+    """Long stretches of Python, or in a job on a GPU of operators on the CPU, by their range, operator and line."""
+    host, stretches = graph.host, graph.stretches
+    is_python = stretches.cause == Cause.PYTHON
+    long = np.flatnonzero((is_python | (stretches.cause == Cause.DISPATCH)) & (stretches.duration >= LONG_NS))
+    own = stretches.take(long)
+    line = host.index.finder.at(host.thread_at(own.start), host.time((own.start + own.end) // 2))["line"]
+    for _, members in largest(group_ids(own.label, line)[0], own.duration):
+        name, where = (host.part.pool.text(texts[members[0]]) for texts in (causes.text_of(own.label), line))
+        for suspect in _of_stretches(graph, Fault.HOST_WORK, long[members], f"{name} {where}"):
+            suspect.amounts["in operators"] = int(not is_python[long[members[0]]])
+            yield suspect
+
+
+def _overhead(graph: Graph) -> Mask:
+    stretches = graph.stretches
+    return np.isin(stretches.cause, (Cause.LAUNCH, Cause.DISPATCH, Cause.PYTHON)) & (stretches.duration < LONG_NS)
+
+
+def _launch_bound(graph: Graph) -> Iterator[Suspect]:
+    """A graph's replay needs none of the host's time between one launch and the next."""
+    host, tasks, events = graph.host, graph.tasks, graph.host.part.events
+    single = np.flatnonzero((tasks.call >= 0) & (tasks.device >= 0) & ~events.have(Trait.STARTS_GRAPH, tasks.call))
+    if len(single) < _CHAIN_LENGTH:
+        return
+    replays = graph.stretches.within(host.spans(host.part.having(Trait.STARTS_GRAPH, host.rows)))
+    for suspect in _of_stretches(graph, Fault.LAUNCH_BOUND, _overhead(graph) & ~replays):
+        suspect.count, suspect.place = len(single), _busiest_place(graph, tasks.call[single])
+        suspect.amounts["kernel_ns"] = int((tasks.end - tasks.start)[single].sum())
+        yield suspect
+
+
+def _small_operators(graph: Graph) -> Iterator[Suspect]:
+    host, stretches = graph.host, graph.stretches
+    start, end = host.spans(graph.called)
+    order = np.argsort(start, kind="stable")
+    rows, start, end = graph.called[order], start[order], end[order]
+    small = np.flatnonzero(end - start < _SMALL_NS)
+    # One slow call, such as one that the machine interrupted, does not end a chain.
+    chain = np.cumsum(np.append(True, start[small][1:] - end[small][:-1] > _CHAIN_GAP_NS))[: len(small)]
+    small, chain = small[np.bincount(chain)[chain] >= _CHAIN_LENGTH], chain[np.bincount(chain)[chain] >= _CHAIN_LENGTH]
+    firsts = run_starts(chain)
+    in_chains = stretches.within((end[small[firsts]], end[small[np.roll(firsts, -1)]]))
+    large = marked(small, len(rows)) == 0
+    chosen = (
+        in_chains
+        & (_overhead(graph) | (stretches.cause == Cause.COMPUTE))
+        & ~stretches.within((start[large], end[large]))
+    )
+    for suspect in _of_stretches(graph, Fault.SMALL_OPERATORS, chosen):
+        suspect.count, suspect.place = len(small), _busiest_place(graph, rows[small])
+        suspect.example = host.part.pool.text(int(np.bincount(host.part.events.name[rows[small]]).argmax()))
+        yield suspect
+
+
+def _busiest_place(graph: Graph, rows: Rows) -> Place:
+    """Return the range, and the line in it, from which most of these calls come."""
+    finder, pool = graph.host.index.finder, graph.host.part.pool
+    sample = rows[:: max(len(rows) // 10_000, 1)]
+    in_range = finder.range(sample)
+    sample = sample[in_range == np.bincount(in_range).argmax()]
+    texts = (pool.text(int(np.bincount(getattr(finder, sort)(sample)).argmax())) for sort in ("range", "line"))
+    return Place(*(paths.last(text) or None for text in texts))

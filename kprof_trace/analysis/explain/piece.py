@@ -1,0 +1,118 @@
+"""Turns each part of a rank into all that the whole job's analysis needs of it. This runs on any worker."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from kprof_trace.analysis.explain import causes, device_faults, host_faults, idle, what_if
+from kprof_trace.analysis.explain.causes import Cause
+from kprof_trace.analysis.explain.graph import ON_THREAD, Arrivals, Change, Edges, Graph
+from kprof_trace.analysis.explain.host import Host
+from kprof_trace.analysis.explain.suspects import Suspect
+from kprof_trace.analysis.explain.what_if import Scaling
+from kprof_trace.analysis.index import Index
+from kprof_trace.analysis.roofline import Peaks
+from kprof_trace.model.columns import FOREVER, Ids, Rows, Table, Times, column
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Step
+from kprof_trace.model.timeline import Rank
+from kprof_trace.model.tracks import Role
+from kprof_trace.passes.enrich import collectives
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainOptions:
+    scalings: tuple[Scaling, ...] = ()
+    peaks: Peaks = field(default_factory=Peaks)
+    communication: tuple[re.Pattern[str], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Spent(Table):
+    """Stretches of time on edges."""
+
+    start: Times = column(np.int64)
+    end: Times = column(np.int64)
+    edge: Rows = column(np.int32)
+    label: Ids = column(np.int32)
+
+
+@dataclass
+class Piece:
+    first_time: int  # of any event, which for a range may lie in an earlier part
+    time: Times  # of each moment
+    edges: Edges
+    on_threads: Spent  # without waiting
+    labels: list[tuple[Cause, str]]  # that edges and stretches refer to
+    arrivals: Arrivals
+    steps: list[tuple[Step, int, int]]  # each with the moments that bound it
+    idle: dict[str, idle.DeviceIdle]
+    suspects: list[Suspect]
+    what_if: Change
+    matches: list[Counter[str]]  # for each of its patterns
+    has_frames: bool
+    offloads: bool
+
+
+def of_rank(rank: Rank, options: ExplainOptions) -> list[Piece]:
+    pieces, since, last_ends = list[Piece](), -FOREVER, dict[str, int]()
+    for part in rank.load():
+        # An earlier explanation's own rows are no part of the job.
+        drawn = part.map_tracks(lambda track: track.role == Role.EXPLANATION, bool)[part.events.track]
+        rows = np.flatnonzero(~part.events.instant & ~part.events.have(Trait.IMPLAUSIBLE) & ~drawn)
+        if len(rows):
+            index = Index(rank, collectives.add_users(part, options.communication))
+            pieces.append(_of_part(index, rows, since, last_ends, options))
+            since = int(pieces[-1].time[1])
+            last_ends |= {name: device.last_end for name, device in pieces[-1].idle.items()}
+    return pieces
+
+
+def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], options: ExplainOptions) -> Piece:
+    part, events = index.part, index.part.events
+    first, end = int(events.start[rows].min()), int(events.end[rows].max())
+    earliest_own = int(
+        events.start[rows[events.are(Kind.OPERATOR | Kind.RUNTIME | Kind.DEVICE_WORK, rows)]].min(initial=end)
+    )
+    begin = max(first, min(since, earliest_own))
+    host = Host(index, begin, end)
+    graph = Graph(host, begin, end, what_if.cuts(host, options.scalings))
+    change, matches = what_if.change(graph, options.scalings)
+    suspects = [*host_faults.find(graph, since == -FOREVER), *device_faults.find(graph, options.peaks)]
+
+    own = np.flatnonzero(graph.stretches.cause != Cause.WAITING)
+    stretches, labelled = graph.stretches.take(own), graph.edges.label != ON_THREAD
+    labels, numbers = np.unique(np.concatenate([stretches.label, graph.edges.label[labelled]]), return_inverse=True)
+    edge_labels = graph.edges.label.astype(np.int32)
+    edge_labels[labelled] = numbers[len(own) :]
+    bounds = graph.step_bounds.reshape(-1, 2).tolist()
+    return Piece(
+        first_time=first,
+        time=graph.time,
+        edges=replace(graph.edges, label=edge_labels),
+        on_threads=Spent.of(
+            host.time(stretches.start), host.time(stretches.end), graph.edge_of_stretch[own], numbers[: len(own)]
+        ),
+        labels=[_spelled(part, label) for label in labels.tolist()],
+        arrivals=graph.arrivals,
+        steps=[(step, start, stop) for step, (start, stop) in zip(part.steps, bounds, strict=True)],
+        idle=idle.of_devices(graph, last_ends),
+        suspects=suspects,
+        what_if=change,
+        matches=matches,
+        offloads=part.offloads,
+        has_frames=bool(len(part.rows(Kind.PYTHON))),
+    )
+
+
+def _spelled(part: Part, label: int) -> tuple[Cause, str]:
+    text, number = divmod(label, len(Cause))
+    cause, name = Cause(number), part.pool.text(text)
+    if cause is Cause.PYTHON:
+        return cause, f"Python in {name}" if name else "Python"
+    return cause, "torch.compile" if cause is Cause.COMPILE else name or causes.NO_EVENT
