@@ -1,0 +1,223 @@
+"""The answers, as typed rows."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kprof_trace import progress
+from kprof_trace.analysis.explain import idle, piece, verdicts
+from kprof_trace.analysis.explain.assembly import Job, Path
+from kprof_trace.analysis.explain.causes import KINDS
+from kprof_trace.analysis.explain.piece import ExplainOptions
+from kprof_trace.errors import TraceError
+from kprof_trace.model.columns import exact_sum, group_ids, groups, reduce_by
+from kprof_trace.model.timeline import Timeline
+from kprof_trace.parallel import Executor, map_in_order
+from kprof_trace.text import natural_order
+
+_NAMES_OF_A_STEP = 10
+
+
+@dataclass(frozen=True)
+class PathRow:
+    rank: int
+    kind: str
+    name: str
+    total_ns: int
+
+
+@dataclass(frozen=True)
+class StepPathRow(PathRow):
+    step: int
+
+
+@dataclass(frozen=True)
+class KindRow:
+    kind: str
+    total_ns: int
+    share: float
+
+
+@dataclass(frozen=True)
+class ExplainedStep:
+    """The critical path during one step of the lowest rank, by kind."""
+
+    step: int
+    time_ns: int
+    bound: str
+    compute_ns: int
+    communication_ns: int
+    copy_ns: int
+    launch_ns: int
+    host_ns: int
+    input_ns: int
+    compile_ns: int
+    unknown_ns: int
+
+
+@dataclass(frozen=True)
+class IdleRow:
+    rank: int
+    device: str
+    idle_ns: int
+    host_ns: int  # before the launch of the work that ends a gap had returned
+    queued_ns: int  # after that
+    unknown_ns: int  # that work has no launch in the trace
+    # What the host was doing in its share.
+    input_ns: int
+    sync_ns: int
+    compile_ns: int
+    gc_ns: int
+    allocator_ns: int
+    dispatch_ns: int
+    python_ns: int
+    unrecorded_ns: int
+
+
+@dataclass(frozen=True)
+class GapRow:
+    rank: int
+    device: str
+    start_ns: int
+    duration_ns: int
+    cause: str
+    ended_by: str
+    range: str | None
+    line: str | None
+
+
+@dataclass(frozen=True)
+class Match:
+    pattern: str
+    factor: float
+    events: int
+    names: list[str]  # the most frequent
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    before_ns: int
+    after_ns: int
+    step_before_ns: int | None  # the mean
+    step_after_ns: int | None
+    matches: list[Match]
+
+
+@dataclass(frozen=True)
+class Answers:
+    job: Job
+    path: Path
+    verdicts: list[verdicts.Verdict]
+    what_if: WhatIf | None
+
+
+def answer(timeline: Timeline, options: ExplainOptions, executor: Executor | None) -> Answers:
+    pieces: list[list[piece.Piece]] = []
+    jobs = ((rank, options) for rank in timeline.ranks)
+    for found in map_in_order(piece.of_rank, jobs, executor):
+        pieces.append(found)
+        progress.report("Explaining", len(pieces), len(timeline.ranks))
+    if not any(pieces):
+        raise TraceError("the trace has no slices, so there is nothing to explain")
+    job = Job(timeline.ranks, pieces)
+    what_if, path = _what_if(job, options) if options.scalings else None, job.critical_path()
+    return Answers(job, path, verdicts.judge(job, path), what_if)
+
+
+def _what_if(job: Job, options: ExplainOptions) -> WhatIf:
+    matches = []
+    for place, (pattern, factor) in enumerate(options.scalings):
+        names = Counter[str]()
+        for own in job.pieces:
+            names.update(own.matches[place])
+        if not names:
+            raise TraceError(f"what-if: {pattern.pattern!r} matches no kernel, copy, operator or range")
+        matches.append(Match(pattern.pattern, factor, names.total(), [name for name, _ in names.most_common(5)]))
+    before, after = job.measured, job.replay(enumerate(own.what_if for own in job.pieces))
+    steps = (None if side.step_ns is None else round(side.step_ns) for side in (before, after))
+    return WhatIf(before.span_ns, after.span_ns, next(steps), next(steps), matches)
+
+
+def path_rows(job: Job, path: Path) -> list[PathRow]:
+    times, labels = Counter[tuple[int, str, str]](), job.labels
+    group, firsts = group_ids(path.rank, path.label)
+    for first, time in zip(firsts.tolist(), reduce_by(np.add, group, path.duration, len(firsts)).tolist(), strict=True):
+        cause, name = labels[path.label[first]]
+        times[job.ranks[path.rank[first]].number or 0, cause.kind, name] += time
+    return sorted(
+        (PathRow(*key, time) for key, time in times.items()), key=lambda row: (-row.total_ns, row.rank, row.name)
+    )
+
+
+def kind_rows(rows: list[PathRow]) -> list[KindRow]:
+    times = Counter[str]()
+    for row in rows:
+        times[row.kind] += row.total_ns
+    return [KindRow(kind, time, time / times.total()) for kind, time in times.most_common()]
+
+
+def step_rows(job: Job, path: Path) -> tuple[list[ExplainedStep], list[StepPathRow]]:
+    """A step's path is what lies between its bounds, on whichever rank."""
+    with_steps = [
+        (job.ranks[rank], own) for rank, own in zip(job.rank_of_piece.tolist(), job.pieces, strict=True) if own.steps
+    ]
+    steps, names = [], []
+    for rank, own in with_steps:
+        if (rank.replica, rank.label, rank.number) != (
+            with_steps[0][0].replica,
+            with_steps[0][0].label,
+            with_steps[0][0].number,
+        ):
+            continue
+        for step, start, end in (
+            (step, own.time[start], own.time[end]) for step, start, end in own.steps if not step.cut_short
+        ):
+            within = path.take(np.arange(np.searchsorted(path.end, start, "right"), np.searchsorted(path.start, end)))
+            rows = path_rows(
+                job, replace(within, start=np.maximum(within.start, start), end=np.minimum(within.end, end))
+            )
+            times = {row.kind: row.total_ns for row in kind_rows(rows)} if sum(row.total_ns for row in rows) else {}
+            steps.append(
+                ExplainedStep(
+                    step.number, int(end - start), next(iter(times), "unknown"), *(times.get(kind, 0) for kind in KINDS)
+                )
+            )
+            names += [StepPathRow(**vars(row), step=step.number) for row in rows[:_NAMES_OF_A_STEP]]
+    return steps, names
+
+
+def idle_rows(job: Job) -> Iterator[IdleRow]:
+    for rank, members in groups(job.rank_of_piece):
+        devices: dict[str, list[idle.DeviceIdle]] = defaultdict(list)
+        for index in members.tolist():
+            for name, own in job.pieces[index].idle.items():
+                devices[name].append(own)
+        for name in sorted(devices, key=natural_order):
+            gaps = idle.Gaps.concat([own.gaps for own in devices[name]])
+            length = gaps.end - gaps.start
+            whole, host, unknown = map(exact_sum, (length, np.maximum(gaps.host, 0), length[gaps.host < 0]))
+            causes = np.sum([own.by_cause for own in devices[name]], axis=0).tolist()
+            yield IdleRow(job.ranks[rank].number or 0, name, whole, host, whole - host - unknown, unknown, *causes)
+
+
+def gap_rows(job: Job) -> list[GapRow]:
+    rows = [
+        GapRow(
+            job.ranks[rank].number or 0,
+            name,
+            int(own.gaps.start[gap]),
+            int(own.gaps.end[gap] - own.gaps.start[gap]),
+            idle.TITLES[idle.titles(own.gaps.take(np.array([gap])))[0]],
+            work,
+            place.range,
+            place.line,
+        )
+        for rank, part in zip(job.rank_of_piece.tolist(), job.pieces, strict=True)
+        for name, own in part.idle.items()
+        for gap, work, place in own.longest
+    ]
+    return sorted(rows, key=lambda row: (-row.duration_ns, row.start_ns))[: idle.LONGEST]
