@@ -50,7 +50,8 @@ def worker(rank: int, port: int, path: str) -> None:
 def main(path: str) -> None:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     torch.multiprocessing.spawn(worker, (store.port, path), nprocs=RANKS)
-    print(f"Drop {path} onto https://ui.perfetto.dev, or run: {sys.executable} -m kprof_trace open {path}")
+    print(kp.explain(path))
+    print(f"\nDrop {path} onto https://ui.perfetto.dev, or run: {sys.executable} -m kprof_trace open {path}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kprof_trace.capture.recording import record
     from kprof_trace.capture.torch.handler import trace_handler
     from kprof_trace.model.event_types import ClockSample, CopyEvent, DeviceEvent, GraphEvent, KernelEvent, RangeEvent
-    from kprof_trace.trace import Trace, compare, load, merge, summarize
+    from kprof_trace.trace import Trace, compare, explain, load, merge, summarize
 
 __all__ = [
     "ClockSample",
@@ -28,6 +28,7 @@ __all__ = [
     "annotate",
     "compare",
     "counter",
+    "explain",
     "load",
     "mark",
     "merge",
@@ -41,7 +42,7 @@ _HOMES = {
     "capture.torch.handler": ["trace_handler"],
     "capture.recording": ["record"],
     "model.event_types": ["ClockSample", "CopyEvent", "DeviceEvent", "GraphEvent", "KernelEvent", "RangeEvent"],
-    "trace": ["Trace", "compare", "load", "merge", "summarize"],
+    "trace": ["Trace", "compare", "explain", "load", "merge", "summarize"],
 }
 
 if not TYPE_CHECKING:

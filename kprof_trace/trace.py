@@ -193,6 +193,34 @@ def compare(
     return comparing.compare(old, new, options, order)
 
 
+def explain(
+    trace: Traces,
+    what_if: Mapping[str, float] | None = None,
+    *,
+    executor: Executor | None = None,
+    comm: Iterable[str] | str = (),
+    peak_bytes_per_s: float | None = None,
+    peak_flops: float | None = None,
+) -> Report:
+    """Say why the job is slow, and what a fix would gain.
+
+    `what_if` maps patterns of names to factors for their times.
+    """
+    from kprof_trace import explaining
+    from kprof_trace.analysis.explain.piece import ExplainOptions
+    from kprof_trace.passes.enrich.collectives import users_patterns
+
+    if not isinstance(what_if, Mapping | None):
+        raise TraceError('what_if must map patterns to factors, as {"gemm": 0.5} does')
+    options = ExplainOptions(
+        scalings=explaining.checked_scalings((what_if or {}).items()),
+        peaks=checked_peaks(peak_bytes_per_s, peak_flops),
+        communication=users_patterns(comm),
+    )
+    given = _listed(trace)
+    return explaining.Explained(as_one(given, executor), title_of(given), options, executor).report
+
+
 def checked_peaks(bytes_per_s: float | None, flops: float | None) -> Peaks:
     from kprof_trace.analysis.roofline import Peaks
 
@@ -207,14 +235,14 @@ def title_of(traces: Sequence[Trace | StrPath]) -> str:
     return f"{first} and {len(traces) - 1:,} more" if len(traces) > 1 else first
 
 
-def as_one(traces: Traces) -> Timeline:
+def as_one(traces: Traces, executor: Executor | None = None) -> Timeline:
     """Load one trace, or merge several."""
     inputs = _inputs(traces)
     if len(inputs) == 1 and not (isinstance(inputs[0], Path) and inputs[0].is_dir()):
         return loading.read(inputs[0]) if isinstance(inputs[0], Path) else inputs[0]
     from kprof_trace import merging
 
-    return merging.merge(inputs)
+    return merging.merge(inputs, executor=executor)
 
 
 def _listed(given: Traces) -> list[Trace | StrPath]:

@@ -13,6 +13,7 @@ COMMANDS = {
     "convert": ("convert", "convert"),
     "merge": ("merge", "merge"),
     "summary": ("reports", "summary"),
+    "explain": ("explain", "explain"),
     "compare": ("compare", "compare"),
     "graph": ("reports", "graph"),
     "open": ("open", "open_trace"),

@@ -46,10 +46,7 @@ def compare(
         raise TraceError("give two traces, or one with --ranks A,B or --devices A,B")
     paths = [before, after or before]
     output = shared.in_folder(out, Path("both.pftrace")) if out else None
-    for target in filter(None, (output, html)):
-        shared.check_output(target, folders.expand_folders(paths))
-    if output and html and output.resolve() == html.resolve():
-        raise TraceError(f"{output}: is given to both -o and --html, and one would replace the other")
+    shared.check_outputs(output, html, folders.expand_folders(paths) if output or html else [])
     if strict and fail_above is None:
         raise TraceError("--strict needs a gate: give --fail-above too")
     if output:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +18,6 @@ from kprof_trace.text import duration, printable
 
 if TYPE_CHECKING:
     from kprof_trace.analysis.tables import RankRow
-    from kprof_trace.parallel import Executor
 
 
 @with_all_cuts
@@ -33,9 +31,7 @@ def merge(
     layout: Annotated[
         Layout, Option(case_sensitive=False, help="Group by rank, or put all devices first.")
     ] = Layout.RANKS,
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Do the per-rank work on this Dask cluster.")
-    ] = None,
+    scheduler: shared.Scheduler = None,
     as_json: shared.Json = False,
     *,
     cuts: Cuts,
@@ -52,7 +48,7 @@ def merge(
     paths = folders.expand_folders(inputs)
     shared.check_output(output, paths)
     offsets = dict(map(_parse_offset, shared.split(offset) or []))
-    with _cluster(scheduler) as executor, progress_bar():
+    with shared.cluster(scheduler) as executor, progress_bar():
         timeline = cuts.apply(merging.merge(paths, MergeOptions(align=align, offsets=offsets, layout=layout), executor))
         result = shared.save(timeline, output, executor)
     tell_notes(timeline.notes)
@@ -77,20 +73,3 @@ def _alignment_lines(ranks: list[RankRow]) -> Iterator[str]:
         label = printable(row.label or "")
         error = "unknown" if row.uncertainty_ns is None else f"±{duration(row.uncertainty_ns)}"
         yield f"{row.rank:>5}  {row.method:<12}{row.shift_ns:>+22,}{row.drift_ppm:>13.2f}{error:>13}  {label}".rstrip()
-
-
-@contextlib.contextmanager
-def _cluster(address: str | None) -> Iterator[Executor | None]:
-    if address is None:
-        yield None
-        return
-    try:
-        from distributed import Client
-    except ImportError:
-        raise TraceError("--scheduler needs Dask: install kprof_trace with its dask extra") from None
-    try:
-        client = Client(address, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise TraceError(f"{address}: no Dask scheduler answers there: {error}") from None
-    with client:
-        yield client

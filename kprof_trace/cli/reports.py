@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 Filter = Annotated[str | None, Option("--filter", metavar="REGEX", help="Count only the names or owners that match.")]
 Html = Annotated[Path | None, Option("--html", metavar="OUT", help="Also write a page with charts, for use offline.")]
+Communication = Annotated[
+    list[str] | None, Option("--comm", metavar="REGEX", help="Count these kernels as communication too.")
+]
+Bandwidth = Annotated[float | None, Option("--peak-gb-per-s", metavar="GB/S", help="In place of a known model's peak.")]
+Teraflops = Annotated[
+    float | None, Option("--peak-tflops", metavar="TFLOP/S", help="Likewise, at the precision in use.")
+]
 GroupBy = Annotated[By | None, Option("--by", case_sensitive=False, help="Group the work by its owner.")]
 Top = Annotated[int | None, Option("--top", metavar="N", min=1, help="Keep this many rows of each table.")]
 Sort = Annotated[str | None, Option("--sort", metavar="COLUMN", help="Such as calls or name. The largest come first.")]
@@ -33,9 +40,9 @@ def summary(
     as_json: shared.Json = False,
     html: Html = None,
     ops: Annotated[bool, Option("--ops", help="List every operator, with the kernels that it launched.")] = False,
-    comm: Annotated[list[str] | None, Option(metavar="REGEX", help="Count these kernels as communication too.")] = None,
-    peak_gb_per_s: Annotated[float | None, Option(metavar="GB/S", help="In place of a known model's peak.")] = None,
-    peak_tflops: Annotated[float | None, Option(metavar="TFLOP/S", help="Likewise, at the precision in use.")] = None,
+    comm: Communication = None,
+    peak_gb_per_s: Bandwidth = None,
+    peak_tflops: Teraflops = None,
     steps: Steps = None,
     ranks: Ranks = None,
     devices: Devices = None,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 Inputs = Annotated[list[Path], Argument(metavar="IN...", help="Traces, or folders of traces.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Do the per-rank work on this Dask cluster.")
+]
 
 _UNITS = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
 
@@ -70,6 +74,13 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
     check_writable(output)
 
 
+def check_outputs(trace: Path | None, html: Path | None, inputs: Sequence[Path]) -> None:
+    for target in filter(None, (trace, html)):
+        check_output(target, inputs)
+    if trace and html and trace.resolve() == html.resolve():
+        raise TraceError(f"{trace}: is given to both -o and --html, and one would replace the other")
+
+
 def save(timeline: Timeline, output: Path, executor: Executor | None = None) -> str:
     """Write a trace, warn if it is too big to open, and return the line that describes it."""
     from kprof_trace.formats import registry
@@ -79,3 +90,20 @@ def save(timeline: Timeline, output: Path, executor: Executor | None = None) -> 
     if too_big := advice(timeline, written.slices):
         tell(f"{output}: {too_big}")
     return written.describe(output, timeline.notes)
+
+
+@contextlib.contextmanager
+def cluster(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise TraceError("--scheduler needs Dask: install kprof_trace with its dask extra") from None
+    try:
+        client = Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise TraceError(f"{address}: no Dask scheduler answers there: {error}") from None
+    with client:
+        yield client

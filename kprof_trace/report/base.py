@@ -1,4 +1,4 @@
-"""What `summarize` and `compare` return."""
+"""What `summarize`, `compare` and `explain` return."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return every figure, as `--json` prints them. An unknown one is None."""
-        return {name: to_plain(value) for name, value in vars(self._result).items() if value is not None}
+        kept = getattr(self._result, "KEPT_IF_NONE", ())  # any other such field was not asked for
+        return {
+            name: to_plain(value) for name, value in vars(self._result).items() if value is not None or name in kept
+        }
 
     def table(self, name: str) -> Columns:
         """Return columns for `pandas.DataFrame`."""

@@ -30,12 +30,18 @@ _SETTINGS: Any = {
     "axes.titlelocation": "left",
     "legend.frameon": False,
 }
-_MAX_BARS = 64
+_MAX_BARS, _MAX_STEP_BARS = 64, 120
+_KIND_COLOURS = {"compute": _BLUE, "communication": _ORANGE, "copy": _GREEN, "launch": "#8a67b8", "host": "#d9b310"}
+_KIND_COLOURS |= {"input": _RED, "compile": "#7a5230", "unknown": _GREY}
 
 
 def for_report(data: dict[str, Any]) -> Iterator[str]:
-    """Yield the charts for which a summary or a comparison has data."""
+    """Yield the charts for which a report has data."""
     plans: list[tuple[str, Callable[..., None], list[Row]]]
+    if "bound" in data:
+        whole = {f"{row['kind']}_ns": row["total_ns"] for row in data["kinds"]}
+        yield _svg("Where each step's time went", _step_paths, data["steps"] or [{"step": "all", **whole}])
+        return
     if "gate" in data:
         plans = [
             ("Largest changes by kernel", _changes, _with_short_names(data["kernels"])),
@@ -122,6 +128,26 @@ def _step_times(axes: Axes, steps: list[Row]) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if len({name for name, _ in series}) <= 8:
         axes.legend(ncols=4)
+
+
+def _step_paths(axes: Axes, steps: list[Row]) -> None:
+    """Of many steps, each bar is the slowest of its neighbours."""
+    size = -(-len(steps) // _MAX_STEP_BARS)
+    steps = [
+        max(steps[first : first + size], key=lambda step: step.get("time_ns", 0))
+        for first in range(0, len(steps), size)
+    ]
+    below = np.zeros(len(steps))
+    for kind, colour in _KIND_COLOURS.items():
+        heights = np.array([step.get(f"{kind}_ns", 0) / 1e6 for step in steps])
+        if heights.any():
+            axes.bar(range(len(steps)), heights, bottom=below, color=colour, label=kind)
+            below = below + heights
+    stride = max(len(steps) // 12, 1)
+    axes.set_xticks(range(0, len(steps), stride), [str(step["step"]) for step in steps[::stride]])
+    axes.set(xlabel="step" if size == 1 else f"the slowest of each {size} steps", ylabel="ms on the critical path")
+    axes.set_xlim(-0.6, max(len(steps), 4) - 0.4)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), reverse=True)
 
 
 def _roofline(axes: Axes, kernels: list[Row], devices: list[Row]) -> None:

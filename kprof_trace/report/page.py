@@ -50,12 +50,21 @@ class Section(Generic[_Row]):
 
 
 @dataclass(frozen=True)
+class Item:
+    """A sentence, and some more about it."""
+
+    title: str
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Page:
     title: str
     headlines: Sequence[str]
     sections: Sequence[Section[Any]]
     notes: Sequence[NoteRow]
     listing: Sequence[str] = field(default_factory=list)  # lines that go before the notes
+    items: Sequence[Item] = ()  # these follow the headlines
 
 
 def marked_section(

@@ -19,7 +19,7 @@ from kprof_trace.text import printable
 _USUAL_WIDTH, _LEAST_WIDTH = 100, 40
 _NAME_ROOM = 36, 16  # that a table's first text, and each other, may take from its dispensable columns
 _LEAST_NAME = 22
-_INDENT = "  "
+_INDENT, _ITEM_INDENT = "  ", "   "
 
 
 def render(page: Page) -> str:
@@ -28,6 +28,13 @@ def render(page: Page) -> str:
     console = Console(file=io.StringIO(), width=width, color_system=None, force_jupyter=False, legacy_windows=False)
     blocks = [
         [line for headline in page.headlines for line in _wrapped(console, headline)],
+        *(
+            [
+                *_wrapped(console, item.title),
+                *(line for text in item.lines for line in _wrapped(console, text, _ITEM_INDENT)),
+            ]
+            for item in page.items
+        ),
         *(list(_section(console, section)) for section in page.sections if section.rows),
         [_clipped(line, width) for line in page.listing],
         ["Notes", *(line for note in _notes(page) or ["none"] for line in _wrapped(console, note, _INDENT))],
