@@ -26,6 +26,8 @@ BENCHMARKS = {
     "flushes": recording.flushes,
     "groups": analysis.groupings,
     "modules": recording.modules,
+    "explain": analysis.explain,
+    "fixes": analysis.fixes,
     "names": analysis.names,
 }
 

@@ -1,11 +1,15 @@
-"""`kprof summary` and `kprof merge`."""
+"""`kprof summary`, `merge`, `compare` and `explain`."""
 
 from __future__ import annotations
 
 import importlib.util
 import json
 import re
+import statistics
+import sys
+from pathlib import Path
 
+import kprof_trace as kp
 from benchmarks import inputs
 from benchmarks.measure import KPROF, Setup, medians, python, ratios, report, require, run
 from kprof_trace import loading
@@ -16,6 +20,13 @@ from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 times, kernels = analysis.get_temporal_breakdown(visualize=False), analysis.get_gpu_kernel_breakdown(visualize=False)
 print(len(times), len(kernels[1]), flush=True)
+os._exit(0)
+"""
+_HTA_PATH = """
+import os, sys
+from hta.trace_analysis import TraceAnalysis
+graph, found = TraceAnalysis(trace_dir=sys.argv[1]).critical_path_analysis(rank=0, annotation="", instance_id=None)
+assert found and graph.critical_path_nodes
 os._exit(0)
 """
 _RANKS = 256
@@ -40,19 +51,25 @@ def summary(setup: Setup) -> None:
     report("summary of 60 MB: wall of HTA / ours", ratios(theirs, ours), at_least=10, detail=medians(ours, theirs))
 
 
-def merge(setup: Setup) -> None:
-    """Peak memory of merging 256 ranks of at least 100,000 events each."""
+def _many_ranks(setup: Setup, count: int) -> tuple[Path, int]:
+    """Return a folder of ranks, and how many events each has: at least 100,000."""
     source = inputs.repeat(setup.traces[0], setup.folder / "one.json", events=100_000)
     # With no rank in the metadata, the links' names give the ranks.
     source.path.write_text(source.path.read_text().replace('"distributedInfo"', '"unused"'))
-    (setup.folder / "ranks").mkdir()
-    for rank in range(_RANKS):
-        (setup.folder / "ranks" / f"rank{rank}.json").symlink_to(source.path)
-    done = run(KPROF, "merge", setup.folder / "ranks", "-o", setup.folder / "merged.pftrace")
-    expected = sum(len(part.events) for _, part in loading.read(source.path).load())
+    (folder := setup.folder / f"ranks{count}").mkdir()
+    for rank in range(count):
+        (folder / f"rank{rank}.json").symlink_to(source.path)
+    return folder, source.events
+
+
+def merge(setup: Setup) -> None:
+    """Peak memory of merging 256 ranks."""
+    folder, events = _many_ranks(setup, _RANKS)
+    done = run(KPROF, "merge", folder, "-o", setup.folder / "merged.pftrace")
+    expected = sum(len(part.events) for _, part in loading.read(folder / "rank0.json").load())
     found = [len(part.events) for _, part in loading.read(setup.folder / "merged.pftrace").load()]
     require(found == [expected] * _RANKS, "the merged ranks")
-    detail = f"{source.events:,} events each, in {done.wall:.0f} s"
+    detail = f"{events:,} events each, in {done.wall:.0f} s"
     report(f"merge {_RANKS} ranks: peak MB", [done.peak_bytes / 1e6], 1000, detail=detail)
 
 
@@ -81,3 +98,51 @@ def groupings(setup: Setup) -> None:
             ours, theirs, larger = ([turn[side].cpu for turn in turns] for side in range(3))
             report(f"--by {by}, {trace.name}: CPU / convert", ratios(ours, theirs), 3, detail=medians(ours, theirs))
             report("  4M events / 1M", ratios(larger, ours), 4.4)
+
+
+def explain(setup: Setup) -> None:
+    """Against HolisticTraceAnalysis's critical path; a million events against converting them; and 64 ranks."""
+    trace = setup.traces[0]
+    if importlib.util.find_spec("hta") is not None:
+        (folder := setup.folder / "path").mkdir()
+        source = inputs.repeat(trace, folder / "rank0.json", size=60 * 10**6).path
+        pairs = [
+            (run(KPROF, "explain", source, "--json").wall, python(_HTA_PATH, folder).wall) for _ in range(setup.repeats)
+        ]
+        ours, theirs = zip(*pairs, strict=True)
+        report("explain of 60 MB: wall of HTA / ours", ratios(theirs, ours), at_least=10, detail=medians(ours, theirs))
+    source = inputs.repeat(trace, setup.folder / "million.json", events=10**6).path
+    commands = ("explain", source, "--json"), ("convert", source, "-o", setup.folder / "out.pftrace")
+    turns = [[run(KPROF, *command) for command in commands] for _ in range(setup.repeats)]
+    found = json.loads(turns[0][0].output)
+    require(sum(row["total_ns"] for row in found["path"]) == found["span_ns"], "the path's sum")
+    ours_cpu, theirs_cpu = ([turn[side].cpu for turn in turns] for side in (0, 1))
+    report("explain 1M events: CPU / convert", ratios(ours_cpu, theirs_cpu), 5, detail=medians(ours_cpu, theirs_cpu))
+    folder, events = _many_ranks(setup, 64)
+    done = run(KPROF, "explain", folder, "--json")
+    require(len(json.loads(done.output)["idle"]) == 64, "the ranks' idle time")
+    report(
+        "explain 64 ranks: peak MB",
+        [done.peak_bytes / 1e6],
+        2000,
+        detail=f"{events:,} events each, in {done.wall:.0f} s",
+    )
+
+
+def fixes(setup: Setup) -> None:
+    """The step time that explain predicts for each planted fault's fix, against that of the fixed job."""
+    from benchmarks import planted
+
+    for name, kind in planted.KINDS.items():
+        turns = []
+        for _ in range(setup.repeats):
+            paths = [setup.folder / f"{side}.pftrace" for side in ("planted", "fixed")]
+            for path in paths:
+                run(sys.executable, "-m", "benchmarks.planted", name, path.stem, path)
+            turns.append([kp.explain(path).to_dict() for path in paths])
+        predicted = [before["step_ns"] - before["findings"][0]["saving_ns_per_step"] for before, _ in turns]
+        error = 100 * abs(statistics.median(predicted) / statistics.median(after["step_ns"] for _, after in turns) - 1)
+        first = sum(before["findings"][0]["kind"] == kind for before, _ in turns)
+        left = sum(any(found["kind"] == kind for found in after["findings"]) for _, after in turns)
+        times = medians([time / 1e6 for time in predicted], [after["step_ns"] / 1e6 for _, after in turns], "ms")
+        report(f"{name}: error of the prediction, %", [error], 15, detail=f"{times}; first in {first}, left in {left}")

@@ -1,0 +1,27 @@
+"""Real jobs with a planted fault: it is the first finding, and goes with its fix."""
+
+import sys
+
+import pytest
+
+import kprof_trace as kp
+from benchmarks import planted
+from tests.support import ROOT, run
+
+
+def findings(folder, name, version):
+    run(sys.executable, "-m", "benchmarks.planted", name, version, folder / "a.pftrace", cwd=ROOT)
+    return kp.explain(folder / "a.pftrace").to_dict()["findings"]
+
+
+@pytest.mark.parametrize(("name", "kind"), planted.KINDS.items())
+def test_the_fault_comes_first(tmp_path, name, kind):
+    first = findings(tmp_path, name, "planted")[0]
+    assert first["kind"] == kind
+    assert name != "stalls" or "every 4 steps" in first["title"]
+    assert name != "straggler" or (first["ranks"], first["range"]) == ([1], "report metrics")
+
+
+@pytest.mark.parametrize("name", ["stalls", "gc", "recompile"])
+def test_the_fixed_job_has_no_such_finding(tmp_path, name):
+    assert planted.KINDS[name] not in [found["kind"] for found in findings(tmp_path, name, "fixed")]
