@@ -1,4 +1,4 @@
-"""Real CPU jobs, each with one planted fault that can be switched off: `python -m benchmarks.planted NAME FIXED OUT`."""
+"""Real CPU jobs, each with a planted fault: `python -m benchmarks.planted NAME planted|fixed OUT`."""
 
 from __future__ import annotations
 
