@@ -49,7 +49,7 @@ def allocates(call: str) -> bool:
 
 def loads_input(range_name: str) -> bool:
     """torch names a DataLoader's ranges. Users' own names are a guess."""
-    return _INPUT.search(range_name) is not None
+    return _INPUT.search(range_name) is not None and "::" not in range_name
 
 
 def has_workers(range_name: str) -> bool:

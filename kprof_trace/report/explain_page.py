@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 from kprof_trace.analysis.explain import explanation, idle
-from kprof_trace.analysis.explain.causes import KINDS
+from kprof_trace.analysis.explain.causes import FLUSH, KINDS
 from kprof_trace.analysis.explain.explanation import (
     Answers,
     ExplainedStep,
@@ -77,7 +77,7 @@ def report(answers: Answers, title: str, notes: Sequence[Note]) -> Report:
     found, rows = [findings.worded(verdict, setting) for verdict in answers.verdicts], explanation.path_rows(job, path)
     kinds, (steps, step_paths) = explanation.kind_rows(rows), explanation.step_rows(job, path)
     result = Explanation(
-        verdict=_verdict(kinds, rows, any(not one.is_hidden for one in answers.verdicts), setting),
+        verdict=_verdict(rows, bool(found), setting),
         bound=kinds[0].kind if kinds else "unknown",
         span_ns=job.measured.span_ns,
         step_ns=None if job.measured.step_ns is None else round(job.measured.step_ns),
@@ -98,18 +98,21 @@ def report(answers: Answers, title: str, notes: Sequence[Note]) -> Report:
     return Report(result, Page("Explanation", [f"{title}: {result.verdict}"], sections, result.notes, items=items))
 
 
-def _verdict(kinds: list[KindRow], rows: list[PathRow], has_faults: bool, setting: findings.Setting) -> str:
-    if not kinds:
+def _verdict(every_row: list[PathRow], has_faults: bool, setting: findings.Setting) -> str:
+    rows = [row for row in every_row if row.name != FLUSH]
+    if not (kinds := explanation.kind_rows(rows)):
         return "The trace has no length."
     first, unknown = kinds[0], sum(row.share for row in kinds if row.kind == "unknown")
     ranks = {row.rank for row in rows if row.kind == first.kind and 10 * row.total_ns > first.total_ns}
     where = f" on rank {min(ranks)}" if setting.rank_count > 1 and len(ranks) == 1 and first.kind != "unknown" else ""
     limit = f"limited by {_LIMITS[first.kind]}{where}, which is {percent(first.share)} of its critical path"
+    limit += " outside flushes" * (len(rows) < len(every_row))
     if has_faults:
         return f"The job is {limit}."
+    hint = " If other threads do its work, record with threads=True." * (first.kind == "unknown")
     if setting.losses or unknown > _TOO_UNKNOWN:
-        return f"The job is {limit}; too much is missing from the trace to call it healthy."
-    if first.kind not in ("compute", "copy", "communication"):
+        return f"The job is {limit}; too much is missing from the trace to call it healthy." + hint
+    if first.kind not in ("compute", "copy"):
         return f"The job is {limit}, but no one fix that is looked for would save {LEAST_SHARE:.0%}."
     return f"The job is healthy: it is {limit}, and no fix that is looked for would save much."
 
@@ -151,6 +154,8 @@ def _what_if(result: Explanation) -> Iterator[Item]:
         + listing(dict.fromkeys(clipped(short_kernel_name(name), 40) for name in match.names), 3)
         for match in found.matches
     ]
+    if found.inferred_waits:
+        lines.append(f"It rests on {counted(found.inferred_waits, 'wait')} that no record states.")
     if found.after_ns == found.before_ns and any(match.factor < 1 for match in found.matches):
         lines.append("Nothing is gained, because none of that is on the critical path.")
     yield Item(f"{title}.", [*lines, ASSUMPTIONS])

@@ -60,7 +60,7 @@ def worded(verdict: Verdict, setting: Setting) -> Finding:
             words = words._replace(advice=cause.advice)
     elif len(verdict.ranks) < setting.rank_count:
         title += f", on rank {listing(spell_runs(verdict.ranks), 4)}"
-    elif setting.rank_count > 1:
+    elif setting.rank_count > 1 and suspect.fault is not Fault.IMBALANCE:
         evidence += " That is over all ranks."
     if verdict.period:
         title += f", every {verdict.period} steps"
@@ -87,10 +87,12 @@ def _caveats(verdict: Verdict, setting: Setting) -> list[str]:
         found.append(
             "Recording Python frames makes the host much slower, so check this without them." * setting.has_frames
         )
+    if suspect.amounts["inferred"]:
+        found.append("The trace has no sync records, so which stream it waits for is a guess.")
     if verdict.is_hidden:
         found.append("The device has other work meanwhile, so this costs little until that gets faster.")
     if suspect.fault is Fault.COMMUNICATION and suspect.amounts["unmatched"]:
-        found.append("Without the other ranks' traces, waiting for a late rank cannot be told from transfer.")
+        found.append("Some have no partners in the trace, so waiting for a late rank counts as transfer.")
     return list(filter(None, found))
 
 
@@ -105,6 +107,10 @@ def _name(name: str) -> str:
 def _input(suspect: Suspect) -> _Words:
     if blocking.has_workers(suspect.example):
         advice = "The workers do not keep up. Raise num_workers and prefetch_factor, or make a sample cheaper to load."
+    elif suspect.amounts["on another thread"]:
+        advice = (
+            "The thread that loads ahead does not keep up. Use several, or processes, or make a batch cheaper to load."
+        )
     elif "DataLoader" in suspect.example:
         advice = "The DataLoader works in the training process. Give it num_workers, and persistent_workers=True."
     else:
@@ -178,7 +184,7 @@ def _small_kernels(suspect: Suspect) -> _Words:
         "Chains of elementwise kernels could be fused",
         evidence,
         advice,
-        "a chain takes as long as its longest kernel",
+        "only each chain's longest kernel is dispatched and run",
     )
 
 
@@ -196,6 +202,7 @@ def _host_work(suspect: Suspect) -> _Words:
     stretches, assumes = _took(suspect, "stretch"), "they take no time"
     if suspect.amounts["in operators"]:
         advice = "Move its work to the device or to a DataLoader's workers, or do it less often."
+        advice = "It happens once. If it is start-up, record after a warm-up." if suspect.count == 1 else advice
         return _Words("host", f"{_name(suspect.example)} keeps the host busy", f"{stretches}.", advice, assumes)
     where = f' in "{_name(suspect.example)}"' if suspect.example else ""
     advice = "Move it to another thread or process, or do it less often."
@@ -228,6 +235,15 @@ def _straggler(suspect: Suspect) -> _Words:
     }.get(suspect.subject, "Share out what this rank alone does, or move it to a thread of its own.")
     return _Words(
         "straggler", "The other ranks wait for rank {}", evidence, advice, "it takes as long over each thing as they do"
+    )
+
+
+def _imbalance(suspect: Suspect) -> _Words:
+    times = f"{duration(suspect.amounts['most_ns'])}, and the mean rank for {duration(suspect.amounts['mean_ns'])}"
+    evidence = f"Over {counted(suspect.count, 'step')}, each step's slowest rank computes for {times}."
+    advice = "Give every rank as much work in each step: pack sequences, or put those of like length in one batch."
+    return _Words(
+        "straggler", "The ranks take turns to hold up the others", evidence, advice, "each step's work is shared evenly"
     )
 
 
@@ -304,6 +320,7 @@ _WORDING: dict[Fault, Callable[[Suspect], _Words]] = {
     Fault.HOST_WORK: _host_work,
     Fault.COMMUNICATION: _communication,
     Fault.STRAGGLER: _straggler,
+    Fault.IMBALANCE: _imbalance,
     Fault.RECOMPILE: _compilation,
     Fault.COMPILE: _compilation,
     Fault.GC: _collections,

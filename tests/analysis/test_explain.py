@@ -315,3 +315,57 @@ def test_public_traces(path):
         name, found["bound"]
     )
     assert name != "v100_cuda_graphs" or any("pageable" in row["title"] for row in found["findings"])
+
+
+def test_a_receive_waits_for_its_send(tmp_path):
+    def stage(rank):
+        events = []
+        for n in range(4):
+            at = 1100 * n
+            if rank == 0:
+                events += [launch(8 * n, 2 * n + 1), kernel("gemm", at + 40, 1000, 2 * n + 1)]
+            start = at + 1041 if rank == 0 else max(at - 9, 40)
+            facts = {"Collective name": ("send", "recv")[rank]}
+            events += [
+                launch(8 * n + 4, 2 * n + 2),
+                kernel("ncclKernel_SendRecv", start, at + 1090 - start, 2 * n + 2, **facts),
+            ]
+        return write(tmp_path / f"{rank}.json", events, distributedInfo={"rank": rank})
+
+    found = kp.explain(kp.merge([stage(0), stage(1)], align="none"), {"gemm": 0.5}).to_dict()
+    assert (found["bound"], found["path"][0]["rank"]) == ("compute", 0)
+    assert found["what_if"]["after_ns"] == found["span_ns"] - 4 * 500_000
+
+
+def test_ranks_that_take_turns_to_be_slow(tmp_path):
+    def uneven(rank, number):
+        rank.launch("attention", 8000 if number % 4 == rank.number else 0.001)
+
+    found, even = (
+        explain(tmp_path, training(uneven, ranks=4)),
+        training(lambda rank, _: rank.launch("attention", 2000), ranks=4),
+    )
+    (first,) = found["findings"]
+    assert "take turns" in first["title"] and found["span_ns"] - first["saving_ns"] == pytest.approx(
+        even.span_ns, rel=0.01
+    )
+
+
+def test_the_branches_of_a_graph_join(tmp_path):
+    events = [launch(0, 1, name="cudaGraphLaunch"), kernel("pre", 10, 100, 1), kernel("gemm", 111, 2000, 1)]
+    events += [kernel("side", 111, 1500, 1, stream=8), kernel("post", 2112, 100, 1)]
+    path = write(tmp_path / "a.json", events)
+    for what_if, span_us in (({"gemm": 0.25}, 1712), ({"side": 2}, 3212)):
+        assert kp.explain(path, what_if).to_dict()["what_if"]["after_ns"] == pytest.approx(1000 * span_us, abs=2000)
+
+
+def test_a_what_if_changes_no_finding():
+    trace = kp.load(public("real/hta/nccl_args.json.gz"))
+    assert kp.explain(trace, {"aten::": 2}).to_dict()["findings"] == kp.explain(trace).to_dict()["findings"]
+
+
+def test_a_wait_for_a_thread_that_loads_ahead_is_input(tmp_path):
+    events = [span("load batch", 9000 * n, 8900, "user_annotation", tid=50) for n in range(5)]
+    events += [span("aten::mm", 9000 * n, 2000) for n in range(6)]
+    (found,) = kp.explain(write(tmp_path / "a.json", events)).to_dict()["findings"]
+    assert found["kind"] == "input" and "does not keep up" in found["advice"]

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 import kprof_trace as kp
 from benchmarks import planted
@@ -25,3 +26,13 @@ def test_the_fault_comes_first(tmp_path, name, kind):
 @pytest.mark.parametrize("name", ["stalls", "gc", "recompile"])
 def test_the_fixed_job_has_no_such_finding(tmp_path, name):
     assert planted.KINDS[name] not in [found["kind"] for found in findings(tmp_path, name, "fixed")]
+
+
+def test_the_recorders_own_flushes_are_no_finding(tmp_path):
+    x = torch.ones(700, 700)
+    with kp.record(tmp_path / "a.pftrace", flush_every=1):
+        for _ in range(6):
+            x @ x, kp.step()
+    found = kp.explain(tmp_path / "a.pftrace").to_dict()
+    assert sum(row["total_ns"] for row in found["path"]) == found["span_ns"]
+    assert "computing" in found["verdict"] and "outside flushes" in found["verdict"]

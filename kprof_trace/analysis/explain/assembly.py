@@ -103,6 +103,7 @@ class Job:
         steps = time[self._step_bounds[:, 1]] - time[self._step_bounds[:, 0]]
         return Prediction(int(time[END]), float(steps.mean()) if len(steps) else None)
 
+    @cached_property
     def critical_path(self) -> Path:
         edges = self._path_edges
         on_path, place = self.edges.take(edges), spread(edges, np.arange(len(edges), dtype=np.int32), len(self.edges))
@@ -139,6 +140,12 @@ class Job:
         )
         filled = filled.take(filled.duration > 0)
         return filled.take(np.argsort(filled.start, kind="stable")) if len(gaps) else filled
+
+    @cached_property
+    def flush_ns(self) -> int:
+        """The recorder's own pauses on the path, which a job that is not recorded does not have."""
+        path, flush = self.critical_path, self.label_number((Cause.UNKNOWN, causes.FLUSH))
+        return int(path.duration[path.label == flush].sum())
 
     @cached_property
     def inferred_ns(self) -> int:

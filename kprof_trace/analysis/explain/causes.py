@@ -37,6 +37,7 @@ KINDS = ("compute", "communication", "copy", "launch", "host", "input", "compile
 # What the path calls time that is in no event.
 NO_EVENT = "outside any recorded event"
 NOT_RECORDING = "before this rank's first event"
+FLUSH = "the recorder's own flush"
 LAUNCH_DELAY = "from launch to start"
 BETWEEN_KERNELS = "between kernels"
 SYNC_DELAY = "from the device's end to the host's"

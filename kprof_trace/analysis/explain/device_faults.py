@@ -91,6 +91,7 @@ def _blocking_calls(graph: Graph) -> Iterator[Suspect]:
         found = Suspect(
             fault, subject, change, len(np.unique(owner_of(own))), int(duration.sum()), place_of(host, longest), steps
         )
+        found.amounts["inferred"] = int((np.isin(needs.call, own) & needs.inferred).sum())
         found.example = part.name(int(owner_of(np.array([longest]))[0]))
         return found
 

@@ -15,11 +15,14 @@ from kprof_trace.analysis.explain.causes import KINDS
 from kprof_trace.analysis.explain.piece import ExplainOptions
 from kprof_trace.errors import TraceError
 from kprof_trace.model.columns import exact_sum, group_ids, groups, reduce_by
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.reasons import Reason
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.parallel import Executor, map_in_order
 from kprof_trace.text import natural_order
 
 _NAMES_OF_A_STEP = 10
+_LOST_WORK = (Reason.TINYGRAD_UNTIMED, Reason.NO_DEVICE_RECORDS, Reason.SOURCE_FAILED, Reason.WRONG_THREAD)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ class WhatIf:
     step_before_ns: int | None  # the mean
     step_after_ns: int | None
     matches: list[Match]
+    inferred_waits: int  # in the whole graph. One that is off the critical path now may be on it then
 
 
 @dataclass(frozen=True)
@@ -124,8 +128,9 @@ def answer(timeline: Timeline, options: ExplainOptions, executor: Executor | Non
     if not any(pieces):
         raise TraceError("the trace has no slices, so there is nothing to explain")
     job = Job(timeline.ranks, pieces)
-    what_if, path = _what_if(job, options) if options.scalings else None, job.critical_path()
-    return Answers(job, path, verdicts.judge(job, path), what_if)
+    what_if, path = _what_if(job, options) if options.scalings else None, job.critical_path
+    lacks_work = any(Ledger(timeline.notes).count(reason) for reason in _LOST_WORK)
+    return Answers(job, path, verdicts.judge(job, path, lacks_work), what_if)
 
 
 def _what_if(job: Job, options: ExplainOptions) -> WhatIf:
@@ -139,7 +144,7 @@ def _what_if(job: Job, options: ExplainOptions) -> WhatIf:
         matches.append(Match(pattern.pattern, factor, names.total(), [name for name, _ in names.most_common(5)]))
     before, after = job.measured, job.replay(enumerate(own.what_if for own in job.pieces))
     steps = (None if side.step_ns is None else round(side.step_ns) for side in (before, after))
-    return WhatIf(before.span_ns, after.span_ns, next(steps), next(steps), matches)
+    return WhatIf(before.span_ns, after.span_ns, next(steps), next(steps), matches, int(job.edges.inferred.sum()))
 
 
 def path_rows(job: Job, path: Path) -> list[PathRow]:

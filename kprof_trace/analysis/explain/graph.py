@@ -16,6 +16,7 @@ from kprof_trace.analysis.explain.syncs import Syncs
 from kprof_trace.analysis.explain.tasks import Tasks
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Column, Ids, Mask, Rows, Table, Times, column, pick, reduce_by, run_starts
+from kprof_trace.passes.enrich.steps import step_at
 
 BEGIN, END = 0, 1  # every graph's first two moments
 ON_THREAD = -1  # the label of an edge whose time is told by its stretches
@@ -54,7 +55,7 @@ class Graph:
     Edges are those along threads, then one for each task, then one for each need, and then the rest.
     """
 
-    def __init__(self, host: Host, begin: int, end: int, more_cuts: Points) -> None:
+    def __init__(self, host: Host, begin: int, end: int) -> None:
         self.host, self.tasks = host, Tasks(host)
         tasks, self._times = self.tasks, [np.array([begin, end], np.int64)]
         collectives = hand_overs.for_collectives(host, tasks)  # first, since it corrects tasks' ends
@@ -72,9 +73,7 @@ class Graph:
         self._add_moments(np.column_stack([tasks.start, tasks.end]).ravel())
         self._add_moments(host.time(self._points))
         self.called = stretches.called_operators(host)
-        self.stretches = stretches.cut(
-            host, tasks, self.syncs, self.called, self._blocked, np.append(self._points, more_cuts)
-        )
+        self.stretches = stretches.cut(host, tasks, self.syncs, self.called, self._blocked, self._points)
 
         needed = Edges.of(
             self._moment(sources), self._moment(targets), self.needs.label, self.needs.least, self.needs.inferred
@@ -102,6 +101,13 @@ class Graph:
         if without is not None:
             found.append(Change.of(self._first_need + np.flatnonzero(without), _REMOVED))
         return Change.concat(found)
+
+    def step_of_edge(self) -> Ids:
+        part, step = self.host.part, np.full(len(self.edges), -1, np.int32)
+        if part.steps:
+            on_threads = step_at(part.steps, self.time[self.edges.source[: self._first_task_edge]])
+            step[: self._first_need] = np.append(on_threads, part.events.step[self.tasks.row])
+        return pick(np.array([step.number for step in part.steps], np.int64), step)
 
     @cached_property
     def edge_of_stretch(self) -> Rows:

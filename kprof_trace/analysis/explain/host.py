@@ -43,7 +43,14 @@ class Host:
         rows = part.lacking(Trait.STEP | Trait.IMPLAUSIBLE, rows)
         # A thread that only polls, or that loads data ahead, runs for as long as the job does, and does not set that.
         working = [part.launches.call, part.work.row, part.having(Trait.BACKWARD, rows)]
-        followed = marked(np.append(self.thread[np.concatenate(working)], self.main), len(part.tracks) + 1)
+        followed = marked(self.thread[np.concatenate(working)], len(part.tracks) + 1)
+        loading = part.named(rows[events.are(Kind.RANGE | Kind.OPERATOR, rows)], blocking.loads_input)
+        followed[np.setdiff1d(self.thread[loading], self.thread[part.launches.call])] = False
+        followed[self.main] = True
+        self.loading: Rows = loading[followed[self.thread[loading]]]
+        self.loading_ahead: Rows = loading[~followed[self.thread[loading]]]
+        others = part.rows(Kind.OTHER)
+        self.flushes: Rows = others[part.map_tracks(lambda track: track.role == Role.STEPS, bool)[events.track[others]]]
         self.rows: Rows = rows[followed[self.thread[rows]]]
 
     def point(self, thread: Ids | int, time: Times | int) -> Points:
@@ -69,6 +76,7 @@ class Host:
         """Each followed thread's first and last point. With no host in the trace, the main thread stands for it."""
         part, count = self.part, len(self.part.tracks) + 1
         times = [time for step in part.steps for time in (step.start, step.end)]
+        times += [*part.events.start[self.flushes], *part.events.end[self.flushes]]
         if self.is_unrecorded:
             times += [self._begin, self._end]
         start, end = (
@@ -93,12 +101,6 @@ class Host:
         """The rest of each thread's extent."""
         start, end = (np.sort(np.concatenate(sides)) for sides in zip(self.extents, self.busy[::-1], strict=True))
         return start[end > start], end[end > start]
-
-    @cached_property
-    def loading(self) -> Rows:
-        return self.part.named(
-            self.of_kinds(Kind.RANGE | Kind.OPERATOR), lambda name: blocking.loads_input(name) and "::" not in name
-        )
 
     @cached_property
     def backward_threads(self) -> list[int]:

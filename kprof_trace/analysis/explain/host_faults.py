@@ -19,6 +19,7 @@ from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Trait
 from kprof_trace.passes.enrich.compilations import compile_ids
 
+_RECEIVING_NS = 2_000_000
 # On a CPU, operators as short as this are nearly all overhead. A chain has this many, with gaps no longer than this.
 _SMALL_NS, _CHAIN_LENGTH, _CHAIN_GAP_NS = 50_000, 16, 200_000
 
@@ -57,13 +58,18 @@ def _of_stretches(
 
 
 def _input(graph: Graph, is_first_part: bool) -> Iterator[Suspect]:
-    """The first batch from workers waits for them to start, which a long job does not feel."""
-    host = graph.host
+    """The first batch from workers waits for them to start, which a long job does not feel.
+
+    Any takes a moment to receive.
+    """
+    host, events = graph.host, graph.host.part.events
     loading = host.part.in_time_order(host.part.outermost(host.loading))
-    starting = host.part.named(loading[:1], blocking.has_workers) if is_first_part and len(loading) > 2 else loading[:0]
-    chosen = (graph.stretches.cause == Cause.INPUT) & ~graph.stretches.within(host.spans(starting))
+    from_workers = host.part.named(loading, blocking.has_workers)
+    is_usual = events.duration[from_workers] < _RECEIVING_NS
+    is_usual[:1] |= is_first_part and len(loading) > 2
+    chosen = (graph.stretches.cause == Cause.INPUT) & ~graph.stretches.within(host.spans(from_workers[is_usual]))
     for suspect in _of_stretches(graph, Fault.INPUT, chosen):
-        suspect.count = len(loading) - len(starting)
+        suspect.amounts["on another thread"] = int(not len(loading))
         yield suspect
 
 

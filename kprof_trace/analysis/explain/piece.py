@@ -49,6 +49,7 @@ class Piece:
     edges: Edges
     on_threads: Spent  # without waiting
     labels: list[tuple[Cause, str]]  # that edges and stretches refer to
+    step_of_edge: Ids  # the number of the step that its work is of, or -1
     arrivals: Arrivals
     steps: list[tuple[Step, int, int]]  # each with the moments that bound it
     idle: dict[str, idle.DeviceIdle]
@@ -81,7 +82,7 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
     )
     begin = max(first, min(since, earliest_own))
     host = Host(index, begin, end)
-    graph = Graph(host, begin, end, what_if.cuts(host, options.scalings))
+    graph = Graph(host, begin, end)
     change, matches = what_if.change(graph, options.scalings)
     suspects = [*host_faults.find(graph, since == -FOREVER), *device_faults.find(graph, options.peaks)]
 
@@ -99,6 +100,7 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
             host.time(stretches.start), host.time(stretches.end), graph.edge_of_stretch[own], numbers[: len(own)]
         ),
         labels=[_spelled(part, label) for label in labels.tolist()],
+        step_of_edge=graph.step_of_edge(),
         arrivals=graph.arrivals,
         steps=[(step, start, stop) for step, (start, stop) in zip(part.steps, bounds, strict=True)],
         idle=idle.of_devices(graph, last_ends),

@@ -11,6 +11,7 @@ from kprof_trace.analysis.explain.needs import Needs, end_of, start_of
 from kprof_trace.analysis.explain.syncs import Syncs
 from kprof_trace.analysis.explain.tasks import Tasks
 from kprof_trace.knowledge.blocking import Waits
+from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, Ids, Mask, Rows, Times, distinct, pick, reduce_by, spread
 from kprof_trace.model.kinds import Trait
 
@@ -40,7 +41,9 @@ class Streams:
         self._between = self._label(Cause.LAUNCH, causes.BETWEEN_KERNELS)
 
     def needs(self) -> Needs:
-        return Needs.concat([self._order(), self._launches(), self._drawn(), self._event_waits(), self._late_starts()])
+        return Needs.concat(
+            [self._order(), self._launches(), self._drawn(), self._event_waits(), self._late_starts(), self._joins()]
+        )
 
     def _typical(self, ready: Times, among: Mask) -> int:
         delays = self._tasks.start[among] - ready[among]
@@ -120,3 +123,14 @@ class Streams:
             fits & (tasks.issued[source[task]] <= tasks.issued[task]) & (tasks.start[source[task]] < tasks.start[task])
         ]
         return Needs.of(end_of(source[task]), start_of(task), self._between, inferred=True)
+
+    def _joins(self) -> Needs:
+        """Where a branch of a graph ends, the next task to start on its device is taken to need it."""
+        tasks, events = self._tasks, self._host.part.events
+        in_graph = (tasks.call >= 0) & events.have(Trait.STARTS_GRAPH, tasks.call)
+        goes_on = (np.roll(tasks.lane, -1) == tasks.lane) & (np.roll(tasks.start, -1) - tasks.end <= _UNEXPLAINED_NS)
+        source, entries = np.flatnonzero(in_graph & ~goes_on), np.flatnonzero(in_graph)
+        found = intervals.earliest(tasks.device[entries], tasks.start[entries], tasks.device[source], tasks.end[source])
+        target = pick(entries, found)
+        fits = (target >= 0) & (tasks.lane[target] != tasks.lane[source]) & (tasks.call[target] == tasks.call[source])
+        return Needs.of(end_of(source[fits]), start_of(target[fits]), self._between, self._gap, inferred=True)

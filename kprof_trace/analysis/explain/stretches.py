@@ -17,6 +17,7 @@ from kprof_trace.model import intervals
 from kprof_trace.model.columns import Ids, Mask, Rows, Table, marked, pick, spread
 from kprof_trace.model.kinds import Kind, Trait
 
+_WAKE_UP_SHARE = 0.2
 LONG_NS = 500_000  # no operator takes this long to dispatch, and no call to return from a sync
 
 
@@ -50,6 +51,16 @@ def inside(spans: Spans, points: Points) -> Mask:
 def called_operators(host: Host) -> Rows:
     """Return the operators that the program, or a node of a backward pass, called."""
     return host.part.outermost(host.part.named(host.of_kinds(Kind.OPERATOR), operators.is_called))
+
+
+def _for_loading_ahead(host: Host, start: Points, end: Points, is_python: Mask) -> tuple[Rows, Rows]:
+    """Return the long stretches of Python that end just as another thread has loaded something, and those ranges."""
+    long, events = np.flatnonzero(is_python & (end - start >= LONG_NS)), host.part.events
+    by_end = host.loading_ahead[np.argsort(events.end[host.loading_ahead])]
+    since, until = host.time(start[long]), host.time(end[long])
+    loader = pick(by_end, np.searchsorted(events.end[by_end], until, "right") - 1)
+    is_wait = (loader >= 0) & (until - events.end[loader] <= (until - since) * _WAKE_UP_SHARE)
+    return long[is_wait], loader[is_wait]
 
 
 def cut(host: Host, tasks: Tasks, syncs: Syncs, called: Rows, blocked: Spans, more_cuts: Points) -> Stretches:
@@ -97,5 +108,11 @@ def cut(host: Host, tasks: Tasks, syncs: Syncs, called: Rows, blocked: Spans, mo
             found = innermost(part.outermost(around))
             own = (found >= 0) & ((cause != Cause.GC) | (context is Cause.COMPILE))
             cause[own], name[own] = context, events.name[found[own]]
+    waited, loader = _for_loading_ahead(host, first, last, cause == Cause.PYTHON)
+    cause[waited], name[waited] = Cause.INPUT, events.name[loader]
+    flushing = inside(
+        (host.point(host.main, events.start[host.flushes]), host.point(host.main, events.end[host.flushes])), first
+    )
+    cause[flushing], name[flushing] = Cause.UNKNOWN, part.pool.intern(causes.FLUSH)
     cause[inside(blocked, first)] = Cause.WAITING
     return Stretches(first, last, causes.label(cause, name), row)

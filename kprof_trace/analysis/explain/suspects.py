@@ -31,6 +31,7 @@ class Fault(Enum):
     HOST_WORK = auto()
     COMMUNICATION = auto()
     STRAGGLER = auto()
+    IMBALANCE = auto()
     RECOMPILE = auto()
     COMPILE = auto()
     GC = auto()

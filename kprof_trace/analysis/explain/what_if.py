@@ -12,17 +12,15 @@ import numpy as np
 from kprof_trace.analysis.explain import causes, stretches
 from kprof_trace.analysis.explain.causes import Cause
 from kprof_trace.analysis.explain.graph import Change, Graph
-from kprof_trace.analysis.explain.host import Host, Points, Spans
+from kprof_trace.analysis.explain.host import Host, Spans
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import Column
 from kprof_trace.model.kinds import Kind, Trait
 
 
 class Scaling(NamedTuple):
     pattern: re.Pattern[str]
     factor: float
-
-
-def cuts(host: Host, scalings: Sequence[Scaling]) -> Points:
-    return np.concatenate([np.zeros(0, np.int64), *(side for one in scalings for side in _matching(host, one.pattern))])
 
 
 def change(graph: Graph, scalings: Sequence[Scaling]) -> tuple[Change, list[Counter[str]]]:
@@ -38,12 +36,20 @@ def change(graph: Graph, scalings: Sequence[Scaling]) -> tuple[Change, list[Coun
         by_name = part.map_names(tasks.row, pattern.search, bool)
         of_tasks[by_name | ((tasks.call >= 0) & stretches.inside(spans, host.spans(tasks.call)[0]))] *= factor
         copies = is_copying & part.map_texts(causes.text_of(graph.stretches.label) * is_copying, pattern.search, bool)
-        of_stretches[graph.stretches.within(spans) | copies] *= factor
+        of_stretches *= 1 + np.where(copies, 1, _share_within(graph.stretches, spans)) * (factor - 1)
         everywhere = part.rows(Kind.OPERATOR | Kind.RANGE | Kind.RUNTIME | Kind.GC | Kind.DEVICE_WORK)
         rows = part.named(part.lacking(Trait.STEP, np.union1d(everywhere, host.rows)), pattern.search)
         ids, counts = np.unique(part.events.name[rows], return_counts=True)
         names.append(Counter(dict(zip(map(part.pool.text, ids.tolist()), counts.tolist(), strict=True))))
     return graph.change(of_stretches, of_tasks), names
+
+
+def _share_within(own: stretches.Stretches, spans: Spans) -> Column:
+    if not len(spans[0]):
+        return np.zeros(len(own))
+    return np.asarray(
+        (intervals.covered_until(*spans, own.end) - intervals.covered_until(*spans, own.start)) / own.duration
+    )
 
 
 def _matching(host: Host, pattern: re.Pattern[str]) -> Spans:

@@ -25,6 +25,7 @@ class Shares(Table):
     group: Ids  # 0 where the source names none
     sequence: Ids  # -1 where the source has none
     step: Ids  # its step's number, or -1
+    direction: Ids  # 1 for a send, -1 for a receive, and 0 for any other
     evidence: Mask  # whether it ends at the same moment on every rank, and so says what time it is
 
     def retimed(self, fit: ClockFit) -> Shares:
@@ -51,5 +52,6 @@ def shares_of(part: Part) -> Shares:
         group=found.group,
         sequence=np.where(on_device, found.sequence, place_in_step),
         step=step,
+        direction=part.map_texts(found.operation, lambda name: (name == "send") - (name == "recv"), np.int8),
         evidence=on_device & ends_together,
     )

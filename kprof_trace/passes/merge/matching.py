@@ -55,6 +55,23 @@ class _Catalogue:
         return collective
 
 
+def _with_pairs(shares: Shares, member: Rows, collective: Ids, first_free: int, slack: int) -> Ids:
+    """A send's partner is no other send, but another rank's receive that overlaps it and ends nearest to it."""
+    collective = np.where(shares.direction != 0, first_free + np.arange(len(shares)), collective)
+    sends, receives = np.flatnonzero(shares.direction > 0), np.flatnonzero(shares.direction < 0)
+    if len(sends) and len(receives):
+        sides = [(shares.group[rows], shares.end[rows]) for rows in (sends, receives)]
+        nearest, back = intervals.nearest(*sides[0], *sides[1]), intervals.nearest(*sides[1], *sides[0])
+        is_mutual = (nearest >= 0) & (back[nearest] == np.arange(len(receives)))
+        send, receive = sends[nearest[is_mutual]], receives[is_mutual]
+        overlap = np.minimum(shares.end[send], shares.end[receive]) - np.maximum(
+            shares.start[send], shares.start[receive]
+        )
+        paired = (member[send] != member[receive]) & (overlap >= -slack)
+        collective[receive[paired]] = collective[send[paired]]
+    return collective
+
+
 def match(
     members: Sequence[Shares], rank_numbers: Sequence[int], clock_errors: Sequence[int], ids_taken: int
 ) -> Matches:
@@ -63,10 +80,12 @@ def match(
     start, end = np.concatenate([own.start for own in members]), np.concatenate([own.end for own in members])
     member = np.repeat(np.arange(len(members)), list(map(len, members)))
     share = np.concatenate([np.arange(len(own)) for own in members])
+    first_start = np.append(catalogue.start, start)
+    collective = _with_pairs(Shares.concat(members), member, collective, len(catalogue.start), max(clock_errors))
 
     # Collectives go in time order, and their shares in order of arrival. Arrows follow that, to the rank that came
     # last.
-    order = np.lexsort((member, start, collective, catalogue.start[collective]))
+    order = np.lexsort((member, start, collective, first_start[collective]))
     has_partners = np.bincount(collective)[collective[order]] > 1
     order = order[has_partners]
     arrives_first, arrives_last = run_starts(collective[order]), run_ends(collective[order])
