@@ -227,6 +227,7 @@ def test_every_executor_gives_the_same_bytes(tmp_path):
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         assert kp.merge(files, executor=client).save(tmp_path / "dask.pftrace").read_bytes() == expected
         kprof("merge", *files, "-o", tmp_path / "command.pftrace", "--scheduler", cluster.scheduler_address)
+        assert kp.explain(files, executor=client).to_dict() == kp.explain(files).to_dict()
         assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) >= 20
         assert (
             "gone.json: cannot be read"
