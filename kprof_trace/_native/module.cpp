@@ -105,6 +105,7 @@ NB_MODULE(_kprof_native, module) {
   kprof::bind_annotations(module);
   kprof::bind_signals(module);
   kprof::bind_collections(module);
+  kprof::bind_flight(module);
   kprof::bind_lines(module);
   kprof::bind_replay(module);
 }

@@ -56,6 +56,7 @@ void bind_formats(nb::module_& module);
 void bind_annotations(nb::module_& module);
 void bind_signals(nb::module_& module);
 void bind_collections(nb::module_& module);
+void bind_flight(nb::module_& module);
 void bind_lines(nb::module_& module);
 void bind_replay(nb::module_& module);
 

@@ -7,6 +7,7 @@
 
 #include "python.h"
 #include "record/clock.h"
+#include "record/flight.h"
 
 namespace kprof {
 namespace {
@@ -119,14 +120,20 @@ PyObject* guarded(PyObject* result, Work work) {
 }
 
 PyObject* range_enter(PyObject* self, PyObject*) {
-  if (!buffer) return Py_NewRef(self);
-  return guarded(self, [&] { enter(*reinterpret_cast<Range*>(self)); });
+  if (!buffer && !flight::is_on()) return Py_NewRef(self);
+  Range& range = *reinterpret_cast<Range*>(self);
+  return guarded(self, [&] {
+    if (flight::is_on()) flight::enter(self, range.name, range.args);
+    if (buffer) enter(range);
+  });
 }
 
 PyObject* range_exit(PyObject* self, PyObject* const*, Py_ssize_t) {
   Range& range = *reinterpret_cast<Range*>(self);
-  if (!buffer || range.session != session || range.top == kNone) Py_RETURN_NONE;
-  return guarded(Py_None, [&] { leave(range); });
+  return guarded(Py_None, [&] {
+    if (buffer && range.session == session && range.top != kNone) leave(range);
+    if (flight::is_on()) flight::leave(self);
+  });
 }
 
 PyObject* range_call(PyObject* self, PyObject* args, PyObject*) {
@@ -137,6 +144,7 @@ PyObject* range_call(PyObject* self, PyObject* args, PyObject*) {
 }
 
 void range_dealloc(PyObject* self) {
+  if (flight::is_on()) flight::forget(self);
   Py_DECREF(reinterpret_cast<Range*>(self)->name);
   Py_DECREF(reinterpret_cast<Range*>(self)->args);
   PyObject_Free(self);
@@ -202,6 +210,7 @@ void bind_annotations(nb::module_& module) {
   module.def("stop_annotations", [] { delete std::exchange(buffer, nullptr); });
   module.def("drain_annotations", &drain);
   module.def("add_mark", [](nb::handle name, nb::dict args) {
+    if (flight::is_on()) flight::mark(name, args);
     const int64_t time = raw_clock_ns();
     OpenRange entry{};
     if (buffer && describe(name, args, entry))

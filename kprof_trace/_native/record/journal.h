@@ -1,0 +1,151 @@
+// Records that each thread writes to chunks of its own, with no lock. The core and the operator recorder share this.
+// capture/journal/records.py reads the same layout.
+#pragma once
+
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+#include "record/clock.h"
+
+namespace kprof::journal {
+
+enum Phase : uint16_t { kBegin, kEnd, kWhole, kInstant };
+
+// A call's beginning and its end are a record each, so an end may come from another thread, or never.
+struct Record {
+  int64_t time;
+  uint64_t call;  // equal in both, and in no other call that is open meanwhile. Of a whole slice: its start
+  int64_t sequence;
+  uint16_t forward_thread;
+  uint16_t phase;
+  uint16_t text = 0;   // where its text begins in the chunk, in units of kTextUnit, or 0 if it has none
+  uint16_t check = 0;  // tells it from a torn record, and from one of the chunk's earlier use
+};
+
+// Records grow from the front, and their texts, which end with a zero, from the back.
+struct Chunk {
+  static constexpr uint32_t kBytes = 1 << 18, kTextUnit = 4;
+
+  std::atomic<uint64_t> serial;     // which use of this memory it is; 0 between two
+  std::atomic<uint32_t> published;  // records
+  uint32_t thread;
+  std::atomic<int64_t> retired_at;  // when its writer let go of it, or 0
+  uint32_t torch_thread;
+  uint32_t drained;  // these two are the heap's
+  Chunk* next;
+  uint64_t unused[3];
+
+  Record* records() { return reinterpret_cast<Record*>(this + 1); }
+};
+static_assert(sizeof(Record) == 32 && sizeof(Chunk) == 64);
+
+inline uint32_t this_thread_id() {
+#ifdef __APPLE__
+  uint64_t id;
+  pthread_threadid_np(nullptr, &id);
+  return static_cast<uint32_t>(id);
+#else
+  return static_cast<uint32_t>(syscall(SYS_gettid));
+#endif
+}
+
+// Stands for a text that has not been written out yet. 0 stands for no text.
+class Key {
+ public:
+  void add(uint64_t word) {
+    const auto product = static_cast<unsigned __int128>(hash_ ^ word ^ 0xA0761D6478BD642F) * 0x9E3779B97F4A7C15;
+    hash_ = (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64)) + hash_ * 3;
+  }
+  void add(std::string_view text) { add(std::hash<std::string_view>()(text)); }
+  uint64_t value() const { return hash_; }
+
+ private:
+  uint64_t hash_ = 0;
+};
+
+inline uint16_t check_of(const Record& record, uint64_t serial) {
+  const uint64_t small = record.forward_thread | uint64_t{record.phase} << 16 | uint64_t{record.text} << 32;
+  uint64_t hash = serial;
+  for (const uint64_t word : {uint64_t(record.time), record.call, uint64_t(record.sequence), small}) {
+    hash = (hash ^ word) * 0x2545F4914F6CDD1D;
+  }
+  return static_cast<uint16_t>(hash >> 48);
+}
+
+// A thread's own. Calls that look alike share one text in a chunk, so most cost a lookup and two records.
+//
+// Its chunks come from a `Store`, which has `Chunk* claim(torch_thread)`. A change of `session` begins a new one.
+class Writer {
+ public:
+  ~Writer() { retire(); }
+
+  // Returns false if the record is lost. `spell()` returns the text, and is called only if `key` is new.
+  template <class Store, class Spell>
+  bool write(Store& store, uint64_t session, uint32_t torch_thread, Record record, Key key, Spell spell) {
+    Text* text = key.value() ? &find(key, spell) : nullptr;
+    if (text && text->spelling.size() > Chunk::kBytes / 2) return false;
+    if (chunk_ && (session_ != session || !fits(text))) retire();
+    if (!chunk_) {
+      if (!(chunk_ = store.claim(torch_thread))) return false;
+      session_ = session, serial_ = chunk_->serial, count_ = 0, text_start_ = Chunk::kBytes, ++chunks_;
+    }
+    if (text) record.text = place(*text);
+    if (record.phase == kBegin) record.time = raw_clock_ns();  // so that our own time is outside the call
+    record.check = check_of(record, serial_);
+    chunk_->records()[count_] = record;
+    chunk_->published.store(++count_, std::memory_order_release);
+    return true;
+  }
+
+ private:
+  static constexpr size_t kMostSpelled = 2 << 20;  // bytes
+
+  struct Text {
+    uint64_t chunk;  // the last that it was put in
+    uint16_t place;
+    std::string spelling;
+  };
+
+  template <class Spell>
+  Text& find(Key key, Spell spell) {
+    if (const auto known = texts_.find(key.value()); known != texts_.end()) return known->second;
+    std::string spelling = spell();
+    if ((spelled_ += spelling.size() + sizeof(Text)) > kMostSpelled) texts_.clear(), spelled_ = 0;
+    return texts_[key.value()] = {0, 0, std::move(spelling)};
+  }
+
+  bool fits(const Text* text) const {
+    const size_t more = text && text->chunk != chunks_ ? text->spelling.size() + Chunk::kTextUnit : 0;
+    return sizeof(Chunk) + (count_ + 1) * sizeof(Record) + more <= text_start_;
+  }
+
+  uint16_t place(Text& text) {
+    if (std::exchange(text.chunk, chunks_) != chunks_) {
+      text.place = static_cast<uint16_t>((text_start_ - text.spelling.size() - 1) / Chunk::kTextUnit);
+      text_start_ = text.place * Chunk::kTextUnit;
+      std::memcpy(reinterpret_cast<char*>(chunk_) + text_start_, text.spelling.c_str(), text.spelling.size() + 1);
+    }
+    return text.place;
+  }
+
+  void retire() {
+    if (chunk_) std::exchange(chunk_, nullptr)->retired_at.store(raw_clock_ns(), std::memory_order_release);
+  }
+
+  Chunk* chunk_ = nullptr;
+  uint64_t session_ = 0, serial_ = 0, chunks_ = 0;
+  uint32_t count_ = 0, text_start_ = 0;
+  size_t spelled_ = 0;
+  std::unordered_map<uint64_t, Text> texts_;
+};
+
+}  // namespace kprof::journal
