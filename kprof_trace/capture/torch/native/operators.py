@@ -1,0 +1,63 @@
+"""The native engine: operators and torch's ranges, on every thread."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace import _native
+from kprof_trace.capture.journal import calls
+from kprof_trace.capture.journal.records import Records, Texts
+from kprof_trace.capture.session.source import Context, Stop
+from kprof_trace.capture.torch.native.log import Channel, Log
+from kprof_trace.capture.torch.native.scopes import ProfilerScopes
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+from kprof_trace.model.reasons import Reason
+
+
+class NativeOperators:
+    """It runs on through a flush, so other threads lose nothing and open ranges stay whole."""
+
+    def __init__(self, context: Context, library: ctypes.PyDLL) -> None:
+        options = context.options
+        self._context, self._scopes = context, ProfilerScopes(library)
+        self._log = Log(library, Channel.EVENTS, shapes=options.shapes or options.ops, ids=options.ops)
+        self._texts: Texts = {}
+        self._unread = Records.of()  # with the beginnings of calls that were open at the last flush
+        self._stopped: tuple[Stop, int] | None = None
+        self._is_open = True
+        self.outlasting = Part()
+
+    def stop(self, why: Stop) -> None:
+        if why.is_last:
+            self.close()
+        records, lost = self._log.drain(self._texts)
+        self._unread, self._stopped = Records.concat([self._unread, records]), (why, _native.raw_clock_ns())
+        self._context.ledger.add(Reason.OPERATORS_LOST, lost)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._log.stop()
+            self._scopes.close()
+
+    def read(self) -> Part:
+        if self._stopped is None:
+            return Part()
+        (why, now), self._stopped = self._stopped, None
+        found, texts, self._texts = calls.pair(self._unread, now), list(self._texts), {}
+        # A job that a signal stopped may never run again, so what is open then is cut there.
+        stays_open = found.is_open & (not why.may_be_last)
+        still_open = found.take(stays_open)
+        self.outlasting = self._part(still_open, texts, Ledger())
+        numbers = [self._texts.setdefault(texts[text], len(self._texts)) for text in still_open.text.tolist()]
+        self._unread = replace(still_open.beginnings(), text=np.array(numbers, np.int32))
+        return self._part(found.take(~stays_open), texts, self._context.ledger)
+
+    def _part(self, found: calls.Calls, texts: list[bytes], ledger: Ledger) -> Part:
+        if not len(found):
+            return Part()
+        return calls.to_part(found, texts, self._context.track_of, ledger).retimed(self._context.clock.from_raw)

@@ -1,0 +1,189 @@
+// The callbacks that torch runs around each operator, and a C interface to them. build.py compiles this.
+#include <ATen/ops/empty.h>
+
+#include "record/stores.h"
+#include "spelling.h"
+
+namespace kprof {
+namespace {
+
+using journal::Key;
+using journal::Record;
+
+// Events are calls with their times and shapes. Values are for `ops=True`. The flight recorder's events go to its ring.
+enum Channel { kEvents, kValues, kFlight, kChannels };
+enum Option { kShapes = 1, kIds = 2 };
+
+struct Log {
+  std::atomic<uint64_t> session{0};  // 0 while nothing records
+  std::atomic<uint64_t> lost{0};     // records
+  std::atomic<journal::Ring*> ring{nullptr};
+  journal::Heap heap;
+  at::CallbackHandle callback = 0;
+} logs[kChannels];
+
+// One object, since each use of a thread-local variable in a library is a call.
+struct ThisThread {
+  journal::Writer writers[kChannels];
+  bool is_busy = false;
+  // The destructor of another thread-local object may still run an operator. Volatile keeps this last store.
+  ~ThisThread() { *static_cast<volatile bool*>(&is_busy) = true; }
+};
+thread_local ThisThread this_thread;
+
+// `work(write)` describes a call, and returns what `write(record, key, spell)` does.
+template <Channel kChannel, class Work>
+void while_recording(const at::RecordFunction& call, Work work) {
+  Log& log = logs[kChannel];
+  const uint64_t session = log.session.load(std::memory_order_acquire);
+  ThisThread& thread = this_thread;
+  if (!session || std::exchange(thread.is_busy, true)) return;  // a tensor subclass may answer with operators
+  journal::Ring* ring = log.ring.load(std::memory_order_relaxed);
+  bool is_kept = false;
+  try {  // torch prints a backtrace for each exception that a callback lets out
+    is_kept = work([&](Record record, Key key, auto spell) {
+      record.call = reinterpret_cast<uintptr_t>(&call);
+      const auto torch_thread = static_cast<uint16_t>(call.threadId());
+      journal::Writer& writer = thread.writers[kChannel];
+      if constexpr (kChannel == kFlight) return writer.write(*ring, session, torch_thread, record, key, spell);
+      return writer.write(log.heap, session, torch_thread, record, key, spell);
+    });
+  } catch (...) {
+  }
+  if (!is_kept) ++(ring ? ring->lost : log.lost);
+  thread.is_busy = false;
+}
+
+template <Channel kChannel, int kOptions>
+std::unique_ptr<at::ObserverContext> begin_event(const at::RecordFunction& call) {
+  while_recording<kChannel>(call, [&](auto write) {
+    const bool is_range = call.scope() == at::RecordScope::USER_SCOPE;
+    const auto inputs = kOptions & kShapes ? call.inputs() : c10::ArrayRef<const c10::IValue>();
+    std::string more = kOptions & kShapes || call.isNcclMeta() ? more_arguments(call) : "";
+    if (kOptions & kIds) more += "\"Record function id\":" + std::to_string(call.handle()) + ',';
+    Key key;
+    key.add(is_range);
+    key.add(call.name());
+    if (!more.empty()) key.add(more);
+    for (const c10::IValue& value : inputs) add_key(key, value);
+    return write({0, 0, call.seqNr(), static_cast<uint16_t>(call.forwardThreadId()), journal::kBegin}, key, [&] {
+      std::string text = is_range ? R"("cat":"user_annotation","name":)" : R"("cat":"cpu_op","name":)";
+      add_string(text, call.name());
+      text += ",\"args\":{" + more;
+      if (!inputs.empty()) add_inputs(text, inputs);
+      if (text.back() == ',') text.pop_back();
+      return text + '}';
+    });
+  });
+  return nullptr;
+}
+
+template <Channel kChannel>
+void end_event(const at::RecordFunction& call, at::ObserverContext*) {
+  const int64_t time = raw_clock_ns();
+  while_recording<kChannel>(call, [&](auto write) {
+    return write({time, 0, -1, 0, journal::kEnd}, Key(), [] { return std::string(); });
+  });
+}
+
+template <Channel kChannel>
+at::RecordFunctionCallback event_callback(int options) {
+  const at::RecordFunctionCallback::StartCallback begins[] = {begin_event<kChannel, 0>, begin_event<kChannel, 1>,
+                                                              begin_event<kChannel, 2>, begin_event<kChannel, 3>};
+  at::RecordFunctionCallback callback(begins[options & (kShapes | kIds)], end_event<kChannel>);
+  return callback.needsInputs(options & kShapes).needsIds(options & kIds);
+}
+
+template <class Values>
+void write_values(const at::RecordFunction& call, const Values& values, journal::Phase phase) {
+  while_recording<kValues>(call, [&](auto write) {
+    std::string text = "[";
+    add_string(text, phase == journal::kBegin ? call.overload_name() : "");
+    text += ',';
+    add_list(text, values, [&](const c10::IValue& value) { add_logged(text, value); });
+    Key key;
+    key.add(text += ']');
+    return write({raw_clock_ns(), 0, static_cast<int64_t>(call.handle()), 0, phase}, key, [&] { return text; });
+  });
+}
+
+at::RecordFunctionCallback values_callback() {
+  at::RecordFunctionCallback callback(
+      [](const at::RecordFunction& call) {
+        write_values(call, call.inputs(), journal::kBegin);
+        return std::unique_ptr<at::ObserverContext>();
+      },
+      [](const at::RecordFunction& call, at::ObserverContext*) { write_values(call, call.outputs(), journal::kEnd); });
+  return callback.needsInputs(true).needsOutputs(true).needsIds(true).scopes({at::RecordScope::FUNCTION});
+}
+
+}  // namespace
+}  // namespace kprof
+
+// Python calls these with the GIL held, so never two at once.
+#pragma GCC visibility push(default)
+extern "C" {
+using namespace kprof;
+
+void kprof_stop(int channel) {
+  logs[channel].session = 0;
+  if (logs[channel].callback) at::removeCallback(std::exchange(logs[channel].callback, 0));
+}
+
+// `ring` is for the flight recorder's channel alone.
+void kprof_start(int channel, int options, journal::Ring* ring) {
+  Log& log = logs[channel];
+  kprof_stop(channel);
+  log.lost = 0;
+  log.ring = ring;
+  log.session = ++log.heap.session;
+  log.callback = at::addGlobalCallback(channel == kValues   ? values_callback()
+                                       : channel == kFlight ? event_callback<kFlight>(options)
+                                                            : event_callback<kEvents>(options));
+}
+
+// Gives each chunk that has new records to `read`, which must copy what it needs. Returns how many records were lost.
+uint64_t kprof_drain(int channel, void (*read)(void* chunk, uint32_t first, uint32_t stop)) {
+  logs[channel].heap.drain(read);
+  return logs[channel].lost.exchange(0);
+}
+
+// Opens a scope for Python. An input is a tensor's address if its tag is 't', an integer for 'i', and else unknown.
+void* kprof_enter(const char* name, bool is_range, const char* tags, const int64_t* numbers, const char* arguments) {
+  try {
+    auto call =
+        std::make_unique<at::RecordFunction>(is_range ? at::RecordScope::USER_SCOPE : at::RecordScope::FUNCTION);
+    std::vector<c10::IValue> inputs;
+    for (size_t at = 0; tags[at]; ++at) {
+      using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+      auto* tensor = reinterpret_cast<c10::TensorImpl*>(numbers[at]);
+      inputs.push_back(tags[at] == 't'   ? c10::IValue(at::Tensor(Pointer::reclaim_copy(tensor)))
+                       : tags[at] == 'i' ? c10::IValue(numbers[at])
+                                         : c10::IValue());
+    }
+    std::unordered_map<std::string, c10::IValue> keywords;
+    if (*arguments) keywords[kOwnArguments] = std::string(arguments);
+    call->before(std::string_view(name), &inputs, &keywords);
+    return call.release();
+  } catch (...) {
+    return nullptr;
+  }
+}
+
+void kprof_exit(void* call) { delete static_cast<at::RecordFunction*>(call); }
+
+// Returns 0 if a known call comes out right. This build depends on torch's inlined layouts, so it might also crash.
+int kprof_check() {
+  static std::string found;
+  const at::Tensor tensor = at::empty({3, 5});
+  kprof_start(kEvents, kShapes, nullptr);
+  const at::Tensor turned = tensor.t();
+  kprof_stop(kEvents);
+  const uint64_t lost = kprof_drain(kEvents, [](void* memory, uint32_t first, uint32_t) {
+    const Record& record = static_cast<journal::Chunk*>(memory)->records()[first];
+    found = static_cast<char*>(memory) + record.text * journal::Chunk::kTextUnit;
+  });
+  return lost || found.find("\"aten::t\"") == found.npos || found.find("\"Input Dims\":[[3,5]]") == found.npos;
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,211 @@
+// Writes what is known of a call as JSON. Nothing here runs an operator, calls Python or keeps a tensor.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/profiler/util.h>
+
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <map>
+#include <sstream>
+#include <string>
+
+#include "record/journal.h"
+
+namespace kprof {
+
+constexpr size_t kLongestList = 30;        // as in Kineto, which describes no longer one
+constexpr char kOwnArguments[] = "kprof";  // a keyword input that is members of a JSON object already
+
+inline void add_string(std::string& out, std::string_view text) {
+  out += '"';
+  for (const unsigned char letter : text) {
+    char escaped[8];
+    if (letter < 0x20 || letter == '"' || letter == '\\') {
+      out.append(escaped, std::snprintf(escaped, sizeof escaped, "\\u%04x", letter));
+    } else {
+      out += static_cast<char>(letter);
+    }
+  }
+  out += '"';
+}
+
+template <class Items, class Add>
+void add_list(std::string& out, const Items& items, Add add) {
+  out += '[';
+  for (const auto& item : items) {
+    if (out.back() != '[') out += ',';
+    add(item);
+  }
+  out += ']';
+}
+
+inline void add_sizes(std::string& out, c10::IntArrayRef sizes) {
+  add_list(out, sizes, [&](int64_t size) { out += std::to_string(size); });
+}
+
+// Nested and symbolic tensors have no plain sizes.
+inline bool has_sizes(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+inline c10::IntArrayRef sizes_of(const at::Tensor& tensor) {
+  return has_sizes(tensor) ? tensor.sizes() : c10::IntArrayRef();
+}
+
+inline c10::IntArrayRef strides_of(const at::Tensor& tensor) {
+  return has_sizes(tensor) && tensor.layout() == at::kStrided ? tensor.strides() : c10::IntArrayRef();
+}
+
+inline bool is_number(const c10::IValue& value) {
+  return value.isInt() || value.isDouble() || value.isBool() || value.isComplexDouble();
+}
+
+enum class Sort : char { kOther, kTensor, kTensorList, kNumber, kNumberList };
+
+inline Sort sort_of(const c10::IValue& value) {
+  if (value.isTensor()) return has_sizes(value.toTensor()) ? Sort::kTensor : Sort::kOther;
+  if (is_number(value)) return Sort::kNumber;
+  if (!value.isList()) return Sort::kOther;
+  const auto items = value.toListRef();
+  if ((items.empty() || items[0].isTensor()) && value.isTensorList()) return Sort::kTensorList;
+  return items.size() <= kLongestList && std::all_of(items.begin(), items.end(), is_number) ? Sort::kNumberList
+                                                                                            : Sort::kOther;
+}
+
+inline c10::ArrayRef<c10::IValue> described_items(const c10::IValue& list) {
+  return list.toListRef().size() <= kLongestList ? list.toListRef() : c10::ArrayRef<c10::IValue>();
+}
+
+// Two calls with equal keys have equal texts.
+inline void add_key(journal::Key& key, const c10::IValue& value) {
+  const Sort sort = sort_of(value);
+  key.add(static_cast<uint64_t>(sort) | value.isInt() << 4 | value.isBool() << 5 | value.isDouble() << 6);
+  if (sort == Sort::kTensor) {
+    const at::Tensor& tensor = value.toTensor();
+    const c10::IntArrayRef sizes = tensor.sizes(), strides = strides_of(tensor);
+    key.add(static_cast<uint64_t>(tensor.scalar_type()) | static_cast<uint64_t>(tensor.device().type()) << 8 |
+            (tensor.device().index() & 0xFFFFu) << 16 | sizes.size() << 32 | strides.size() << 48);
+    for (const int64_t size : sizes) key.add(size);
+    for (const int64_t stride : strides) key.add(stride);
+  } else if (value.isInt() || value.isBool()) {
+    key.add(value.isInt() ? value.toInt() : value.toBool());
+  } else if (sort == Sort::kNumber) {
+    const c10::complex<double> number = value.toScalar().toComplexDouble();
+    key.add(std::bit_cast<uint64_t>(number.real()));
+    key.add(std::bit_cast<uint64_t>(number.imag()));
+  } else if (sort != Sort::kOther) {
+    key.add(described_items(value).size());
+    for (const c10::IValue& item : described_items(value)) add_key(key, item);
+  }
+}
+
+// An event, with Kineto's names for its arguments.
+
+template <class Of>
+void add_for_tensors(std::string& out, const char* name, c10::ArrayRef<const c10::IValue> inputs, Of of) {
+  out += name;
+  add_list(out, inputs, [&](const c10::IValue& value) {
+    if (sort_of(value) == Sort::kTensorList) {
+      add_list(out, described_items(value), [&](const c10::IValue& item) { add_sizes(out, of(item.toTensor())); });
+    } else {
+      add_sizes(out, value.isTensor() ? of(value.toTensor()) : c10::IntArrayRef());
+    }
+  });
+}
+
+inline void add_inputs(std::string& out, c10::ArrayRef<const c10::IValue> inputs) {
+  out += "\"Concrete Inputs\":";
+  add_list(out, inputs, [&](const c10::IValue& value) {
+    std::ostringstream text;
+    if (const Sort sort = sort_of(value); sort == Sort::kNumber || sort == Sort::kNumberList) text << value;
+    add_string(out, text.str());
+  });
+  out += ",\"Input type\":";
+  add_list(out, inputs, [&](const c10::IValue& value) {
+    const char* names[] = {"", "", "TensorList", "Scalar", "ScalarList"};
+    const Sort sort = sort_of(value);
+    add_string(out, sort == Sort::kTensor ? value.toTensor().dtype().name() : names[static_cast<int>(sort)]);
+  });
+  add_for_tensors(out, ",\"Input Strides\":", inputs, strides_of);
+  add_for_tensors(out, ",\"Input Dims\":", inputs, sizes_of);
+  out += ",\"input devices\":";
+  add_list(out, inputs, [&](const c10::IValue& value) {
+    const bool is_list = sort_of(value) == Sort::kTensorList && !value.toListRef().empty();
+    const c10::IValue& first = is_list ? value.toListRef()[0] : value;
+    add_string(out, sort_of(first) == Sort::kTensor ? first.toTensor().device().str() : "");
+  });
+  out += ',';
+}
+
+inline void add_value(std::string& out, const c10::IValue& value) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  if (value.isBool()) {
+    out += value.toBool() ? "true" : "false";
+  } else if (value.isInt()) {
+    out += std::to_string(value.toInt());
+  } else if (value.isDouble() && std::isfinite(value.toDouble())) {
+    text << std::showpoint << std::setprecision(17) << std::scientific << value.toDouble();
+    out += text.str();
+  } else if (value.isString()) {
+    add_string(out, value.toStringRef());
+  } else if (is_number(value) || value.isDevice()) {
+    text << value;
+    add_string(out, text.str());
+  } else {
+    out += "null";
+  }
+}
+
+// Returns a call's other arguments, as members that each end with a comma.
+inline std::string more_arguments(const at::RecordFunction& call) {
+  std::string out;
+  if (call.isNcclMeta()) {  // these values are JSON already
+    const auto facts = torch::profiler::impl::saveNcclMeta(call);
+    for (const auto& [name, value] : std::map(facts.begin(), facts.end())) {
+      add_string(out, name);
+      out += ':' + value + ',';
+    }
+  }
+  for (const auto& [name, value] : call.kwinputs()) {
+    if (name == kOwnArguments) {
+      out += value.toStringRef();
+    } else {
+      add_string(out, name);
+      out += ':';
+      add_value(out, value);
+    }
+    out += ',';
+  }
+  return out;
+}
+
+// Values, for the operator log. A tensor is known by the addresses of itself and its storage.
+
+inline void add_logged(std::string& out, const c10::IValue& value) {
+  if (value.isList()) return add_list(out, value.toListRef(), [&](const c10::IValue& item) { add_logged(out, item); });
+  if (!value.isTensor() || !value.toTensor().defined()) return add_value(out, value);
+  const at::Tensor& tensor = value.toTensor();
+  const c10::TensorImpl* self = tensor.unsafeGetTensorImpl();
+  const c10::StorageImpl* storage = self->unsafe_storage().unsafeGetStorageImpl();
+  if (self->is_wrapped_number() && tensor.is_cpu() && !self->is_python_dispatch() && storage && storage->data()) {
+    if (tensor.scalar_type() == at::kDouble) return add_value(out, *static_cast<const double*>(self->data()));
+    if (tensor.scalar_type() == at::kLong) return add_value(out, *static_cast<const int64_t*>(self->data()));
+    if (tensor.scalar_type() == at::kBool) return add_value(out, *static_cast<const bool*>(self->data()));
+  }
+  out += "{\"tensor\":" + std::to_string(reinterpret_cast<uintptr_t>(self));
+  out += ",\"storage\":" +
+         std::to_string(storage ? reinterpret_cast<uintptr_t>(storage) : reinterpret_cast<uintptr_t>(self));
+  out += ",\"shape\":";
+  add_sizes(out, sizes_of(tensor));
+  out += ",\"dtype\":";
+  add_string(out, tensor.dtype().name());
+  out += ",\"device\":";
+  add_string(out, tensor.device().str());
+  out += '}';
+}
+
+}  // namespace kprof
