@@ -17,6 +17,8 @@ COMMANDS = {
     "compare": ("compare", "compare"),
     "graph": ("reports", "graph"),
     "open": ("open", "open_trace"),
+    "dump": ("flight", "dump"),
+    "recover": ("flight", "recover"),
     "doctor": ("doctor", "doctor"),
 }
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from kprof_trace.cli.shared import nanoseconds, split
+from kprof_trace.cli.shared import split
 from kprof_trace.errors import TraceError
+from kprof_trace.text import nanoseconds
 
 if TYPE_CHECKING:
     from kprof_trace.model.timeline import Timeline

@@ -14,7 +14,7 @@ from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell, tell_notes
 from kprof_trace.cli.cuts import Cuts, with_all_cuts
 from kprof_trace.errors import TraceError
-from kprof_trace.text import duration, printable
+from kprof_trace.text import duration, nanoseconds, printable
 
 if TYPE_CHECKING:
     from kprof_trace.analysis.tables import RankRow
@@ -64,7 +64,7 @@ def _parse_offset(text: str) -> tuple[int, int]:
     rank, _, time = text.replace(":", "=").partition("=")
     if not rank.isdecimal() or not time:
         raise TraceError(f"--offset: {text!r} is not RANK=TIME, such as 1=-250us")
-    return int(rank), shared.nanoseconds(time, "--offset", "ns")
+    return int(rank), nanoseconds(time, "--offset", "ns")
 
 
 def _alignment_lines(ranks: list[RankRow]) -> Iterator[str]:

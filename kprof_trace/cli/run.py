@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from kprof_trace.capture.process import hidden
+from kprof_trace.choices import Engine
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import complain
 from kprof_trace.errors import TraceError
+from kprof_trace.text import nanoseconds
 
 if TYPE_CHECKING:
     from kprof_trace.capture.session.session import Session
@@ -30,10 +32,13 @@ def run(
     steps: Annotated[str | None, Option(metavar="A:B", help="Record only these steps; B is excluded.")] = None,
     step_on: Annotated[str | None, Option(metavar="NAME", help="End a step after this function or range.")] = None,
     flush_every: Annotated[int | None, Option(metavar="N", help="Append to the file every N steps.")] = None,
+    keep_last: Annotated[str | None, Option(metavar="N|TIME", help="Keep only the last N steps, or as in 30s.")] = None,
+    save_slow: Annotated[float | None, Option(metavar="FACTOR", help="Save steps this much over the median.")] = None,
     delay: Annotated[str | None, Option(metavar="SECONDS", help="Start this long after the launch.")] = None,
     duration: Annotated[str | None, Option(metavar="SECONDS", help="Save after this long; the job goes on.")] = None,
     children: Annotated[bool, Option("--children", help="Record worker processes too, and merge them.")] = False,
     all_ranks: Annotated[bool, Option("--all-ranks", help="Measure the ranks' clocks, and merge on rank 0.")] = False,
+    engine: Annotated[Engine, Option(case_sensitive=False, help="What records torch's operators.")] = Engine.AUTO,
     shapes: Annotated[bool, Option(help="Record operators' input shapes.")] = True,
     stacks: Annotated[bool, Option("--stacks", help="Record Python frames and lines.")] = False,
     modules: Annotated[bool, Option("--modules", help="Record each module's calls, by its path.")] = False,
@@ -48,17 +53,23 @@ def run(
     from kprof_trace.capture.launch import program
     from kprof_trace.capture.launch.plan import Plan
     from kprof_trace.capture.session.options import RecordOptions, checked_sources
-    from kprof_trace.capture.session.window import checked_window
+    from kprof_trace.capture.session.window import checked_keep, checked_window
 
     timed = delay is not None or duration is not None
-    if timed and steps:
-        raise TraceError("choose the window either by --steps or by --delay and --duration")
+    keep = checked_keep(keep_last, save_slow)
+    if timed and (steps or keep):
+        raise TraceError(
+            f"choose the window either by {'--steps' if steps else '--keep-last'} or by --delay and --duration"
+        )
+    if keep and children:
+        raise TraceError("--keep-last cannot be combined with --children: put kprof run inside the launcher")
     if all_ranks and children:
         raise TraceError("--children merges the processes of one host, and cannot be combined with --all-ranks")
     start = program.prepare(target, module, arguments or [])
     path = shared.in_folder(output, Path(f"{target if module else Path(target).resolve().stem}.pftrace"))
     shared.check_output(path, [Path(target)])
     options = RecordOptions(
+        engine=engine,
         shapes=shapes,
         stacks=stacks,
         modules=modules,
@@ -67,7 +78,7 @@ def run(
         threads=threads or timed,  # a timer's thread can start and stop only a profiler of all threads
         sources=checked_sources(shared.split(sources)),
     )
-    window = checked_window(steps, flush_every)
+    window = checked_window(steps, flush_every, keep)
     if timed:
         opens_at = time.monotonic() + _seconds(delay or "0", "--delay")
         closes_at = opens_at + _seconds(duration, "--duration") if duration else None
@@ -96,7 +107,7 @@ def _load_everything(with_summary: bool) -> None:
 
 
 def _seconds(text: str, option: str) -> float:
-    seconds = shared.nanoseconds(text, option, "s") / 1e9
+    seconds = nanoseconds(text, option, "s") / 1e9
     if not 0 <= seconds < 10**9:
         raise TraceError(f"{option}: {text} is out of range")
     return seconds

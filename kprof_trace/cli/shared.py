@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,19 +22,6 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Do the per-rank work on this Dask cluster.")
 ]
-
-_UNITS = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
-
-
-def nanoseconds(text: str, option: str, default_unit: str | None = None) -> int:
-    from decimal import Decimal
-
-    spelled = text.casefold()  # which also makes the micro sign a Greek mu
-    match = re.fullmatch(rf"\s*([-+]?(?:\d{{1,20}}\.?\d*|\.\d+))\s*({'|'.join(_UNITS)})?\s*", spelled)
-    unit = match and (match[2] or default_unit or (None if Decimal(match[1]) else "ns"))
-    if not match or not unit:
-        raise TraceError(f"{option}: {text!r} is not a time with a unit, such as 250us, 10ms or 1.5s")
-    return round(Decimal(match[1]) * _UNITS[unit])
 
 
 def percentage(text: str, option: str) -> float:

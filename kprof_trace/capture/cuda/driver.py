@@ -89,11 +89,15 @@ class Driver:
         ordinal = getattr(stream, "device_index", None)
         # Every GPU's default stream is 0, and this thread may have another context, or none yet.
         if not handle and ordinal is not None and self._has_context(ordinal):
-            device = self.call("cuDeviceGet", ordinal)
-            context = self.call("cuDevicePrimaryCtxRetain", device)
-            self.call("cuDevicePrimaryCtxRelease", device)
-            return handle, context
+            return handle, self.primary_context(ordinal)
         return handle, self.call("cuStreamGetCtx", handle)
+
+    def primary_context(self, ordinal: int) -> Any:
+        """Ask only for one that exists."""
+        device = self.call("cuDeviceGet", ordinal)
+        context = self.call("cuDevicePrimaryCtxRetain", device)
+        self.call("cuDevicePrimaryCtxRelease", device)
+        return context
 
     @contextlib.contextmanager
     def inside(self, context: Any) -> Iterator[None]:

@@ -76,12 +76,18 @@ class CudaSource(Source):
                     track = device_track(cuda_driver.device_name(timer.ordinal), name, Role.RANGES)
                     self._builder.add(track, Kind.DEVICE_RANGE, timed.name, *timed.times, timed.args)
 
-    def read(self) -> Part:
-        builder, self._builder = self._builder, PartBuilder()
-        if self._since and (self._driver or cuda_driver.is_loaded()):
-            with contextlib.suppress(ImportError, RuntimeError):  # no bindings or no driver is no error
-                self._register(self._driver or Driver(), builder)
-        return builder.build(self.context.ledger).retimed(self.context.clock.from_perf_counter)
+    def take(self) -> Callable[[], Part]:
+        """GPUs are registered late, after Kineto has said what it knows of them."""
+        builder, self._builder, since = self._builder, PartBuilder(), self._since
+        to_unix_time = self.context.clock.from_perf_counter
+
+        def finish() -> Part:
+            if since and (self._driver or cuda_driver.is_loaded()):
+                with contextlib.suppress(ImportError, RuntimeError):  # no bindings or no driver is no error
+                    self._register(self._driver or Driver(), builder, since)
+            return builder.build(self.context.ledger).retimed(to_unix_time)
+
+        return finish
 
     def close(self) -> None:
         with self._lock:
@@ -116,7 +122,7 @@ class CudaSource(Source):
         detail = "cuda-bindings is not installed" if isinstance(error, ImportError) else str(error)
         self.context.ledger.add(Reason.STREAM_RANGE_UNTIMED, detail=detail)
 
-    def _register(self, driver: Driver, builder: PartBuilder) -> None:
+    def _register(self, driver: Driver, builder: PartBuilder, since: int) -> None:
         devices = self.context.devices
         for ordinal in sorted({*driver.ordinals_in_use(), *self._fits}):
             device = replace(driver.describe(ordinal), fit=self._fits.get(ordinal))
@@ -128,4 +134,4 @@ class CudaSource(Source):
             devices[device.name] = device
             if ordinal not in self._shown:
                 self._shown.add(ordinal)
-                builder.add_registration(device, self._since)
+                builder.add_registration(device, since)

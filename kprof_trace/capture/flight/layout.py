@@ -1,0 +1,62 @@
+"""A flight recorder's file: a header as long as a chunk, and then the chunks of a journal."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+SUFFIX = ".flight"
+MAGIC = b"kprof flight 1"
+# The facts are JSON that ends with a zero. They are written to each place in turn, so that one is always whole.
+FACTS_AT, FACTS_BYTES = (1 << 16, 1 << 17), 1 << 16
+
+# The texts of the recorder's own records, whose `sequence` is a step's number.
+STEP = b'"cat":"step"'
+DEVICE_STEP = b'"cat":"device step"'
+PAUSE = b'"cat":"overhead","name":"kprof_trace flush"'
+SAMPLE = b'"cat":"counter","name":'  # and then the name. Its `sequence` is the value's bits
+
+
+class Answer(IntEnum):
+    """To a request for a full recording."""
+
+    NONE = 0
+    RECORDING = 1
+    SAVED = 2
+    FAILED = 3
+
+
+class Header(ctypes.Structure):
+    """Times are on the raw clock. `Ring`, in `stores.h`, explains the fields up to `unix_offset`."""
+
+    _fields_ = (
+        ("magic", ctypes.c_char * 16),
+        *((name, ctypes.c_int64) for name in ("capacity", "used", "last_serial", "lost", "keep_ns", "needed_since")),
+        *((name, ctypes.c_int64) for name in ("forgotten_until", "alive_at", "unix_offset")),
+        ("began_at", ctypes.c_int64),
+        ("steps_since", ctypes.c_int64),  # those that ended before this were taken back
+        ("steps_ended", ctypes.c_int64),
+        ("facts_place", ctypes.c_int64),
+        ("asked_steps", ctypes.c_int64),
+        ("answer", ctypes.c_int64),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    pid: int
+    host: str
+    output: str  # the name of the file that `record` was given, in the buffer's folder
+    keep_steps: int  # 0 if it keeps a time
+    rank: int | None = None
+    world_size: int | None = None
+    thread_names: tuple[tuple[int, str], ...] = ()
+    device: str = ""  # that times the steps
+    notes: tuple[tuple[str, int, str], ...] = ()
+
+
+def answer_path(buffer: Path) -> Path:
+    """The job writes nowhere else on request."""
+    return buffer.with_name(f".{buffer.name}.pftrace")

@@ -1,0 +1,112 @@
+"""Turns a stretch of a snapshot into a part."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.capture.flight import layout
+from kprof_trace.capture.flight.snapshot import Snapshot
+from kprof_trace.capture.journal import calls
+from kprof_trace.capture.journal.records import Phase
+from kprof_trace.capture.session.host_source import step_slices
+from kprof_trace.model.args import Arg, parse_json
+from kprof_trace.model.builder import PartBuilder
+from kprof_trace.model.fields import Field, Mark
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.notes import Ledger, Note
+from kprof_trace.model.part import Part, concat
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Step
+from kprof_trace.model.timeline import Clock, Device, Rank, Timeline, held
+from kprof_trace.model.tracks import Role, Track, device_track, thread_track
+from kprof_trace.passes.enrich import Enricher
+from kprof_trace.text import duration
+
+_OWN_TEXTS = (layout.STEP, layout.DEVICE_STEP, layout.PAUSE, layout.SAMPLE)
+
+
+def timeline_of(snapshot: Snapshot, *, bounds: tuple[int, int] | None = None, moment: str = "") -> Timeline:
+    facts = snapshot.facts
+    ledger = Ledger(Note(reason, count, detail=detail) for reason, count, detail in facts.notes)
+    part = Enricher(ledger).enrich(part_of(snapshot, ledger, bounds=bounds, moment=moment))
+    devices = (Device(facts.device),) if facts.device else ()
+    rank = Rank(facts.rank, facts.world_size, facts.host, producer="record", devices=devices, parts=(held(part),))
+    return Timeline((rank,), Clock.UNIX, notes=ledger.freeze())
+
+
+def part_of(snapshot: Snapshot, ledger: Ledger, *, bounds: tuple[int, int] | None = None, moment: str = "") -> Part:
+    """Take what `keep_last` asked for, unless there are `bounds`. `moment` names an end that the job did not choose."""
+    header, names = snapshot.header, dict(snapshot.facts.thread_names)
+    steps = snapshot.with_text(layout.STEP.__eq__)
+    steps = steps.take((steps.end >= header.steps_since) & (steps.sequence >= 0) & (steps.phase == Phase.WHOLE))
+    wanted, until = bounds or (_start_of_last(snapshot, steps), snapshot.now)
+    since = max(wanted, header.forgotten_until)
+    if since > wanted:
+        ledger.add(Reason.BUFFER_TOO_SMALL, detail=f"it held {duration(max(until - since, 0))}")
+    ledger.add(Reason.TORN_RECORD, snapshot.torn)
+    ledger.add(Reason.OPERATORS_LOST, max(header.lost, 0))
+
+    found = snapshot.with_text(lambda text: not text.startswith(_OWN_TEXTS))
+    found = found.take((found.time <= until) & ((found.time >= since) | (found.end >= until)))
+    # What was open all through the stretch is cut to it.
+    began_earlier = np.maximum(since - found.time, 0)
+    found = replace(found, time=found.time + began_earlier, end=np.minimum(found.end, until))
+    part = calls.to_part(found, snapshot.texts, lambda tid: thread_track(tid, names.get(tid, "")), ledger)
+    if len(cut := np.flatnonzero(began_earlier)) and len(part.events) == len(found):
+        part = part.with_args(cut, {"began earlier by (ns)": Arg.of(began_earlier[cut])})
+
+    def within(own: calls.Calls) -> calls.Calls:
+        return own.take((own.time >= since) & (own.end <= until))
+
+    pauses, builder = within(snapshot.with_text(layout.PAUSE.__eq__)), PartBuilder()
+    timed = _timed_on_device(snapshot, within(steps), builder)
+    _add_samples(snapshot, within(snapshot.with_text(lambda text: text.startswith(layout.SAMPLE))), builder)
+    if moment:
+        track = Track("", "flight recorder", Role.ASYNC)
+        builder.add(track, Kind.OTHER, moment, until, None, {Field.SNAPSHOT.value: True}, category="overhead")
+    own = step_slices(part.pool, timed, list(zip(pauses.time.tolist(), pauses.end.tolist(), strict=True)))
+    part = concat([part, own, builder.build(ledger)])
+    if part.offloads or snapshot.facts.device:
+        ledger.add(Reason.DEVICE_WORK_NOT_KEPT)
+        part = replace(part, offloads=True)
+    return part.retimed(lambda times: times + header.unix_offset)
+
+
+def _start_of_last(snapshot: Snapshot, steps: calls.Calls) -> int:
+    header, count = snapshot.header, snapshot.facts.keep_steps
+    if count:
+        return int(steps.time[-count]) if len(steps) >= count else header.began_at
+    # A job that hangs is judged by when it last did something.
+    last = np.where(snapshot.calls.is_open, snapshot.calls.time, snapshot.calls.end).max(initial=header.began_at)
+    return max(int(min(last - header.keep_ns, snapshot.now)), int(header.began_at))
+
+
+def _timed_on_device(snapshot: Snapshot, on_host: calls.Calls, builder: PartBuilder) -> list[Step]:
+    """Return the steps, with backlogs that make each one's time its time on the device."""
+    found = snapshot.with_text(layout.DEVICE_STEP.__eq__)
+    found = found.take(found.end >= snapshot.header.steps_since)
+    on_device = dict(zip(found.sequence.tolist(), np.column_stack([found.time, found.end]).tolist(), strict=True))
+    track, steps = device_track(snapshot.facts.device or "GPU", "steps", Role.RANGES), []
+    for step in map(Step, on_host.sequence.tolist(), on_host.time.tolist(), on_host.end.tolist()):
+        if step.number not in on_device:
+            steps.append(step._replace(cut_short=bool(snapshot.facts.device)))
+            continue
+        start, end = on_device[step.number]
+        estimated = {Mark.ESTIMATED.value: "its start; its length is measured"}
+        builder.add(track, Kind.DEVICE_RANGE, f"step {step.number}", start, end, estimated)
+        shift = max(step.start - start, step.end - end, 0)
+        steps.append(step._replace(backlog_at_start=start + shift - step.start, backlog_at_end=end + shift - step.end))
+    return steps
+
+
+def _add_samples(snapshot: Snapshot, samples: calls.Calls, builder: PartBuilder) -> None:
+    values = samples.sequence.view(np.float64)
+    for row in np.flatnonzero(np.isfinite(values)).tolist():
+        name = parse_json(snapshot.texts[samples.text[row]].removeprefix(layout.SAMPLE).decode(errors="replace"))
+        builder.add_sample(
+            Track("", ascii(name) if not isinstance(name, str) else name, Role.COUNTER),
+            int(samples.end[row]),
+            values[row],
+        )

@@ -1,0 +1,177 @@
+"""Finds other processes' flight recorders, reads them, and asks them for full recordings."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from kprof_trace import loading
+from kprof_trace._native import raw_clock_ns
+from kprof_trace.capture.flight import layout, snapshot
+from kprof_trace.capture.flight.layout import Answer
+from kprof_trace.capture.process import identity
+from kprof_trace.errors import TraceError, file_error
+from kprof_trace.model.timeline import Rank, Timeline, held
+
+_BEAT_SECONDS = 0.35  # a living job writes to its header three times in this
+
+
+class Foreign:
+    """Another process's buffer. Every error names it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._opened() as read:
+            self.header, self.facts = snapshot.header_of(read)
+
+    @property
+    def output(self) -> Path:
+        """The file that a clean exit would have written."""
+        given = self.path.with_name(Path(self.facts.output).name or f"{self.path.stem}.pftrace")
+        return identity.path_for(given, Rank(self.facts.rank, self.facts.world_size))
+
+    @property
+    def last_alive(self) -> float:
+        """In Unix seconds."""
+        return float(self.header.alive_at + self.header.unix_offset) / 1e9
+
+    @property
+    def is_local(self) -> bool:
+        return self.facts.host == socket.gethostname()
+
+    def is_in_use(self) -> bool:
+        with contextlib.suppress(OSError):
+            if self.is_local and self.path.name in (path.name for path in _mapped_buffers(self.facts.pid)):
+                return True
+        if abs(time.time() - self.last_alive) > _BEAT_SECONDS:
+            return False
+        time.sleep(_BEAT_SECONDS)  # its process may be in another container
+        return bool(Foreign(self.path).header.alive_at != self.header.alive_at)
+
+    def take(self, is_running: bool) -> snapshot.Snapshot:
+        with self._opened() as read:
+            return snapshot.take(read, raw_clock_ns() if is_running else None)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[snapshot.Read]:
+        try:
+            with open(self.path, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+                yield partial(os.pread, file.fileno())
+        except OSError as error:
+            raise file_error(self.path, "be read", error) from None
+        except TraceError as error:
+            raise TraceError(f"{self.path}: {error}") from None
+
+
+def of_process(pid: int) -> list[Foreign]:
+    """Return a process's buffer, or if it has none those of the processes below it, such as a launcher's ranks."""
+    try:
+        paths = _mapped_buffers(pid)
+    except FileNotFoundError:
+        raise TraceError(f"there is no process {pid}; if the job has died, use kprof recover") from None
+    except OSError as error:
+        raise file_error(f"process {pid}", "be read", error) from None
+    for below in () if paths else _descendants(pid):
+        with contextlib.suppress(OSError):
+            paths += _mapped_buffers(below)
+    if not paths:
+        raise TraceError(f"process {pid} has no flight recorder: start the job with keep_last, or --keep-last")
+    return [Foreign(path) for path in paths]
+
+
+def left_for(path: Path) -> list[Foreign]:
+    """Return the buffers of the recordings that were given this path, the latest first. It may also be a buffer's."""
+    if path.suffix == layout.SUFFIX:
+        return [Foreign(path)]
+    found, errors = [], []
+    for candidate in sorted(path.parent.glob(f"*{layout.SUFFIX}")):
+        try:
+            one = Foreign(candidate)
+            found += [one] * (path.name in (one.facts.output, one.output.name))
+        except TraceError as error:
+            errors += [error] * candidate.name.startswith(f"{path.name}.")
+    if not found:
+        cause = "only keep_last makes one, and a job that ends cleanly removes it"
+        raise errors[0] if errors else TraceError(f"{path}: there is no flight recorder's buffer beside it: {cause}")
+    return sorted(found, key=lambda one: -one.last_alive)
+
+
+def record_next_steps(jobs: Sequence[Foreign], steps: int, patience_seconds: float) -> list[Timeline]:
+    """All are asked before any is waited for, so that ranks record the same steps as nearly as can be."""
+    with contextlib.ExitStack() as stack:
+        requests = [stack.enter_context(_Request(job, steps)) for job in jobs]
+        return [request.result(patience_seconds) for request in requests]
+
+
+class _Request(contextlib.AbstractContextManager["_Request"]):
+    def __init__(self, job: Foreign, steps: int) -> None:
+        self._job, self._answer = job, layout.answer_path(job.path)
+        self._title = f"process {job.facts.pid}"
+        try:
+            self._descriptor = os.open(job.path, os.O_RDWR)
+        except OSError as error:
+            raise file_error(job.path, "be written", error) from None
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._get("answer") == Answer.RECORDING:
+                raise BlockingIOError
+        except BlockingIOError:
+            os.close(self._descriptor)
+            raise TraceError(f"{self._title} is still recording steps for an earlier kprof dump") from None
+        self._set("answer", Answer.NONE)
+        self._set("asked_steps", steps)
+
+    def result(self, patience_seconds: float) -> Timeline:
+        steps_ended, deadline = -1, 0.0
+        while (answer := self._get("answer")) not in (Answer.SAVED, Answer.FAILED):
+            if steps_ended != (steps_ended := self._get("steps_ended")):
+                deadline = time.monotonic() + patience_seconds
+            if not self._job.path.exists():
+                raise TraceError(f"{self._title} ended, or stopped recording, before those steps did")
+            if time.monotonic() > deadline:
+                advice = "If it hangs, dump it without --steps; if its steps are long, raise --timeout"
+                raise TraceError(f"{self._title} ended no step in {patience_seconds:g} s. {advice}")
+            time.sleep(0.02)
+        if answer == Answer.FAILED:
+            raise TraceError(f"{self._title} could not record those steps; its own stderr says why")
+        found = loading.read(self._answer)
+        ranks = tuple(replace(rank, parts=tuple(map(held, rank.load()))) for rank in found.ranks)
+        return replace(found, ranks=ranks)
+
+    def __exit__(self, *exception: object) -> None:
+        self._set("asked_steps", 0)
+        os.close(self._descriptor)
+        with contextlib.suppress(OSError):
+            self._answer.unlink()
+
+    def _get(self, field: str) -> int:
+        return int(struct.unpack("q", os.pread(self._descriptor, 8, getattr(layout.Header, field).offset))[0])
+
+    def _set(self, field: str, value: int) -> None:
+        os.pwrite(self._descriptor, struct.pack("q", value), getattr(layout.Header, field).offset)
+
+
+def _mapped_buffers(pid: int) -> list[Path]:
+    """The process may see other files than we do, as in a container."""
+    lines = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).split("\n")
+    names = {line.split(maxsplit=5)[5].replace("\\012", "\n") for line in lines if line.endswith(layout.SUFFIX)}
+    return [Path(name if os.path.exists(name) else f"/proc/{pid}/root{name}") for name in sorted(names)]
+
+
+def _descendants(pid: int) -> list[int]:
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parents[int(stat.parent.name)] = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+    found = [pid]
+    for known in found:
+        found += sorted(child for child, parent in parents.items() if parent == known)
+    return found[1:]

@@ -1,0 +1,247 @@
+"""The flight recorder, as a session's host source: it takes the steps, and the ring takes everything else."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import socket
+import struct
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kprof_trace import _native
+from kprof_trace.capture.cuda.step_timer import StepTimer
+from kprof_trace.capture.flight import layout, moments, snapshot
+from kprof_trace.capture.flight.buffer import Buffer
+from kprof_trace.capture.flight.guest import Guest
+from kprof_trace.capture.flight.layout import Answer
+from kprof_trace.capture.flight.slow_steps import Slow, SlowSteps
+from kprof_trace.capture.journal.records import Phase
+from kprof_trace.capture.process import handlers, identity
+from kprof_trace.capture.process.announce import say
+from kprof_trace.capture.session.host_source import Host
+from kprof_trace.capture.session.source import Context, Source, Stop
+from kprof_trace.capture.session.window import Keep
+from kprof_trace.formats import registry
+from kprof_trace.model import args
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Step
+from kprof_trace.model.timeline import Device
+from kprof_trace.text import duration
+
+_STEPS_FOR_SLOW = 64  # its neighbours, and as many as the host may be ahead of a device
+_MOST_THREAD_NAMES = 200
+
+
+class FlightSource(Host):
+    def __init__(self, context: Context, keep: Keep, path: Path | None) -> None:
+        super().__init__(context)
+        self._keep, self._path = keep, path and path.absolute()
+        self._buffer: Buffer | None = None
+        self._slow = SlowSteps(keep.slow) if keep.slow else None
+        self._steps: deque[Step] = deque(maxlen=max(keep.steps, _STEPS_FOR_SLOW * bool(keep.slow), 1))
+        self._timer = StepTimer(context.ledger)
+        self._guest: Guest | None = None
+        self._resumed_at = self._thread_count = 0
+        self._stopped: tuple[Stop, snapshot.Snapshot] | None = None
+
+    def check(self) -> None:
+        facts = layout.Facts(
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            output=self._path.name if self._path else "",
+            keep_steps=self._keep.steps,
+        )
+        self._buffer = Buffer(self._path, self._keep.ns, facts)
+        self._learn()
+
+    def operators(self, context: Context) -> Source:
+        """Make the source of torch's operators, once the job has imported torch."""
+        assert self._buffer is not None
+        module = importlib.import_module("kprof_trace.capture.torch.native.in_flight")
+        source: Source = module.OperatorsInFlight(context, self._buffer.address, self._learn)
+        return source
+
+    def start(self) -> None:
+        if _native.on_collection_in_flight not in gc.callbacks:
+            gc.callbacks.append(_native.on_collection_in_flight)
+            self._timer.mark(None)
+            self._learn()
+
+    def add_step(self, step: Step) -> None:
+        if self._buffer is None:
+            return
+        step = step._replace(start=min(max(step.start, self._resumed_at), step.end))
+        _write(layout.STEP, step)
+        self._steps.append(step)
+        header = self._buffer.header
+        header.steps_ended += 1
+        if self._keep.steps or self._slow:
+            header.needed_since = self._steps[0].start if len(self._steps) == self._steps.maxlen else 0
+        self._time_on_device(step)
+        if threading.active_count() != self._thread_count:
+            self._learn()
+        if self._slow and self._slow.waiting and self._slow.waiting[0].number < step.number:
+            self._between_steps(lambda: self._save_slow(step.number))
+        if self._guest and self._guest.add_step(step):
+            self._between_steps(self._save_guest)
+        elif header.asked_steps and not self._guest:
+            self._between_steps(self._start_guest)
+
+    def forget_steps(self) -> None:
+        self._steps.clear()
+        self._slow = self._slow and SlowSteps(self._keep.slow)
+        if self._buffer:
+            self._buffer.header.steps_since = _native.raw_clock_ns()
+
+    def add_number(self, name: str, number: float) -> None:
+        bits, text = struct.unpack("q", struct.pack("d", number))[0], layout.SAMPLE + args.to_json(name).encode()
+        _native.write_flight(Phase.INSTANT, 0, _native.raw_clock_ns(), bits, text)
+        if self._guest:
+            self._guest.sources.host.add_number(name, number)
+
+    def stop(self, why: Stop) -> None:
+        if self._buffer is None:
+            return
+        self._take_device_times(wait=why.is_last and why.may_wait)
+        self._learn()
+        self._stopped = why, snapshot.take(self._buffer.read, _native.raw_clock_ns())
+        if why.is_last and self._slow:
+            self._guarded(lambda: self._save_slow(sys.maxsize))
+
+    def read(self) -> Part:
+        """A save at a signal is provisional, since a job that lives on will have other last steps."""
+        if self._stopped is None:
+            return Part()
+        (why, taken), self._stopped = self._stopped, None
+        if not why.is_last:
+            self.open_ranges = moments.part_of(taken, Ledger(), moment=why.signal or "")
+            return Part()
+        return moments.part_of(taken, self.context.ledger, moment=why.signal or "")
+
+    def close(self) -> None:
+        buffer, guest = self._buffer, self._guest
+        self._let_go()
+        if buffer:
+            buffer.remove()
+        if guest:
+            guest.close()
+        self._timer.close()
+
+    def abandon(self) -> None:
+        if self._guest:
+            self._guest.sources.abandon()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._buffer = self._guest = None
+        gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not _native.on_collection_in_flight]
+
+    def _learn(self) -> None:
+        """Bring up to date what a reader from outside is told."""
+        threads, rank = threading.enumerate(), identity.this_rank()
+        self._thread_count = len(threads)
+        for thread in threads:
+            self.context.name_thread(thread)
+        self.context.thread_names = dict(list(self.context.thread_names.items())[-_MOST_THREAD_NAMES:])
+        if self._buffer:
+            self._buffer.learn(
+                **({} if rank.number is None else {"rank": rank.number, "world_size": rank.world_size}),
+                thread_names=tuple(self.context.thread_names.items()),
+                device=self._timer.device,
+                notes=tuple((note.reason, note.count, note.detail) for note in self.context.ledger.freeze()),
+            )
+
+    # Steps' times.
+
+    def _time_on_device(self, step: Step) -> None:
+        if self._timer.mark(step.number):
+            self._take_device_times(wait=False)
+        elif self._slow:
+            self._slow.observe(step.number, step.time)
+
+    def _take_device_times(self, wait: bool) -> None:
+        for timed in self._timer.take(wait):
+            _write(layout.DEVICE_STEP, timed)
+            if self._slow:
+                self._slow.observe(timed.number, timed.time)
+        if (device := self._timer.device) and device not in self.context.devices:
+            self.context.devices[device] = Device(device)
+            self._learn()
+
+    # What holds the job between two steps, and counts towards neither.
+
+    def _between_steps(self, action: Callable[[], None]) -> None:
+        with self.context.exclusive():
+            paused = _native.raw_clock_ns()
+            self._guarded(action)
+            self._timer.mark(None)
+            self._resumed_at = _native.raw_clock_ns()
+            _write(layout.PAUSE, Step(-1, paused, self._resumed_at))
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            handlers.reraise_if_the_jobs(error)
+            say(f"the flight recorder could not save: {error}")
+
+    def _save_slow(self, last_ended: int) -> None:
+        assert self._slow and self._path
+        while self._slow.waiting and self._slow.waiting[0].number < last_ended:
+            slow = self._slow.waiting.popleft()
+            if (mildest := self._slow.admit(slow)) is not slow:
+                self._save_around(slow)
+            if mildest:
+                self.context.ledger.add(Reason.SLOW_STEP_UNSAVED)
+                with contextlib.suppress(OSError):
+                    self._path_of(mildest).unlink()
+
+    def _save_around(self, slow: Slow) -> None:
+        assert self._buffer
+        if around := [step for step in self._steps if abs(step.number - slow.number) <= 1]:
+            self._learn()
+            taken = snapshot.take(self._buffer.read, _native.raw_clock_ns(), around[0].start)
+            registry.save(moments.timeline_of(taken, bounds=(around[0].start, around[-1].end)), self._path_of(slow))
+            times = f"{duration(slow.time)}, against a median of {duration(slow.median)}"
+            say(f"step {slow.number} took {times}; wrote {self._path_of(slow)}")
+
+    def _path_of(self, slow: Slow) -> Path:
+        assert self._path
+        return identity.tagged(identity.path_for(self._path, identity.this_rank()), f"slow{slow.number}")
+
+    def _start_guest(self) -> None:
+        assert self._buffer
+        header = self._buffer.header
+        steps, header.asked_steps, header.answer = header.asked_steps, 0, Answer.RECORDING
+        with self._answering(header, Answer.RECORDING):
+            self._guest = Guest(self.context.options, layout.answer_path(self._buffer.path), steps)
+            self._guest.sources.context.exclusive = self.context.exclusive
+
+    def _save_guest(self) -> None:
+        assert self._buffer and self._guest
+        guest, self._guest = self._guest, None
+        with self._answering(self._buffer.header, Answer.SAVED):
+            guest.save()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _answering(header: layout.Header, answer: Answer) -> Any:
+        try:
+            yield
+        except BaseException:
+            header.answer = Answer.FAILED
+            raise
+        header.answer = answer
+
+
+def _write(text: bytes, step: Step) -> None:
+    _native.write_flight(Phase.WHOLE, step.start, step.end, step.number, text)

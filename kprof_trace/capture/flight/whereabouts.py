@@ -1,0 +1,44 @@
+"""Says what each thread of a snapshot is inside."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kprof_trace.capture.flight import layout
+from kprof_trace.capture.flight.snapshot import Snapshot
+from kprof_trace.capture.journal.records import Phase
+from kprof_trace.model.args import parse_json
+from kprof_trace.model.columns import groups
+from kprof_trace.model.tracks import thread_track
+from kprof_trace.text import clipped, duration
+
+_MOST_DEEP = 12
+
+
+def lines(snapshot: Snapshot) -> Iterator[str]:
+    facts, calls, now = snapshot.facts, snapshot.calls, snapshot.now
+    steps, names = snapshot.with_text(layout.STEP.__eq__), dict(facts.thread_names)
+    title = f"process {facts.pid}" + ("" if facts.rank is None else f", rank {facts.rank}")
+    if len(steps):
+        yield f"{title}: in step {steps.sequence[-1] + 1} for {duration(now - steps.end[-1])}"
+    else:
+        yield f"{title}: no step has ended" + " lately" * bool(snapshot.header.steps_ended)
+    calls = calls.take(calls.phase == Phase.BEGIN)
+    for thread, own in groups(calls.thread):
+        yield f"  {thread_track(thread, names.get(thread, '')).name}"
+        inside, ended = own[calls.is_open[own]], own[~calls.is_open[own]]
+        for row in inside[-_MOST_DEEP:].tolist():
+            yield f"    in {_call(snapshot.texts[calls.text[row]])} for {duration(now - calls.time[row])}"
+        last = ended[np.argmax(calls.end[ended])] if len(ended) else None
+        if last is not None and calls.end[last] > calls.time[inside].max(initial=0):
+            yield f"    left {_call(snapshot.texts[calls.text[last]])} {duration(now - calls.end[last])} ago"
+
+
+def _call(text: bytes) -> str:
+    event = parse_json((b"{%b}" % text).decode(errors="replace"))
+    values = event.get("args")
+    shapes = values.get("Input Dims") if isinstance(values, dict) else None
+    given = [str(shape) for shape in shapes if shape] if isinstance(shapes, list) else []
+    return clipped(f"{event['name']}({', '.join(given)})" if given else event["name"], 100)

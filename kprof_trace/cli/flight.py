@@ -1,0 +1,83 @@
+"""`kprof dump` and `kprof recover`."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from kprof_trace.cli import shared
+from kprof_trace.cli.console import tell
+from kprof_trace.errors import TraceError
+from kprof_trace.text import nanoseconds, printable
+
+if TYPE_CHECKING:
+    from kprof_trace.capture.flight.outside import Foreign
+    from kprof_trace.model.timeline import Timeline
+
+
+def dump(
+    pids: Annotated[list[int], Argument(metavar="PID...", min=1, help="Processes with keep_last, or their launcher.")],
+    out: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="By default, named after the PID.")] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", min=1, max=10**9, help="Ask for a full recording of the next N steps.")
+    ] = None,
+    timeout: Annotated[str, Option(metavar="SECONDS", help="With --steps, give up after so long with no step.")] = "60",
+) -> None:
+    """Read a running job's flight recorder, even if the job hangs."""
+    from kprof_trace import merging
+    from kprof_trace.capture.flight import outside
+    from kprof_trace.formats import registry
+
+    patience = nanoseconds(timeout, "--timeout", "s") / 1e9
+    jobs = list({job.path: job for pid in pids for job in outside.of_process(pid)}.values())
+    jobs.sort(key=lambda job: job.facts.rank or 0)
+    output = shared.in_folder(out, Path(f"dump-{pids[0]}.pftrace"))
+    shared.check_output(output, [job.path for job in jobs])
+    registry.encoder_for(output)
+    found = outside.record_next_steps(jobs, steps, patience) if steps else [_read(job, True) for job in jobs]
+    tell(shared.save(found[0] if len(found) == 1 else merging.merge(found), output))
+
+
+def recover(
+    path: Annotated[Path, Argument(metavar="PATH", readable=False, help="The path that was recorded to, or a buffer.")],
+    out: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="Write here instead.")] = None,
+) -> None:
+    """Save the last moments of a job that had keep_last and was killed."""
+    from kprof_trace.capture.flight import layout, outside
+    from kprof_trace.capture.process import identity
+    from kprof_trace.model.timeline import Rank
+
+    found = outside.left_for(path)
+    ended = [job for job in found if not job.is_in_use()]
+    if not ended:
+        raise TraceError(f"{path}: its job is still running; use kprof dump {found[0].facts.pid}")
+    latest = {job.facts.rank or 0: job for job in reversed(ended)}
+    for _, job in sorted(latest.items()):
+        output = job.output
+        if out:
+            given = shared.in_folder(out, Path(output.name))
+            output = identity.path_for(given, Rank(job.facts.rank, job.facts.world_size)) if len(latest) > 1 else given
+        elif output.exists() and output.stat().st_mtime > job.last_alive + 1:
+            raise TraceError(f"{output}: is newer than {job.path.name}, and is not replaced; choose a name with -o")
+        shared.check_output(output, [job.path])
+        tell(shared.save(_read(job, False), output))
+        if not job.is_local:  # to remove it from under a living job could kill that job
+            tell(f"{job.path}: is from host {job.facts.host}, so it stays; delete it when its job has ended")
+        for leftover in (job.path, layout.answer_path(job.path)) if job.is_local else ():
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+    for job in ended:
+        if job not in latest.values():
+            tell(f"{job.path}: is from an earlier run; recover it by that name, with -o")
+
+
+def _read(job: Foreign, is_running: bool) -> Timeline:
+    from kprof_trace.capture.flight import moments, whereabouts
+
+    taken = job.take(is_running)
+    for line in whereabouts.lines(taken):
+        print(printable(line))
+    return moments.timeline_of(taken, moment="kprof dump" if is_running else "last sign of life")
