@@ -17,6 +17,7 @@ class Field(StrEnum):
     INPUT_DTYPES = "input dtypes"
     INPUT_STRIDES = "input strides"
     INPUT_VALUES = "input values"
+    INPUT_DEVICES = "input devices"
 
     SEQUENCE = "sequence number"  # shared by a forward operator and the node that it makes for the backward pass
     FORWARD_THREAD = "forward thread"  # 0 on a forward operator
@@ -34,6 +35,13 @@ class Field(StrEnum):
     STREAM = "stream"
     AWAITED_STREAM = "wait_on_stream"
     AWAITED_CALL = "wait_on_cuda_event_record_corr_id"  # the launch id of the call that recorded the event
+
+    # Of the host's record of a collective that it issued to a device.
+    COLLECTIVE_NAME = "collective"
+    COLLECTIVE_GROUP = "collective group"
+    COLLECTIVE_NUMBER = "collective number"  # within its group
+
+    SNAPSHOT = "snapshot"  # on the instant at which a flight recorder was read, or its job was killed
 
     GRID = "grid"
     BLOCK = "block"
@@ -61,4 +69,5 @@ class Mark(StrEnum):
     IMPLAUSIBLE = "kprof_implausible"
 
 
+LEFT_OPEN = "range_left_open"  # a value of Mark.REPAIRED
 COUNTED_ELSEWHERE = "counted on its operator's longest kernel"  # a value of Mark.ESTIMATED in format version 1

@@ -186,6 +186,28 @@ class Reason(Enum):
     )
     WRITE_FAILED = "loss", "events that could not be written", "Free some disk space, or record to another path."
     RANGE_LEFT_OPEN = "repair", "ranges still open when they were saved", "Each ends there, and is marked."
+    NO_NATIVE_RECORDER = (
+        "warning",
+        "recordings that could not use our own recorder",
+        "Kineto recorded instead, at a higher cost; ops=True and keep_last have no operators. Run kprof doctor.",
+    )
+    BUFFER_TOO_SMALL = (
+        "warning",
+        "the flight recorder's buffer held less than was asked for",
+        "Raise KPROF_BUFFER_MB, or keep less. A job that calls no step() is one long step.",
+    )
+    TORN_RECORD = "loss", "records in the flight recorder's buffer that were damaged", "Each costs only its own event."
+    DEVICE_WORK_NOT_KEPT = (
+        "warning",
+        "the flight recorder keeps no kernels or copies, so operators' times are the host's alone",
+        "kprof dump PID --steps N records them.",
+    )
+    SLOW_STEP_UNSAVED = "info", "slow steps that have no file", "Only the ten slowest keep theirs."
+    OPERATORS_LOST = (
+        "loss",
+        "operators that our recorder could not keep",
+        "Memory was short, or their inputs could not be read.",
+    )
     TORCH_FEATURE_MISSING = (
         "warning",
         "private torch features that this version lacks",

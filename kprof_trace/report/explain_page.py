@@ -19,10 +19,11 @@ from kprof_trace.analysis.explain.explanation import (
     StepPathRow,
     WhatIf,
 )
+from kprof_trace.analysis.explain.hangs import Hang
 from kprof_trace.analysis.explain.verdicts import LEAST_SHARE
 from kprof_trace.analysis.rows import NoteRow, note_rows
 from kprof_trace.model.notes import Note
-from kprof_trace.report import findings
+from kprof_trace.report import findings, hangs
 from kprof_trace.report.base import Report
 from kprof_trace.report.findings import Finding
 from kprof_trace.report.page import Heading, Item, Page, Section, brief_line, milliseconds, percent, short_names
@@ -42,8 +43,7 @@ _LIMITS = {
 }
 ASSUMPTIONS = (
     "A replay keeps the order of every thread and stream, and all other times as they were measured. So the "
-    "profiler's own "
-    "cost is still in them, and work that comes to overlap does not slow down."
+    "profiler's own cost is still in them, and work that comes to overlap does not slow down."
 )
 
 
@@ -64,6 +64,7 @@ class Explanation:
     idle: list[IdleRow]
     gaps: list[GapRow]
     what_if: WhatIf | None
+    hang: Hang | None
     assumptions: str
     notes: list[NoteRow]
 
@@ -75,9 +76,10 @@ def report(answers: Answers, title: str, notes: Sequence[Note]) -> Report:
         len({rank.number for rank in job.ranks}), losses, any(piece.has_frames for piece in job.pieces)
     )
     found, rows = [findings.worded(verdict, setting) for verdict in answers.verdicts], explanation.path_rows(job, path)
+    found += [hangs.finding(answers.hang)] if answers.hang else []
     kinds, (steps, step_paths) = explanation.kind_rows(rows), explanation.step_rows(job, path)
     result = Explanation(
-        verdict=_verdict(rows, bool(found), setting),
+        verdict=f"{found[0].title}." if answers.hang else _verdict(rows, bool(found), setting),
         bound=kinds[0].kind if kinds else "unknown",
         span_ns=job.measured.span_ns,
         step_ns=None if job.measured.step_ns is None else round(job.measured.step_ns),
@@ -90,6 +92,7 @@ def report(answers: Answers, title: str, notes: Sequence[Note]) -> Report:
         idle=list(explanation.idle_rows(job)),
         gaps=explanation.gap_rows(job),
         what_if=answers.what_if,
+        hang=answers.hang,
         assumptions=ASSUMPTIONS,
         notes=note_rows(notes),
     )
@@ -128,7 +131,7 @@ def _findings(result: Explanation) -> Iterator[Item]:
             found.range and f'range "{found.range}"',
         ]
         lines = [found.evidence, f"Where: {'; '.join(filter(None, places))}" * any(places), f"Fix: {found.advice}"]
-        lines += [f"Saves: {saving}, if {found.assumes}.", found.caveat or ""]
+        lines += [f"Saves: {saving}, if {found.assumes}." * (not result.hang), found.caveat or ""]
         yield Item(f"{number}. {found.title}", list(filter(None, lines)))
     if len(result.findings) > 1:
         more = len(result.findings) - _FINDINGS_SHOWN

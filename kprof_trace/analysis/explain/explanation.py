@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kprof_trace import progress
-from kprof_trace.analysis.explain import idle, piece, verdicts
+from kprof_trace.analysis.explain import hangs, idle, piece, verdicts
 from kprof_trace.analysis.explain.assembly import Job, Path
 from kprof_trace.analysis.explain.causes import KINDS
 from kprof_trace.analysis.explain.piece import ExplainOptions
@@ -22,7 +22,13 @@ from kprof_trace.parallel import Executor, map_in_order
 from kprof_trace.text import natural_order
 
 _NAMES_OF_A_STEP = 10
-_LOST_WORK = (Reason.TINYGRAD_UNTIMED, Reason.NO_DEVICE_RECORDS, Reason.SOURCE_FAILED, Reason.WRONG_THREAD)
+_LOST_WORK = (
+    Reason.DEVICE_WORK_NOT_KEPT,
+    Reason.TINYGRAD_UNTIMED,
+    Reason.NO_DEVICE_RECORDS,
+    Reason.SOURCE_FAILED,
+    Reason.WRONG_THREAD,
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,7 @@ class Answers:
     path: Path
     verdicts: list[verdicts.Verdict]
     what_if: WhatIf | None
+    hang: hangs.Hang | None
 
 
 def answer(timeline: Timeline, options: ExplainOptions, executor: Executor | None) -> Answers:
@@ -130,7 +137,8 @@ def answer(timeline: Timeline, options: ExplainOptions, executor: Executor | Non
     job = Job(timeline.ranks, pieces)
     what_if, path = _what_if(job, options) if options.scalings else None, job.critical_path
     lacks_work = any(Ledger(timeline.notes).count(reason) for reason in _LOST_WORK)
-    return Answers(job, path, verdicts.judge(job, path, lacks_work), what_if)
+    hang = hangs.find(timeline.ranks, [own[-1].ending if own else None for own in pieces])
+    return Answers(job, path, [] if hang else verdicts.judge(job, path, lacks_work), what_if, hang)
 
 
 def _what_if(job: Job, options: ExplainOptions) -> WhatIf:

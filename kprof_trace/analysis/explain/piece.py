@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kprof_trace.analysis.explain import causes, device_faults, host_faults, idle, what_if
+from kprof_trace.analysis.explain import causes, device_faults, hangs, host_faults, idle, what_if
 from kprof_trace.analysis.explain.causes import Cause
 from kprof_trace.analysis.explain.graph import ON_THREAD, Arrivals, Change, Edges, Graph
 from kprof_trace.analysis.explain.host import Host
@@ -58,6 +58,7 @@ class Piece:
     matches: list[Counter[str]]  # for each of its patterns
     has_frames: bool
     offloads: bool
+    ending: hangs.Ending | None
 
 
 def of_rank(rank: Rank, options: ExplainOptions) -> list[Piece]:
@@ -108,6 +109,7 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
         what_if=change,
         matches=matches,
         offloads=part.offloads,
+        ending=hangs.ending_of(part),
         has_frames=bool(len(part.rows(Kind.PYTHON))),
     )
 

@@ -35,6 +35,9 @@ _ALIASES = {
     Field.SEQUENCE: "Sequence number",
     Field.FORWARD_THREAD: "Fwd thread id",
     Field.STACK: "Call stack",
+    Field.COLLECTIVE_NAME: "Collective name",
+    Field.COLLECTIVE_GROUP: "Process Group Name",
+    Field.COLLECTIVE_NUMBER: "Seq",
 }
 
 
