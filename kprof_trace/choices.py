@@ -15,6 +15,14 @@ class Align(StrEnum):
     NONE = "none"
 
 
+class Engine(StrEnum):
+    """What records torch's operators."""
+
+    AUTO = "auto"
+    NATIVE = "native"
+    KINETO = "kineto"
+
+
 class Layout(StrEnum):
     """How the tracks of many ranks are grouped."""
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from kprof_trace.errors import TraceError
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
 _LAUNCHER = re.compile(r"elementwise|^(reduce|multi_tensor_apply|index_put|device)_kernel$")
 _OPERATIONS = [
     re.compile(r"Op\w*Functor<[^>]*>, (?:\w+::)*(\w+)"),  # of a foreach operator
@@ -38,6 +39,17 @@ def duration(nanoseconds: float) -> str:
         if abs(nanoseconds) >= scale:
             return f"{_digits(nanoseconds / scale)} {unit}"
     return f"{nanoseconds:.0f} ns"
+
+
+def nanoseconds(text: str, option: str, default_unit: str | None = None) -> int:
+    from decimal import Decimal
+
+    spelled = text.casefold()  # which also makes the micro sign a Greek mu
+    match = re.fullmatch(rf"\s*([-+]?(?:\d{{1,20}}\.?\d*|\.\d+))\s*({'|'.join(_UNITS)})?\s*", spelled)
+    unit = match and (match[2] or default_unit or (None if Decimal(match[1]) else "ns"))
+    if not match or not unit:
+        raise TraceError(f"{option}: {text!r} is not a time with a unit, such as 250us, 10ms or 1.5s")
+    return round(Decimal(match[1]) * _UNITS[unit])
 
 
 def size(byte_count: float) -> str:

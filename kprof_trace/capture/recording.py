@@ -13,7 +13,9 @@ from kprof_trace.capture.session.session import Session, StepFinder
 from kprof_trace.capture.session.sink import Handover, Sink
 from kprof_trace.capture.session.source import Context
 from kprof_trace.capture.session.sources import Sources
-from kprof_trace.capture.session.window import Window, checked_window
+from kprof_trace.capture.session.window import Keep, Window, checked_keep, checked_window
+from kprof_trace.choices import Engine, choose
+from kprof_trace.errors import TraceError
 from kprof_trace.model.event_types import Event
 from kprof_trace.model.number_sets import Numbers
 from kprof_trace.trace import StrPath, Trace
@@ -22,6 +24,7 @@ from kprof_trace.trace import StrPath, Trace
 def record(
     path: StrPath | None = None,
     *,
+    engine: str = "auto",
     shapes: bool = True,
     stacks: bool = False,
     modules: bool = False,
@@ -31,6 +34,8 @@ def record(
     sources: Iterable[str] | str | None = None,
     steps: Numbers | None = None,
     flush_every: int | None = None,
+    keep_last: int | str | None = None,
+    save_slow: float | None = None,
     all_ranks: bool = False,
     enabled: bool = True,
 ) -> Recording:
@@ -39,11 +44,17 @@ def record(
         return Recording(None, None)
     target, chosen = None if path is None else Path(path), checked_sources(sources)
     options = RecordOptions(
-        shapes=shapes, stacks=stacks, modules=modules, memory=memory, ops=ops, threads=threads, sources=chosen
+        engine=choose(Engine, engine, "engine"),
+        shapes=shapes,
+        stacks=stacks,
+        modules=modules,
+        memory=memory,
+        ops=ops,
+        threads=threads,
+        sources=chosen,
     )
-    return Recording(
-        target, partial(new_session, target, options, checked_window(steps, flush_every), all_ranks=all_ranks)
-    )
+    window = checked_window(steps, flush_every, checked_keep(keep_last, save_slow))
+    return Recording(target, partial(new_session, target, options, window, all_ranks=all_ranks))
 
 
 def new_session(
@@ -62,7 +73,21 @@ def new_session(
         handover = Gathering()
     context = Context(options)
     sink = Sink(context, path, rolling=window.flush_every is not None, handover=handover)
-    return Session(window, Sources(context), sink, step_finder)
+    sources = _flight_sources(context, window.keep, path) if window.keep else Sources(context)
+    return Session(window, sources, sink, step_finder)
+
+
+def _flight_sources(context: Context, keep: Keep, path: Path | None) -> Sources:
+    from kprof_trace.capture.flight.source import FlightSource
+
+    options = context.options
+    heavy = [name for name in ("stacks", "modules", "memory", "ops") if getattr(options, name)]
+    if heavy or options.engine == Engine.KINETO:
+        raise TraceError(f"keep_last and save_slow cannot be combined with {heavy[0] if heavy else 'Kineto'}")
+    if keep.slow and path is None:
+        raise TraceError("save_slow needs a path, to put its files beside")
+    flight = FlightSource(context, keep, path)
+    return Sources(context, (flight, {"torch": flight.operators}))
 
 
 class Recording:
@@ -82,6 +107,7 @@ class Recording:
     def trace(self) -> Trace | None:
         """What was recorded, once the recording is over. None before that, and with `enabled=False`."""
         if self._trace is None and self._session and self._session.is_finished:
+            self._session.await_save()
             self._trace = Trace(self._session.sink.timeline(), title=self.path.name if self.path else "The recording")
         return self._trace
 
@@ -101,6 +127,8 @@ class Recording:
     def add(self, event: Event) -> None:
         """Add an event of the event API. A wrong one raises TraceError at once."""
         if self._session and self._session.is_running:
+            if self._session.sources.events is None:
+                raise TraceError("keep_last does not keep the events of the event API")
             self._session.sources.events.add(event)
 
     def stop(self) -> None:

@@ -41,7 +41,12 @@ class Inspection:
         self._job, self._trace, self._facts = job, trace, facts
 
     def checks(self) -> Iterator[Check]:
-        by_job = {"host": self._host, "tinygrad": self._tinygrad, "torch cpu": self._torch_on_cpu}
+        by_job = {
+            "host": self._host,
+            "tinygrad": self._tinygrad,
+            "torch cpu": self._torch_on_cpu,
+            "recorder": self._recorder,
+        }
         return by_job.get(self._job, self._torch_on_device)()
 
     def _host(self) -> Iterator[Check]:
@@ -56,6 +61,11 @@ class Inspection:
             yield self._check("shapes", products[0]["flops"] == 2 * SIZE**3, "the product's FLOPs are wrong")
             yield self._check("copies", bool(self._rows("operators", name="aten::copy_")), "the copy is missing")
             yield self._clocks(products, self._rows("ranges", name="product"))
+
+    def _recorder(self) -> Iterator[Check]:
+        yield Check(self._job, "build", Status.OK)
+        products = len(self._rows("operators", name="aten::mm"))
+        yield self._check("flight recorder", products == 1, f"{products} matrix products of 1 were kept")
 
     def _torch_on_device(self) -> Iterator[Check]:
         kernels = self._rows("kernels", kind="kernel")

@@ -26,7 +26,7 @@ from kprof_trace.trace import load
 
 _PATIENCE_SECONDS = 120
 _JOBS_AT_ONCE = 4
-_RUNTIMES = {"torch": "torch cpu", "tinygrad": "tinygrad"}
+_RUNTIMES = {"torch": ["torch cpu", "recorder"], "tinygrad": ["tinygrad"]}
 _PRIVATE = re.compile(r"(?<![\w<])(~|\.{0,2})/[^\s'\",:;)]+|GPU-[0-9a-f-]{36}|\b\d{1,3}(\.\d{1,3}){3}\b")
 
 
@@ -40,7 +40,7 @@ class Examination:
 def examine() -> Examination:
     installed = [name for name in _RUNTIMES if importlib.util.find_spec(name)]
     with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
-        results = list(pool.map(_run, ["host", *map(_RUNTIMES.__getitem__, installed)]))
+        results = list(pool.map(_run, ["host", *(job for name in installed for job in _RUNTIMES[name])]))
         devices = [device for _, facts in results for device in facts.get("devices", ())]
         results += pool.map(_run, [f"torch {device}" for device in devices])
     checks = [check for found, _ in results for check in found] + list(_not_checked(installed, devices))
@@ -73,6 +73,12 @@ def _run(job: str) -> tuple[list[Check], Facts]:
             if "cannot_run" in facts:
                 cause = f"it cannot run here even unrecorded ({facts['cannot_run']})"
                 return [Check(job, "recording", Status.SKIPPED, cause, "Its CPU back end needs clang.")], facts
+            if "cannot_build" in facts:
+                is_missing = "no C++ compiler" in facts["cannot_build"]
+                remedy = "Kineto records instead, at a higher cost. Ours needs a C++20 compiler, named by CXX."
+                return [
+                    Check(job, "build", Status.SKIPPED if is_missing else Status.FAILED, facts["cannot_build"], remedy)
+                ], {}
             if not path.exists():
                 return failed(_last_line(done.stderr), "Check that the temporary folder (TMPDIR) has room.")
             checks = list(Inspection(job, load(path), facts).checks())

@@ -61,6 +61,22 @@ def torch_on(device: str, path: str) -> dict[str, Any]:
     return {"versions": facts, "devices": found}
 
 
+def recorder(path: str) -> dict[str, Any]:
+    """This builds it ahead of any job."""
+    torch = importlib.import_module("torch")
+    from kprof_trace.capture.torch.native import build
+
+    try:
+        build.library()
+    except build.BuildError as error:
+        return {"cannot_build": str(error)}
+    with kp.record(path, keep_last=1, sources="torch"):
+        for _ in range(3):
+            torch.mm(torch.ones(SIZE, SIZE), torch.ones(SIZE, SIZE))
+            kp.step()
+    return {}
+
+
 def tinygrad(path: str) -> dict[str, Any]:
     runtime = importlib.import_module("tinygrad")
     try:

@@ -11,7 +11,7 @@ from kprof_trace.capture.recording import new_session
 from kprof_trace.capture.session.options import RecordOptions
 from kprof_trace.capture.session.session import Session
 from kprof_trace.capture.session.sink import Handover
-from kprof_trace.capture.session.window import Window
+from kprof_trace.capture.session.window import Keep, Window
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,4 +37,6 @@ class Plan:
         fields = json.loads(text)
         options = fields.pop("options")
         options["sources"] = tuple(options["sources"])
-        return cls(options=RecordOptions(**options), window=Window(**fields.pop("window")), **fields)
+        window = fields.pop("window")
+        window["keep"] = window["keep"] and Keep(**window["keep"])
+        return cls(options=RecordOptions(**options), window=Window(**window), **fields)

@@ -38,15 +38,16 @@ class UnixMapping:
         if self._times and abs(offset - self._offsets[-1]) > _MAX_SLEW * (now - self._times[-1]) + _SLACK_NS:
             jump, offset = offset - self._offsets[-1], self._offsets[-1]
             self._jumps += jump
-        self._times.append(now)
         self._offsets.append(offset)
+        self._times.append(now)
         return jump
 
     def __call__(self, times: Times) -> Times:
-        origin, base = self._times[-1], self._offsets[-1]
+        count = len(self._times)  # another thread may add one meanwhile
+        origin, base = self._times[count - 1], self._offsets[count - 1]
         # Only the corners from the earliest time on are needed, so a late flush costs no more than an early one.
-        first = max(bisect.bisect_right(self._times, int(times.min(initial=origin))) - 1, 0)
-        corners = np.array(self._times[first:]) - origin, np.array(self._offsets[first:]) - base
+        first = max(bisect.bisect_right(self._times, int(times.min(initial=origin)), hi=count) - 1, 0)
+        corners = np.array(self._times[first:count]) - origin, np.array(self._offsets[first:count]) - base
         return np.asarray(times + base + np.rint(np.interp(times - origin, *corners)).astype(np.int64))
 
 

@@ -14,8 +14,9 @@ from kprof_trace import _native
 from kprof_trace.capture.process import handlers
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.model import args
+from kprof_trace.model.builder import PartBuilder
 from kprof_trace.model.columns import Column, Mask, distinct
-from kprof_trace.model.fields import Field, Mark
+from kprof_trace.model.fields import LEFT_OPEN, Field, Mark
 from kprof_trace.model.kinds import CATEGORY, Kind, Trait
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
@@ -24,21 +25,63 @@ from kprof_trace.model.tracks import Role, Track, TrackList
 from kprof_trace.text import listing
 
 _STEPS_TRACK = Track("", "steps", Role.STEPS)
+_CONVERSIONS_TRACK = Track("", "kprof_trace", Role.ASYNC)
 
 
-class HostSource(Source):
+class Host(Source):
+    """Takes what the session itself is told: steps, pauses and counters."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.open_ranges = Part()  # what was open at a signal, and a later save replaces
+
+    def check(self) -> None:
+        """Called last before the session starts. Raises TraceError if it cannot."""
+
+    def add_step(self, step: Step) -> None:
+        pass
+
+    def forget_steps(self) -> None:
+        pass
+
+    def add_pause(self, start: int, end: int) -> None:
+        pass
+
+    def add_conversion(self, start: int, end: int) -> None:
+        """Say when the last part was being saved beside the job."""
+
+    def add_number(self, name: str, number: float) -> None:
+        pass
+
+    def is_taking_samples(self) -> bool:
+        return True
+
+    def add_sample(self, name: object, value: Any) -> None:
+        if not self.is_taking_samples():
+            return
+        try:
+            number = float(value.detach() if hasattr(value, "detach") else value)
+        except Exception as error:
+            handlers.reraise_if_the_jobs(error)
+            number = math.nan
+        if math.isfinite(number):
+            self.add_number(str(name), number)
+        else:
+            self.context.ledger.add(Reason.COUNTER_NOT_NUMERIC, detail=str(name))
+
+
+class HostSource(Host):
     """It runs on through a flush, so other threads lose nothing and open ranges stay whole."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.open_ranges = Part()  # those that were open at a signal, and may yet end
-        self.outlasting = Part()  # likewise, at a flush too
         self._may_be_last = False
         self._interrupted = np.zeros(0, np.int64)  # their starts
         self._started = self._last = False
         self._drained: tuple[_native.Pool, dict[str, Column], int] | None = None
         self._steps: list[Step] = []
         self._pauses: list[tuple[int, int]] = []
+        self._conversions = PartBuilder()
 
     def start(self) -> None:
         if not self._started:
@@ -56,18 +99,14 @@ class HostSource(Source):
     def add_pause(self, start: int, end: int) -> None:
         self._pauses.append((start, end))
 
-    def add_sample(self, name: object, value: Any) -> None:
-        if not self._started:
-            return
-        try:
-            number = float(value.detach() if hasattr(value, "detach") else value)
-        except Exception as error:
-            handlers.reraise_if_the_jobs(error)
-            number = math.nan
-        if math.isfinite(number):
-            _native.add_sample(str(name), number)
-        else:
-            self.context.ledger.add(Reason.COUNTER_NOT_NUMERIC, detail=str(name))
+    def add_conversion(self, start: int, end: int) -> None:
+        self._conversions.add(_CONVERSIONS_TRACK, Kind.OTHER, "converting", start, end, {}, category="overhead")
+
+    def add_number(self, name: str, number: float) -> None:
+        _native.add_sample(name, number)
+
+    def is_taking_samples(self) -> bool:
+        return self._started
 
     def stop(self, why: Stop) -> None:
         self._drained = _native.drain_annotations(True) if self._started else None
@@ -80,7 +119,9 @@ class HostSource(Source):
             return Part()
         (pool, columns, closed), self._drained = self._drained, None
         annotations = self._annotations(Part.from_native(pool, columns), closed)
-        part = concat([annotations, self._step_slices(pool), self._collection_slices(pool)])
+        steps, self._steps, self._pauses = step_slices(pool, self._steps, self._pauses), [], []
+        conversions, self._conversions = self._conversions.build(self.context.ledger), PartBuilder()
+        part = concat([annotations, steps, self._collection_slices(pool), conversions])
         return part.retimed(self.context.clock.from_raw)
 
     def close(self) -> None:
@@ -128,23 +169,7 @@ class HostSource(Source):
         names = listing(map(part.pool.text, distinct(events.name[newly_open])), 3)
         self.context.ledger.add(Reason.RANGE_LEFT_OPEN, int(newly_open.sum()), detail=names)
         self._interrupted = np.append(self._interrupted, events.start[newly_open])
-        return part.with_mark(np.flatnonzero(is_open | was_open), Mark.REPAIRED, "range_left_open")
-
-    def _step_slices(self, pool: _native.Pool) -> Part:
-        steps, self._steps = self._steps, []
-        pauses, self._pauses = self._pauses, []
-        of_steps = Events.of(
-            start=[step.start for step in steps],
-            end=[step.end for step in steps],
-            name=[pool.intern(f"ProfilerStep#{step.number}") for step in steps],  # the name that other tools look for
-            category=pool.intern(CATEGORY[Kind.RANGE]),
-            kind=Kind.RANGE,
-            traits=Trait.STEP,
-        )
-        of_pauses = Events.of(
-            *zip(*pauses, strict=True), name=pool.intern("kprof_trace flush"), category=pool.intern("overhead")
-        )
-        return Part(pool, (_STEPS_TRACK,), Events.concat([of_steps, of_pauses]), steps=tuple(steps))
+        return part.with_mark(np.flatnonzero(is_open | was_open), Mark.REPAIRED, LEFT_OPEN)
 
     def _collection_slices(self, pool: _native.Pool) -> Part:
         collections = _native.drain_collections()
@@ -154,3 +179,18 @@ class HostSource(Source):
         name, category, tracks = pool.intern("garbage collection"), pool.intern(CATEGORY[Kind.GC]), TrackList()
         events = self._on_threads(Events.of(start, end, name, category, tid, handles, kind=Kind.GC), tracks)
         return Part(pool, tracks.freeze(), events)
+
+
+def step_slices(pool: _native.Pool, steps: list[Step], pauses: list[tuple[int, int]]) -> Part:
+    of_steps = Events.of(
+        start=[step.start for step in steps],
+        end=[step.end for step in steps],
+        name=[pool.intern(f"ProfilerStep#{step.number}") for step in steps],  # the name that other tools look for
+        category=pool.intern(CATEGORY[Kind.RANGE]),
+        kind=Kind.RANGE,
+        traits=Trait.STEP,
+    )
+    of_pauses = Events.of(
+        *zip(*pauses, strict=True), name=pool.intern("kprof_trace flush"), category=pool.intern("overhead")
+    )
+    return Part(pool, (_STEPS_TRACK,), Events.concat([of_steps, of_pauses]), steps=tuple(steps))

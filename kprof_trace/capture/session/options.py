@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kprof_trace.choices import Engine
 from kprof_trace.errors import TraceError
 
 # Each source, and the module whose import starts it. Any library can load CUDA, so that source
@@ -21,6 +22,11 @@ class RecordOptions:
     threads: bool
     sources: tuple[str, ...]
     modules: bool = False
+    engine: str = Engine.AUTO
+
+    def __post_init__(self) -> None:
+        if self.engine == Engine.NATIVE and (self.stacks or self.memory):
+            raise TraceError("stacks and memory need Kineto, and cannot be combined with the native engine")
 
 
 def checked_sources(sources: Iterable[str] | str | None) -> tuple[str, ...]:

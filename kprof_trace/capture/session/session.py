@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 from kprof_trace._native import raw_clock_ns
@@ -16,7 +17,8 @@ from kprof_trace.capture import active
 from kprof_trace.capture.process.announce import say
 from kprof_trace.capture.process.interrupts import Interrupts
 from kprof_trace.capture.process.uncompiled import nothing, uncompiled, when_compiled
-from kprof_trace.capture.session.sink import Sink
+from kprof_trace.capture.session.background import Background
+from kprof_trace.capture.session.sink import Handover, Sink
 from kprof_trace.capture.session.source import Stop
 from kprof_trace.capture.session.sources import Sources
 from kprof_trace.capture.session.window import Timer, Window
@@ -51,7 +53,7 @@ class Session:
         self._step_finder, self._gives_way = step_finder, step_finder is not None
         self._ledger = sources.context.ledger
         self._interrupts = Interrupts(self._on_signal)
-        self._lock = threading.RLock()
+        self._lock, self._background = threading.RLock(), Background()
         sources.context.exclusive = self._exclusive
         self._is_running = self._is_collecting = self._flush_is_due = False
         self._step = self._step_start = self._opened = 0
@@ -61,7 +63,7 @@ class Session:
         with _claim:
             if active.session is not None:
                 active.session.make_way()
-            self.sources.refuse_nesting()
+            self.sources.check()
             self.sink.handover.open(self.sink)
             active.session, self._is_running = self, True
         atexit.register(self.stop)
@@ -93,6 +95,9 @@ class Session:
     def is_running(self) -> bool:
         return self._is_running
 
+    def await_save(self) -> None:
+        self._background.wait()
+
     # What markers and other sessions call: see `active.Listener`.
 
     def step(self) -> None:
@@ -119,7 +124,7 @@ class Session:
 
         Any lock may have been held at the fork.
         """
-        self._lock = threading.RLock()
+        self._lock, self._background = threading.RLock(), Background()
         self._interrupts.close(forked=True)
         self._release()
         self.sources.abandon()
@@ -190,59 +195,81 @@ class Session:
     def _close_window(self) -> bool:
         """Returns False if it must be tried again: a longer window is better than an empty one, or a broken job."""
         if self.sources.can_stop() and not self.sources.would_harm_by_stopping():
-            self._finish(Stop(is_last=True))
+            self._finish(Stop(is_last=True), job_goes_on=True)
         return self.is_finished
 
     # Saving.
 
     def _flush(self) -> None:
         with self._exclusive():
-            self._save(Stop())
+            save, is_long = self._collect(Stop())
+            if not is_long:
+                save()
             self.sources.start()
+            if is_long:
+                self._background.start(save)
             paused, self._step_start = self._step_start, raw_clock_ns()
             self.sources.host.add_pause(paused, self._step_start)
 
-    def _finish(self, why: Stop) -> None:
+    def _finish(self, why: Stop, job_goes_on: bool = False) -> None:
         with self._exclusive():
             if self.is_finished:
                 return
             self._is_collecting = False
             handover, finder, started = self.sink.handover, self._step_finder, time.monotonic()
-            try:
-                if finder is not None:
-                    finder.close()
-                    if finder.name is not None and not finder.found:
-                        self._ledger.add(Reason.STEP_NAME_UNSEEN, detail=finder.name)
-                if handover.is_wanted() and self._save(why):
-                    self.sources.close()
-                    if line := handover.complete(self.sink, why, time.monotonic() - started):
+
+            def complete(save: Callable[[], bool]) -> None:
+                with _reporting_failure():
+                    if save() and (line := handover.complete(self.sink, why, time.monotonic() - started)):
                         say(line)
-            except Exception as error:
-                say(f"could not finish: {error}")
+
+            try:
+                with _reporting_failure():
+                    if finder is not None:
+                        finder.close()
+                        if finder.name is not None and not finder.found:
+                            self._ledger.add(Reason.STEP_NAME_UNSEEN, detail=finder.name)
+                    if handover.is_wanted():
+                        save, is_long = self._collect(why)
+                        self.sources.close()
+                        # Any other handover talks to the job's other processes, which it must do in step with them.
+                        if job_goes_on and is_long and type(handover) is Handover:
+                            self._background.start(partial(complete, save))
+                        else:
+                            complete(save)
             finally:
                 self.is_finished = True
                 self.sources.close()
                 handover.close()
 
-    def _save(self, why: Stop) -> bool:
-        """Collect a part and write it. Returns whether that worked."""
+    def _collect(self, why: Stop) -> tuple[Callable[[], bool], bool]:
+        """Stop the sources. Returns a function that saves their part and says if that worked, and if it takes long."""
+        if span := self._background.take_span():
+            self.sources.host.add_conversion(*span)
         self.sources.stop(why)
-        part = Part()
-        try:
-            part = self.sources.read()
-            self.sink.add(part, why)
-            if why.may_be_last and not why.is_last:
-                self.sink.checkpoint(enrich.settle(self.sources.host.open_ranges))
-        except Exception as error:
-            self.sink.rescue(part, error, why)
-            return False
-        self.sources.context.raw_files.after_save()
-        return True
+        self.sink.fix_path()
+        convert = self.sources.take()
+
+        def save() -> bool:
+            part = Part()
+            try:
+                part = convert()
+                self.sink.add(part, why)
+                if why.may_be_last and not why.is_last:
+                    self.sink.checkpoint(enrich.settle(self.sources.host.open_ranges))
+            except Exception as error:
+                self.sink.rescue(part, error, why)
+                return False
+            self.sources.context.raw_files.after_save()
+            return True
+
+        return save, self.sources.has_much_to_convert()
 
     def _on_signal(self, number: int, is_fatal: bool, is_stuck: bool) -> None:
         if not self._lock.acquire(timeout=_LOCK_SECONDS if is_stuck else -1):
             return
         try:
+            self._background.wait()
             if not self.is_finished and (self._is_collecting or is_fatal):
                 with uncompiled():
                     self._interrupt(Stop(is_last=is_fatal, signal=signal.Signals(number).name, is_stuck=is_stuck))
@@ -257,7 +284,7 @@ class Session:
             self._finish(why)
             return
         try:
-            if self._save(why) and why.is_stuck:
+            if self._collect(why)[0]() and why.is_stuck:
                 say(self.sink.describe())
         except Exception as error:
             say(f"could not save at {why.signal}: {error}")
@@ -267,6 +294,7 @@ class Session:
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         with self._interrupts.held(), self._lock, uncompiled():
+            self._background.wait()
             yield
 
     def _release(self) -> None:
@@ -276,6 +304,14 @@ class Session:
         atexit.unregister(self.stop)
         if active.session is self:
             active.session = None
+
+
+@contextlib.contextmanager
+def _reporting_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        say(f"could not finish: {error}")
 
 
 def _after_fork() -> None:

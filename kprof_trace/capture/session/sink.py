@@ -41,7 +41,15 @@ class Handover:
 
 
 class Sink:
-    def __init__(self, context: Context, path: Path | None, *, rolling: bool, handover: Handover | None = None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        path: Path | None,
+        *,
+        rolling: bool,
+        handover: Handover | None = None,
+        is_for_one_rank: bool = False,
+    ) -> None:
         """Raises TraceError if the path cannot be written."""
         if path is not None:
             if not registry.can_append(path) and rolling:
@@ -53,7 +61,7 @@ class Sink:
         self._context = context
         self._store: Store = RollingStore(context) if path and rolling else WholeStore(context)
         self._folder = Path.cwd() if path and not path.is_absolute() else Path()  # the job may change its own
-        self._own_path: Path | None = None  # fixed by the first save
+        self._own_path = path if is_for_one_rank else None  # else fixed by the first save
         self._merged: tuple[Timeline, Path | None] | None = None
 
     @property
@@ -77,9 +85,13 @@ class Sink:
         self._learn_rank()
         self.handover.on_step(self)
 
-    def add(self, part: Part, why: Stop) -> None:
+    def fix_path(self) -> None:
+        """Call this on the job's thread before another one adds a part."""
         self._learn_rank()
         self._own_path = self.own_path
+
+    def add(self, part: Part, why: Stop) -> None:
+        self.fix_path()
         self._store.add(self._header(), part, self._resolved(self._own_path), why)
 
     def checkpoint(self, provisional: Part) -> None:

@@ -60,7 +60,8 @@ class Context:
 
     def name_thread(self, thread: threading.Thread) -> int:
         """Remember a thread's name, and return its tid."""
-        tid = thread.native_id or 0
+        # After a fork, Python before 3.13 keeps the parent's number.
+        tid = threading.get_native_id() if thread.ident == threading.get_ident() else thread.native_id or 0
         self.thread_names.setdefault(tid, valid_unicode(thread.name))
         return tid
 
@@ -69,13 +70,14 @@ class Context:
 
 
 class Source:
-    """A session calls `warm_up` and `start`, then `stop` and `read`; and all four again after each flush.
+    """A session calls `warm_up` and `start`, then `stop` and `take`; and all four again after each flush.
 
     Any of them may raise: the source is then noted and closed, and the others go on.
     """
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.outlasting = Part()  # after `read`: what is still open, and will be in a later part
 
     def warm_up(self) -> None:
         """Do what is slow about starting."""
@@ -97,6 +99,15 @@ class Source:
     def read(self) -> Part:
         """Return the events since `start`, in Unix time."""
         return Part()
+
+    def take(self) -> Callable[[], Part]:
+        """As `read`, but what is slow may be left to the function returned, which can run after the next `start`."""
+        part = self.read()
+        return lambda: part
+
+    def has_much_to_convert(self) -> bool:
+        """After `take`: whether what it left is worth another thread."""
+        return False
 
     def begin_range(self, name: object, values: dict[str, Any], stream: object) -> Callable[[], None] | None:
         """Begin to time a range on a device's stream.

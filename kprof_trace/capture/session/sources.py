@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import ModuleType
 from typing import TypeVar
@@ -16,7 +16,7 @@ from kprof_trace._native import raw_clock_ns
 from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.imports import ImportWatcher
 from kprof_trace.capture.session.event_source import EventSource
-from kprof_trace.capture.session.host_source import HostSource
+from kprof_trace.capture.session.host_source import Host, HostSource
 from kprof_trace.capture.session.line_source import LineSource
 from kprof_trace.capture.session.options import RUNTIMES
 from kprof_trace.capture.session.source import Context, Source, Stop
@@ -28,21 +28,22 @@ from kprof_trace.passes.enrich import Enricher, origins
 from kprof_trace.text import duration
 
 _Result = TypeVar("_Result")
+_Maker = Callable[[Context], Source]
 
 
 class Sources:
     """Each runtime's source joins when that runtime is imported, at the stage that the others have reached."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, only: tuple[Host, Mapping[str, _Maker]] | None = None) -> None:
+        """`only` is a host source and makers of runtimes' sources, in place of all the usual ones."""
         self.context = context
-        self.host, self.events = HostSource(context), EventSource(context)
-        self._running: dict[str, Source] = {
-            "stacks": StackSource(context),
-            "lines": LineSource(context),
-            "host": self.host,
-            "workers": WorkerSource(context),
-            "events": self.events,
-        }
+        self.host: Host = only[0] if only else HostSource(context)
+        self._makers: Mapping[str, _Maker] = only[1] if only else {name: partial(_create, name) for name in RUNTIMES}
+        self.events = None if only else EventSource(context)
+        self._running: dict[str, Source] = {"host": self.host}
+        if self.events:
+            before = {"stacks": StackSource(context), "lines": LineSource(context)}
+            self._running = {**before, "host": self.host, "workers": WorkerSource(context), "events": self.events}
         self._enricher = Enricher(context.ledger, context.replay_numbers)
         self._imports = ImportWatcher()
         self._is_collecting = self._is_watching = False
@@ -52,16 +53,18 @@ class Sources:
     def get(self, name: str) -> Source | None:
         return self._running.get(name)
 
-    def refuse_nesting(self) -> None:
-        """Raise RecordingError if another profiler is in the way."""
-        if "torch" in self.context.options.sources and sys.modules.get("torch") is not None:
-            _module_of("torch").refuse_nesting()
+    def check(self) -> None:
+        """Raise RecordingError if another profiler is in the way, or the engine that was asked for cannot be had."""
+        options = self.context.options
+        if "torch" in options.sources and sys.modules.get("torch") is not None:
+            _module_of("torch").check(options, may_use_kineto=self.events is not None)
+        self.host.check()
 
     def warm_up(self) -> None:
         with self._lock:
             if not self._is_watching:
                 self._is_watching = True
-                for name in self.context.options.sources:
+                for name in filter(self._makers.__contains__, self.context.options.sources):
                     self._imports.when_imported(RUNTIMES[name], partial(self._join, name))
             self._each(lambda source: source.warm_up())
 
@@ -85,13 +88,28 @@ class Sources:
             self._is_collecting = False
             self._each(lambda source: source.stop(why))
 
-    def read(self) -> Part:
-        """Return all that was collected since `start`, as one enriched part."""
-        largest_first = sorted([*self._each(lambda source: source.read()), Part()], key=lambda part: -len(part.events))
+    def take(self) -> Callable[[], Part]:
+        """Return a function that gives all that was collected since `start`, as one enriched part."""
+        taken = {name: rest for name in list(self._running) for rest in self._call([name], lambda own: own.take())}
         since = int(self.context.clock.from_raw(np.array([self._since]))[0])
-        part = self._enricher.enrich(concat(largest_first), since)
         # A range that is still open will be saved with a later part, but this one's work is in it too.
-        return origins.settle(part, self.host.outlasting) if len(self.host.outlasting.events) else part
+        outlasting = [source.outlasting for source in self._running.values() if len(source.outlasting.events)]
+
+        def convert() -> Part:
+            parts = []
+            for name, rest in taken.items():
+                try:
+                    parts.append(rest())
+                except Exception as error:
+                    handlers.reraise_if_the_jobs(error)
+                    self._note(name, error)
+            part = self._enricher.enrich(concat(sorted([*parts, Part()], key=lambda part: -len(part.events))), since)
+            return origins.settle(part, concat(outlasting)) if outlasting else part
+
+        return convert
+
+    def has_much_to_convert(self) -> bool:
+        return any(self._each(lambda source: source.has_much_to_convert()))
 
     def close(self) -> None:
         self._let_go(lambda source: source.close())
@@ -112,7 +130,7 @@ class Sources:
     def _join(self, name: str) -> None:
         with self.context.exclusive(), self._lock:
             try:
-                self._running[name] = _module_of(name).create(self.context)
+                self._running[name] = self._makers[name](self.context)
             except Exception as error:
                 self._note(name, error)
             self._call([name], lambda source: source.warm_up())
@@ -144,6 +162,11 @@ class Sources:
 
     def _note(self, name: str, error: Exception) -> None:
         self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"{name}: {type(error).__name__}: {error}")
+
+
+def _create(name: str, context: Context) -> Source:
+    source: Source = _module_of(name).create(context)
+    return source
 
 
 def _module_of(name: str) -> ModuleType:

@@ -26,7 +26,7 @@ _SETTLE_SECONDS = 0.02
 
 
 class KinetoSession:
-    def __init__(self, context: Context, device: str | None) -> None:
+    def __init__(self, context: Context, device: str | None, devices_only: bool) -> None:
         self._context = context
         self._thread = threading.get_ident()
         self.started, self.stopped_at = False, 0
@@ -35,6 +35,7 @@ class KinetoSession:
         # torch.profiler.profile would import Inductor, which takes seconds.
         self.profile: Any = torch.autograd.profiler.profile(
             use_kineto=True,
+            use_cpu=not devices_only,
             use_device=self.device,
             record_shapes=options.shapes or options.ops,
             with_stack=options.stacks,

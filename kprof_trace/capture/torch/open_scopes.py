@@ -11,13 +11,24 @@ import threading
 
 import torch
 
+from kprof_trace.formats.chrome.scan import Scan
+from kprof_trace.formats.kineto.categories import kind_of
 from kprof_trace.model.columns import Rows, distinct
-from kprof_trace.model.fields import Mark
+from kprof_trace.model.fields import LEFT_OPEN, Mark
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Events
 from kprof_trace.text import listing
+
+
+def may_have_any(export: Scan, stopped_at: int) -> bool:
+    """Tell without translating the export."""
+    mended = export.records.take(export.records.in_phases("X"))
+    events = Events.concat([export.complete, mended.as_events(mended.time + mended.value)])
+    late = events.category[events.end + (export.base_time() or 0) >= stopped_at]
+    return any(kind_of(export.pool.text(category)) in Kind.RANGE | Kind.OPERATOR for category in distinct(late))
 
 
 def mark(part: Part, stopped_at: int, ledger: Ledger) -> tuple[Part, Rows]:
@@ -26,7 +37,7 @@ def mark(part: Part, stopped_at: int, ledger: Ledger) -> tuple[Part, Rows]:
     rows = rows[part.events.end[rows] >= stopped_at]
     names = listing(map(part.pool.text, distinct(part.events.name[rows])), 3)
     ledger.add(Reason.RANGE_LEFT_OPEN, len(rows), detail=names)
-    return part.with_mark(rows, Mark.REPAIRED, "range_left_open"), rows
+    return part.with_mark(rows, Mark.REPAIRED, LEFT_OPEN), rows
 
 
 def end(part: Part, rows: Rows, known: bool) -> bool:

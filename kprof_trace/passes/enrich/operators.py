@@ -8,6 +8,7 @@ import numpy as np
 
 from kprof_trace.knowledge.operators import Activity, activity_of, allocates_only_for_meta
 from kprof_trace.model.columns import Column, Rows, marked
+from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 
@@ -43,11 +44,14 @@ def activities(part: Part, rows: Rows) -> Column:
 def on_real_tensors(part: Part, operators: Rows) -> Rows:
     """Of the computing operators, leave out those that a compiler traced or that ran on tensors with no data.
 
-    A profiler does not record a tensor's device. But for meta and fake tensors, torch runs functions that only work out
+    Kineto does not record a tensor's device. But for meta and fake tensors, torch runs functions that only work out
     shapes, and those leave signs inside the operator: primitives, or an allocation where the real kernel has none.
     """
     compilations = part.having(Trait.COMPILING, part.rows(Kind.OPERATOR | Kind.RANGE))
     operators = operators[part.holding(compilations, operators) < 0]
+
+    devices = part.field(Field.INPUT_DEVICES, operators).text_ids()
+    operators = operators[~part.map_texts(devices, lambda listed: '"meta"' in listed, bool)]
 
     rows = part.rows(Kind.OPERATOR)
     activity = part.map_names(rows, activity_of, np.uint8)

@@ -1,0 +1,30 @@
+"""Chooses what records torch's operators."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+
+from kprof_trace.capture.session.options import RecordOptions
+from kprof_trace.capture.torch import accelerators
+from kprof_trace.capture.torch.native import build
+from kprof_trace.choices import Engine
+from kprof_trace.errors import RecordingError
+
+
+def wants_native(options: RecordOptions) -> bool:
+    """With an accelerator, `auto` stays with Kineto: the native path has yet to pass on a real GPU."""
+    if options.engine != Engine.AUTO:
+        return options.engine == Engine.NATIVE
+    return not (options.stacks or options.memory or accelerators.may_be_present() or torch.cuda.is_initialized())
+
+
+def recorder(options: RecordOptions) -> ctypes.PyDLL | str:
+    """Return our recorder, or why there is none. Raises RecordingError if it was asked for."""
+    try:
+        return build.library()
+    except build.BuildError as error:
+        if options.engine == Engine.NATIVE:
+            raise RecordingError(f"engine='native' cannot be used, because {error}") from None
+        return str(error)
