@@ -1,4 +1,7 @@
+import importlib.util
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +16,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Inductor would otherwise compile and run a probe for each instruction set that the CPU reports.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ["COLUMNS"] = "100"  # reports follow the terminal
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _recorder_is_built():
+    """Else the first recording would say that it builds the recorder, and tests compare what is said."""
+    if importlib.util.find_spec("torch"):
+        source = "from kprof_trace.capture.torch.native import build; build.library()"
+        subprocess.run([sys.executable, "-c", source], capture_output=True, check=False)
 
 
 def pytest_runtest_setup(item):

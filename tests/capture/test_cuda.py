@@ -102,6 +102,24 @@ def test_the_job_never_waits_for_an_anchor_behind_its_own_work(tmp_path, driver)
     assert device.row[-1] == "CUDA stream 0x70 · ranges" and device.ts > host.ts + host.dur
 
 
+def test_the_flight_recorder_times_steps_on_the_device_and_never_waits(tmp_path, driver):
+    source = """
+        with kp.record("run.pftrace", keep_last=30, save_slow=3):
+            backlog = 0
+            for step in range(14):  # the host runs ahead, and stalls in step 8 while the device still has work
+                backlog += 10**6 * {8: 20 - 30, 10: 150}.get(step, 20)
+                time.sleep(0.03 * (step == 8))
+                fake.fake_backlog(0, backlog)
+                kp.step()
+    """
+    job(tmp_path, driver, source)
+    trace = kp.load(tmp_path / "run.pftrace")
+    times = trace.table("steps")["time_ns"] / 1e6
+    assert 149 < times[10] < 165 and 19 < sorted(times)[7] < 25 and reasons(trace) == {"device_work_not_kept": 1}
+    assert [path.name for path in tmp_path.glob("run.slow*")] == ["run.slow10.pftrace"]
+    assert Seen(tmp_path / "run.pftrace").one("step 10").row[1:] == ("GPU 1", "steps")
+
+
 def test_a_capture_is_left_alone(tmp_path, driver):
     source = """
         with kp.record("run.pftrace"):
