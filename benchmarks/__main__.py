@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import analysis, conversion, gate_simulation, inputs, recording
+from benchmarks import analysis, conversion, gate_simulation, inputs, recorder, recording
 from benchmarks.measure import Setup
 
 BENCHMARKS = {
@@ -16,6 +16,10 @@ BENCHMARKS = {
     "size": conversion.size,
     "builder": conversion.builder,
     "operators": recording.operators,
+    "training": recorder.training,
+    "hold": recorder.hold,
+    "generation": recorder.generation,
+    "ring": recorder.ring,
     "ranges": recording.ranges,
     "rolling": recording.rolling,
     "startup": recording.startup,
@@ -33,7 +37,7 @@ BENCHMARKS = {
 
 
 def main() -> None:
-    listed = "\n".join(f"  {name:<10}{function.__doc__}" for name, function in BENCHMARKS.items())
+    listed = "\n".join(f"  {name:<12}{function.__doc__}" for name, function in BENCHMARKS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks", epilog=f"benchmarks:\n{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -13,7 +13,8 @@ import sys, time, torch, kprof_trace as kp
 def record(count, path):
     x = torch.ones(4)
     started = time.perf_counter()
-    with kp.record(path) if path.endswith("pftrace") else torch.profiler.profile(record_shapes=True) as profiler:
+    is_ours = path.endswith("pftrace")
+    with kp.record(path, engine=sys.argv[2]) if is_ours else torch.profiler.profile(record_shapes=True) as profiler:
         for _ in range(count): x.add(x)
     if path.endswith("json"): profiler.export_chrome_trace(path)
     return time.perf_counter() - started
@@ -92,13 +93,15 @@ _REPEATS, _TRIALS = 4, 20
 
 def operators(setup: Setup) -> None:
     """100,000 small operators to a finished file, against torch.profiler with shapes and its JSON export."""
-    paths = setup.folder / "ops.pftrace", setup.folder / "ops.json"
-    pairs = [[float(python(_OPERATORS, path).output) for path in paths] for _ in range(setup.repeats)]
+    paths = [setup.folder / name for name in ("native.pftrace", "kineto.pftrace", "theirs.json")]
+    turns = [[float(python(_OPERATORS, path, path.stem).output) for path in paths] for _ in range(setup.repeats)]
     for path in paths:
         found = kp.load(path).table("operators")
         require(sum(args.get("Input Dims") == [[4], [4], []] for args in found["args"]) == 100_000, str(path))
-    ours, theirs = zip(*pairs, strict=True)
-    report("record 100k operators: wall / torch.profiler", ratios(ours, theirs), 1.15, detail=medians(ours, theirs))
+    *engines, theirs = zip(*turns, strict=True)
+    for path, ours, target in zip(paths, engines, (0.35, 1.15), strict=False):
+        title = f"100k operators, {path.stem}: wall / torch.profiler"
+        report(title, ratios(ours, theirs), target, detail=medians(ours, theirs))
 
 
 def ranges(setup: Setup) -> None:

@@ -7,10 +7,12 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import kprof_trace as kp
 from examples import demo
-from tests.support import Seen, python, reasons, rows
+from kprof_trace.passes.enrich import Enricher
+from tests.support import ROOT, Seen, need, python, reasons, rows, run
 
 ENGINES = ("native", "kineto")
 KEPT = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
@@ -162,3 +164,52 @@ def test_an_operator_that_cannot_be_kept_is_counted():
     with kp.record(engine="native") as recording, torch.profiler.record_function("x" * 600_000):
         torch.ones(2)
     assert reasons(recording.trace) == {"operators_lost": 1}
+
+
+@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+def test_the_journal_is_clean_under_sanitizers(tmp_path, sanitizer):
+    need("clang++", "setarch")
+    flags = ["-std=c++17", "-O1", "-Wall", "-Wextra", "-Werror", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
+    source, core = ROOT / "tests" / "capture" / "journal_stress.cpp", ROOT / "kprof_trace" / "_native"
+    run("clang++", *flags, "-I", core, source, "-o", tmp_path / "stress")
+    # Older sanitizers cannot start under the address randomisation of newer kernels.
+    fixed_addresses = ["setarch", "-R"] * (run("setarch", "-R", "true", status=None).returncode == 0)
+    assert run(*fixed_addresses, tmp_path / "stress").stdout == "80000 written, 80000 read, 0 damaged\n"
+
+
+def test_a_transform_keeps_no_tensor_alive():
+    watched = []
+
+    def function(x):
+        doubled = x * 2
+        watched.append(StorageWeakRef(torch._C._functorch.get_unwrapped(doubled).untyped_storage()))
+        return doubled.sin()
+
+    with kp.record():
+        torch.func.jvp(function, (torch.ones(4),), (torch.ones(4),))
+        assert watched[0].expired()
+
+
+def test_ranks_that_start_together_share_one_build(tmp_path):
+    source = """
+        import os, sys, torch, kprof_trace as kp
+        child = os.fork()
+        with kp.record(engine="native") as recording:
+            torch.ones(2).sin()
+        print("aten::sin" in recording.trace.table("kernels")["name"], flush=True)
+        child and os.wait()
+    """
+    done = python(tmp_path, source, env={"XDG_CACHE_HOME": os.fspath(tmp_path), "KPROF_CXXFLAGS": "-Werror -O0"})
+    assert done.stdout.split() == ["True", "True"] and done.stderr.count("building the operator recorder") == 1
+
+
+def test_kineto_converts_beside_the_job(tmp_path, monkeypatch):
+    """The conversion is held up until the job has gone on."""
+    has_gone_on, x, enrich = threading.Semaphore(0), torch.ones(2), Enricher.enrich
+    monkeypatch.setattr(Enricher, "enrich", lambda *given: has_gone_on.acquire(timeout=30) and enrich(*given))
+    with kp.record(tmp_path / "a.pftrace", engine="kineto", steps=(0, 2), flush_every=1) as recording:
+        for _ in range(2):
+            [x.neg() for _ in range(25_000)], kp.step()
+            has_gone_on.release()
+        assert list(recording.trace.table("kernels")["name"]) == ["aten::neg"] * 50_000 and not recording.trace.notes
+    assert "converting" in recording.trace.table("events")["name"]
