@@ -100,10 +100,10 @@ def test_the_generated_code_has_every_field_of_the_schema():
 @pytest.mark.parametrize(
     ("owner", "name", "option"),
     [
-        ("torch._C._profiler", "_add_execution_trace_observer", "ops=True"),
-        ("torch._C._profiler", "_RecordFunctionFast", ""),
-        ("torch._C._autograd", "_toggle_collection_dynamic", "threads=True"),
-        ("torch._C._profiler", "_ExperimentalConfig", ""),
+        ("torch.autograd.profiler", "_set_is_profiler_enabled", ""),
+        ("torch._C._profiler", "_RecordFunctionFast", "engine='kineto'"),
+        ("torch._C._autograd", "_toggle_collection_dynamic", "threads=True, engine='kineto'"),
+        ("torch._C._profiler", "_ExperimentalConfig", "engine='kineto'"),
     ],
 )
 def test_a_missing_private_name_gives_a_note_and_the_operators(tmp_path, owner, name, option):

@@ -20,7 +20,9 @@ def test_a_wheel_built_from_the_sdist_records_and_converts(tmp_path):
         timeout=600,
     )
     (wheel,) = tmp_path.glob("*.whl")
-    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith((".cpp", ".h"))]
+    shipped = {name.rpartition("/")[2] for name in zipfile.ZipFile(wheel).namelist()}
+    assert [name for name in shipped if name.endswith(".cpp")] == ["recorder.cpp"]
+    assert {"spelling.h", "journal.h", "stores.h", "clock.h"} <= shipped
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     # -S leaves out the editable install, and the dependencies are found through the path.

@@ -26,7 +26,7 @@ from kprof_trace.trace import load
 
 _PATIENCE_SECONDS = 120
 _JOBS_AT_ONCE = 4
-_RUNTIMES = {"torch": ["torch cpu", "recorder"], "tinygrad": ["tinygrad"]}
+_RUNTIMES = {"torch": "torch cpu", "tinygrad": "tinygrad"}
 _PRIVATE = re.compile(r"(?<![\w<])(~|\.{0,2})/[^\s'\",:;)]+|GPU-[0-9a-f-]{36}|\b\d{1,3}(\.\d{1,3}){3}\b")
 
 
@@ -40,9 +40,10 @@ class Examination:
 def examine() -> Examination:
     installed = [name for name in _RUNTIMES if importlib.util.find_spec(name)]
     with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
-        results = list(pool.map(_run, ["host", *(job for name in installed for job in _RUNTIMES[name])]))
+        results = list(pool.map(_run, ["host", *map(_RUNTIMES.__getitem__, installed)]))
         devices = [device for _, facts in results for device in facts.get("devices", ())]
-        results += pool.map(_run, [f"torch {device}" for device in devices])
+        has_torch = any("devices" in facts for _, facts in results)
+        results += pool.map(_run, ["recorder"] * has_torch + [f"torch {device}" for device in devices])
     checks = [check for found, _ in results for check in found] + list(_not_checked(installed, devices))
     versions: dict[str, str | None] = {
         "python": platform.python_version(),

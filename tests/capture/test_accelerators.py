@@ -1,7 +1,7 @@
 """torch's GPU paths, as far as they go with no GPU: the real torch and profiler, with only the device stood in for."""
 
 import kprof_trace as kp
-from tests.support import converted, kprof, python, reasons, script, span
+from tests.support import ROOT, converted, kprof, python, reasons, script, span
 
 STAND_IN = """
 import enum, os, torch, kprof_trace as kp
@@ -31,7 +31,7 @@ x = torch.ones(2)
 
 def test_the_gpu_is_left_alone_until_the_job_starts_it(tmp_path):
     source = """
-with kp.record("run.pftrace"), kp.annotate("whole"):
+with kp.record("run.pftrace", engine="kineto"), kp.annotate("whole"):
     x.sin()
     assert (calls, made) == ([], [None]) and "enable_cuda_sync_events" not in settings
     start()
@@ -42,6 +42,33 @@ assert made == [None, "cuda"] and settings["enable_cuda_sync_events"] and calls 
     trace = kp.load(tmp_path / "run.pftrace")
     assert sorted(trace.table("operators")["name"]) == ["aten::cos", "aten::sin"]
     assert [(note.reason, "such as nsys" in note.message) for note in trace.notes] == [("no_device_records", True)]
+
+
+def test_the_native_engine_asks_kineto_for_the_device_alone(tmp_path):
+    source = """
+from kprof_trace.capture.torch.kineto_session import KinetoSession
+from tests.support import document, kernel, launch
+def export(session, path):
+    call = launch(launched_at - base, 1, dur=1, tid=os.getpid()) | {"pid": os.getpid()}
+    events = [call, kernel("k", launched_at - base + 5, 9, 1)]
+    path.write_text(document(events, baseTimeNanoseconds=base * 1000))
+KinetoSession.export, base, asked = export, time.time_ns() // 1000, []
+profiler.profile.__init__ = lambda self, **given: asked.append(given) or remember(self, **given | {"use_cpu": True})
+@torch.library.custom_op("job::launch", mutates_args=())
+def launching(x: torch.Tensor) -> None:
+    global launched_at
+    launched_at = time.time_ns() // 1000
+    time.sleep(0.001)
+with kp.record("run.pftrace", engine="native"):
+    x.sin()
+    assert not made
+    start()
+    launching(x)
+assert made == ["cuda"] and not asked[0]["use_cpu"]
+"""
+    python(tmp_path, "import time" + STAND_IN + source, env={"PYTHONPATH": str(ROOT)})
+    kernels = kp.load(tmp_path / "run.pftrace").table("kernels")
+    assert (list(kernels["name"]), list(kernels["operator"])) == (["k"], ["job::launch"])
 
 
 def test_no_flush_window_end_or_stop_waits_during_a_graph_capture(tmp_path):

@@ -73,8 +73,8 @@ def test_the_jobs_own_handler_runs_after_the_save(tmp_path, flush_every, ending)
     )
 
 
-@pytest.mark.parametrize("threads", [False, True])
-def test_a_watchdog_saves_a_rank_that_is_blocked_in_a_collective(tmp_path, threads):
+@pytest.mark.parametrize(("engine", "threads"), [("kineto", False), ("kineto", True), ("native", True)])
+def test_a_watchdog_saves_a_rank_that_is_blocked_in_a_collective(tmp_path, engine, threads):
     source = f"""
         import torch, torch.distributed as dist
         rank = int(os.fork() == 0)
@@ -85,7 +85,7 @@ def test_a_watchdog_saves_a_rank_that_is_blocked_in_a_collective(tmp_path, threa
         def synchronise():
             print("ready")
             dist.all_reduce(torch.ones(1))
-        with kp.record("run.pftrace", threads={threads}), kp.annotate("gradients"):
+        with kp.record("run.pftrace", engine="{engine}", threads={threads}), kp.annotate("gradients"):
             torch.ones(1).sin()
             synchronise()
     """

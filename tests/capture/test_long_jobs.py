@@ -15,7 +15,7 @@ def steps_of(trace, name):
 
 def test_only_the_window_is_recorded_and_it_is_saved_when_it_ends(tmp_path):
     enabled, saved = [], []
-    with kp.record(tmp_path / "run.pftrace", steps=(2, 4)) as recording:
+    with kp.record(tmp_path / "run.pftrace", engine="kineto", steps=(2, 4)) as recording:
         for _ in range(6):
             enabled.append(torch.autograd._profiler_enabled())
             saved.append(recording.path.exists())
@@ -52,7 +52,7 @@ def test_a_rolling_file_opens_at_any_moment_and_spanning_ranges_stay_whole(tmp_p
 
 
 def test_torchs_own_range_across_a_flush_is_cut_and_marked():
-    with kp.record(flush_every=1) as recording, torch.profiler.record_function("theirs"):
+    with kp.record(engine="kineto", flush_every=1) as recording, torch.profiler.record_function("theirs"):
         for _ in range(3):
             torch.ones(1).sin()
             kp.step()
@@ -64,7 +64,7 @@ def test_torchs_own_range_across_a_flush_is_cut_and_marked():
 def test_a_step_inside_the_backward_pass_puts_off_stopping_torch(options):
     weight = torch.ones(1, requires_grad=True)
     weight.register_hook(lambda _: kp.step())
-    with kp.record(**options) as recording:
+    with kp.record(engine="kineto", **options) as recording:
         for _ in range(2):
             weight.sin().backward()
     assert (len(steps_of(recording.trace, "aten::sin")), recording.trace.notes) == (2, [])
@@ -78,7 +78,7 @@ def test_a_flush_inside_an_operator_does_not_restart_torch():
             kp.step()
             return x.sin()
 
-    with kp.record(flush_every=1) as recording:
+    with kp.record(engine="kineto", flush_every=1) as recording:
         Stepping.apply(torch.ones(1))
         kp.mark("still recording")
     assert "cut_inside_operator" in reasons(recording.trace) and steps_of(recording.trace, "still recording")
@@ -86,7 +86,7 @@ def test_a_flush_inside_an_operator_does_not_restart_torch():
 
 def test_other_threads_are_recorded_only_on_request():
     def found(**options):
-        with kp.record(**options) as recording:
+        with kp.record(engine="kineto", **options) as recording:
             thread = threading.Thread(target=lambda: torch.ones(1).sin(), name="worker")
             thread.start()
             thread.join()
@@ -156,7 +156,7 @@ def losses(**options):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     optimizer, found = torch.optim.AdamW(layer.parameters()), []
-    with kp.record(**options):
+    with kp.record(engine="kineto", **options):
         for _ in range(4):
             with kp.annotate("forward"):
                 loss = layer(torch.randn(3, 5, 16)).square().mean()

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -213,3 +214,13 @@ def test_kineto_converts_beside_the_job(tmp_path, monkeypatch):
             has_gone_on.release()
         assert list(recording.trace.table("kernels")["name"]) == ["aten::neg"] * 50_000 and not recording.trace.notes
     assert "converting" in recording.trace.table("events")["name"]
+
+
+def test_a_tensor_at_a_used_address_is_another_tensor():
+    with kp.record(ops=True) as recording:
+        for _ in range(20):
+            torch.from_numpy(np.ones(3)).sin()
+    found = [
+        entry for entry in kp.summarize(recording.trace, ops=True).to_dict()["ops"] if entry["name"] == "aten::sin"
+    ]
+    assert len({tensor["storage"] for entry in found for tensor in entry["inputs"] + entry["outputs"]}) == 40

@@ -72,7 +72,11 @@ def test_one_line_is_printed_and_torch_may_be_imported_late(tmp_path):
 
 
 def test_kinetos_buffer_limit_is_raised(tmp_path):
-    done = python(tmp_path, "import torch, kprof_trace as kp\nwith kp.record(): pass", env={"KINETO_LOG_LEVEL": "0"})
+    done = python(
+        tmp_path,
+        "import torch, kprof_trace as kp\nwith kp.record(engine='kineto'): pass",
+        env={"KINETO_LOG_LEVEL": "0"},
+    )
     assert "Max GPU buffer size: 2047MB" in done.stdout + done.stderr
 
 
@@ -97,7 +101,7 @@ def test_a_bad_path_fails_on_entry(tmp_path, name):
 def test_a_failed_save_keeps_the_capture_and_says_where(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     (tmp_path / "out").mkdir()
-    with kp.record(tmp_path / "out" / "run.pftrace") as recording:
+    with kp.record(tmp_path / "out" / "run.pftrace", engine="kineto") as recording:
         torch.ones(1).sin()
         shutil.rmtree(tmp_path / "out")
     message = capsys.readouterr().err
@@ -108,7 +112,7 @@ def test_a_failed_save_keeps_the_capture_and_says_where(tmp_path, capsys, monkey
 
 def test_a_failed_conversion_keeps_the_raw_capture(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with kp.record(tmp_path / "run.pftrace") as recording, kp.annotate("kept"):
+    with kp.record(tmp_path / "run.pftrace", engine="kineto") as recording, kp.annotate("kept"):
         torch.ones(1).sin()
         torch.autograd._add_metadata_json("deep", "[" * 300 + "]" * 300)  # past the reader's limit
     raw = re.search(r"raw capture is kept at (\S+)", capsys.readouterr().err)[1]
@@ -133,7 +137,7 @@ def test_nesting_is_refused_and_the_outer_one_is_unharmed(tmp_path):
     assert "aten::sin" in operators(outer)
     with torch.profiler.profile() as profiler:
         with pytest.raises(kp.RecordingError, match="torch profiler is already running"):
-            kp.record().start()
+            kp.record(engine="kineto").start()
         torch.ones(1).cos()
     assert "aten::cos" in [event.name for event in profiler.events()]
 
@@ -141,7 +145,7 @@ def test_nesting_is_refused_and_the_outer_one_is_unharmed(tmp_path):
 def test_a_profiler_that_the_job_starts_takes_over_safely(tmp_path):
     source = """
         import torch, kprof_trace as kp
-        with kp.record("run.pftrace"):
+        with kp.record("run.pftrace", engine="kineto"):
             torch.ones(1).sin()
             with torch.profiler.profile() as profiler:
                 torch.ones(1).cos()

@@ -74,7 +74,7 @@ def take(read: Read, now: int | None, since: int = 0) -> Snapshot:
     is_sound &= (records.phase != Phase.WHOLE) | ((records.call >= 0) & (records.call <= records.time))
     torn = int((~is_sound).sum()) + sum(count for _, count in decoded)
     if now is None:
-        now = max(header.alive_at, int(records.time.max(where=is_sound, initial=header.began_at)))
+        now = max(header.alive_at, int(records.time.max(where=is_sound, initial=header.began_at)) + 1)
     found = pair(records.take(is_sound & (records.time <= now)), now)
     return Snapshot(header, facts, _without_ended(found) if torn else found, list(texts), now, torn)
 

@@ -23,7 +23,7 @@ class NativeOperators:
 
     def __init__(self, context: Context, library: ctypes.PyDLL) -> None:
         options = context.options
-        self._context, self._scopes = context, ProfilerScopes(library)
+        self._context, self._scopes = context, ProfilerScopes(library, context.ledger)
         self._log = Log(library, Channel.EVENTS, shapes=options.shapes or options.ops, ids=options.ops)
         self._texts: Texts = {}
         self._unread = Records.of()  # with the beginnings of calls that were open at the last flush

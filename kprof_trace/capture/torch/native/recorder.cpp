@@ -98,8 +98,10 @@ template <class Values>
 void write_values(const at::RecordFunction& call, const Values& values, journal::Phase phase) {
   while_recording<kValues>(call, [&](auto write) {
     std::string text = "[";
-    add_string(text, phase == journal::kBegin ? call.overload_name() : "");
-    text += ',';
+    for (const char* name : {call.name(), call.overload_name()}) {
+      add_string(text, phase == journal::kBegin ? name : "");
+      text += ',';
+    }
     add_list(text, values, [&](const c10::IValue& value) { add_logged(text, value); });
     Key key;
     key.add(text += ']');

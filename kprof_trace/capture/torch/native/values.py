@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ from kprof_trace.model.reasons import Reason
 
 _Tensor = dict[str, Any]
 _IDENTITIES = ("tensor", "storage")
+_TAKES_FOREIGN_TENSOR = "aten::lift_fresh"  # such as one from NumPy, which no operator made
 
 
 class _Signature(NamedTuple):
@@ -38,13 +38,14 @@ class _Call(NamedTuple):
     overload: str
     inputs: list[Any]
     outputs: list[Any]
+    first_number: int  # of what was made during it
 
 
 class OperatorValues:
     def __init__(self, context: Context, library: ctypes.PyDLL) -> None:
         self._context, self._log = context, Log(library, Channel.VALUES)
         self._numbers: dict[tuple[str, int], int] = {}  # of what is at each address now
-        self._next_number, self._count = itertools.count(), 0
+        self._numbered = self._count = 0  # tensors and storages; operators
 
     def close(self) -> None:
         self._log.stop()
@@ -87,25 +88,29 @@ class OperatorValues:
         for id, text, phase in zip(
             records.sequence.tolist(), records.text.tolist(), records.phase.tolist(), strict=True
         ):
-            overload, values = parse_json(texts[text].decode(errors="replace"))
+            name, overload, values = parse_json(texts[text].decode(errors="replace"))
             if phase == Phase.BEGIN:
-                calls[id] = _Call(overload, self._numbered(values, None), [])
-            elif id in calls:
-                calls[id].outputs.extend(self._numbered(values, calls[id].inputs))
+                self._number(values, set() if name == _TAKES_FOREIGN_TENSOR else None, self._numbered)
+                calls[id] = _Call(overload, values, [], self._numbered)
+            elif call := calls.get(id):
+                given = {tensor[key] for tensor in _tensors(call.inputs) for key in _IDENTITIES}
+                self._number(values, given, call.first_number)
+                call.outputs.extend(values)
         return calls
 
-    def _numbered(self, values: list[Any], inputs: list[Any] | None) -> list[Any]:
-        """Addresses are used again. So a result is new, unless it is one of its operator's `inputs`."""
-        old = {(key, tensor[key]) for tensor in _tensors(inputs) for key in _IDENTITIES}
+    def _number(self, values: list[Any], given: set[int] | None, first_own: int) -> None:
+        """Addresses are used again.
+
+        So a result is new, unless its operator was `given` it, or made it in a nested call.
+        """
         for tensor in _tensors(values):
             tensor["dtype"] = dtype_name(tensor["dtype"])
             for key in _IDENTITIES:
                 number = self._numbers.get((key, tensor[key]))
-                if number is None or (inputs is not None and (key, number) not in old):
-                    number = self._numbers[key, tensor[key]] = next(self._next_number)
-                    old.add((key, number))
+                if number is None or (given is not None and number not in given and number < first_own):
+                    number = self._numbers[key, tensor[key]] = self._numbered
+                    self._numbered += 1
                 tensor[key] = number
-        return values
 
 
 def _tensors(value: Any) -> Iterator[_Tensor]:
