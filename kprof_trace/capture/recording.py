@@ -25,7 +25,7 @@ def record(
     path: StrPath | None = None,
     *,
     engine: str = "auto",
-    shapes: bool = True,
+    shapes: bool | None = None,
     stacks: bool = False,
     modules: bool = False,
     memory: bool = False,
@@ -43,9 +43,10 @@ def record(
     if not enabled:
         return Recording(None, None)
     target, chosen = None if path is None else Path(path), checked_sources(sources)
+    window = checked_window(steps, flush_every, checked_keep(keep_last, save_slow))
     options = RecordOptions(
         engine=choose(Engine, engine, "engine"),
-        shapes=shapes,
+        shapes=not window.keep if shapes is None else shapes,
         stacks=stacks,
         modules=modules,
         memory=memory,
@@ -53,7 +54,6 @@ def record(
         threads=threads,
         sources=chosen,
     )
-    window = checked_window(steps, flush_every, checked_keep(keep_last, save_slow))
     return Recording(target, partial(new_session, target, options, window, all_ranks=all_ranks))
 
 

@@ -39,7 +39,7 @@ def run(
     children: Annotated[bool, Option("--children", help="Record worker processes too, and merge them.")] = False,
     all_ranks: Annotated[bool, Option("--all-ranks", help="Measure the ranks' clocks, and merge on rank 0.")] = False,
     engine: Annotated[Engine, Option(case_sensitive=False, help="What records torch's operators.")] = Engine.AUTO,
-    shapes: Annotated[bool, Option(help="Record operators' input shapes.")] = True,
+    shapes: Annotated[bool | None, Option(help="Record operators' input shapes: on, unless --keep-last.")] = None,
     stacks: Annotated[bool, Option("--stacks", help="Record Python frames and lines.")] = False,
     modules: Annotated[bool, Option("--modules", help="Record each module's calls, by its path.")] = False,
     memory: Annotated[bool, Option("--memory", help="Record allocations.")] = False,
@@ -70,7 +70,7 @@ def run(
     shared.check_output(path, [Path(target)])
     options = RecordOptions(
         engine=engine,
-        shapes=shapes,
+        shapes=not keep if shapes is None else shapes,
         stacks=stacks,
         modules=modules,
         memory=memory,

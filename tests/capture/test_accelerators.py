@@ -71,6 +71,19 @@ assert made == ["cuda"] and not asked[0]["use_cpu"]
     assert (list(kernels["name"]), list(kernels["operator"])) == (["k"], ["job::launch"])
 
 
+def test_the_flight_recorder_leaves_cupti_off_and_takes_no_operator_for_a_kernel(tmp_path):
+    source = """
+with kp.record("run.pftrace", keep_last=2):
+    start()
+    x.sin()
+assert not made and not calls
+"""
+    python(tmp_path, STAND_IN + source)
+    trace = kp.load(tmp_path / "run.pftrace")
+    assert (list(trace.table("operators")["name"]), len(trace.table("kernels")["name"])) == (["aten::sin"], 0)
+    assert reasons(trace) == {"device_work_not_kept": 1}
+
+
 def test_no_flush_window_end_or_stop_waits_during_a_graph_capture(tmp_path):
     source = """
 start()

@@ -47,7 +47,7 @@ def step_numbers(path):
 
 
 def test_a_clean_exit_writes_the_last_steps_and_leaves_no_buffer(tmp_path):
-    with kp.record(tmp_path / "a.pftrace", keep_last=3) as recording, kp.annotate("epoch"):
+    with kp.record(tmp_path / "a.pftrace", keep_last=3, shapes=True) as recording, kp.annotate("epoch"):
         (buffer,) = tmp_path.iterdir()
         assert buffer.stat().st_mode & 0o777 == 0o600
         for step in range(20):
@@ -118,7 +118,7 @@ def test_a_job_that_hangs_with_the_gil_is_read_from_outside(tmp_path):
 def stuck(x: torch.Tensor) -> torch.Tensor:
     print(flush=True)
     ctypes.PyDLL(None).sleep(600)
-with kp.record("run.pftrace", keep_last=2):
+with kp.record("run.pftrace", keep_last=2, shapes=True):
     train(5)
     worker = threading.Thread(target=x.exp, name="worker")
     worker.start(), worker.join()
@@ -206,7 +206,7 @@ def test_wrong_options_are_refused(options, cause):
 @pytest.fixture(scope="module")
 def buffer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("buffer")
-    with kp.record(folder / "a.pftrace", keep_last=50):
+    with kp.record(folder / "a.pftrace", keep_last=50, shapes=True):
         for step in range(10):
             with kp.annotate("forward", index=step):
                 torch.ones(2, requires_grad=True).sin().sum().backward(), kp.mark("here")

@@ -11,8 +11,8 @@
 #include <cstring>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "record/clock.h"
 
@@ -65,7 +65,14 @@ class Key {
     const auto product = static_cast<unsigned __int128>(hash_ ^ word ^ 0xA0761D6478BD642F) * 0x9E3779B97F4A7C15;
     hash_ = (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64)) + hash_ * 3;
   }
-  void add(std::string_view text) { add(std::hash<std::string_view>()(text)); }
+  void add(std::string_view text) {
+    uint64_t word = text.size();
+    for (size_t at = 0; at < text.size(); ++at) {
+      if (at % 8 == 0) add(std::exchange(word, 0));
+      word = word << 8 | static_cast<unsigned char>(text[at]);
+    }
+    add(word);
+  }
   uint64_t value() const { return hash_; }
 
  private:
@@ -91,8 +98,8 @@ class Writer {
   // Returns false if the record is lost. `spell()` returns the text, and is called only if `key` is new.
   template <class Store, class Spell>
   bool write(Store& store, uint64_t session, uint32_t torch_thread, Record record, Key key, Spell spell) {
-    Text* text = key.value() ? &find(key, spell) : nullptr;
-    if (text && text->spelling.size() > Chunk::kBytes / 2) return false;
+    Text* text = key.value() ? &find(key.value(), spell) : nullptr;
+    if (text && text->size > Chunk::kBytes / 2) return false;
     if (chunk_ && (session_ != session || !fits(text))) retire();
     if (!chunk_) {
       if (!(chunk_ = store.claim(torch_thread))) return false;
@@ -107,32 +114,42 @@ class Writer {
   }
 
  private:
-  static constexpr size_t kMostSpelled = 2 << 20;  // bytes
+  // The table is small and flat: between two operators a large one has usually emptied the processor's caches.
+  static constexpr size_t kSlots = 4096, kMostTexts = kSlots * 3 / 4, kMostSpelled = 2 << 20;
 
   struct Text {
-    uint64_t chunk;  // the last that it was put in
+    uint64_t key;
+    uint32_t spelled_at, size;
+    uint32_t chunk;  // the last that it was put in
     uint16_t place;
-    std::string spelling;
   };
 
   template <class Spell>
-  Text& find(Key key, Spell spell) {
-    if (const auto known = texts_.find(key.value()); known != texts_.end()) return known->second;
-    std::string spelling = spell();
-    if ((spelled_ += spelling.size() + sizeof(Text)) > kMostSpelled) texts_.clear(), spelled_ = 0;
-    return texts_[key.value()] = {0, 0, std::move(spelling)};
+  Text& find(uint64_t key, Spell spell) {
+    if (texts_.empty() || text_count_ == kMostTexts || spelled_.size() > kMostSpelled) {
+      texts_.assign(kSlots, {}), spelled_.clear(), text_count_ = 0;
+    }
+    size_t slot = key % kSlots;
+    while (texts_[slot].key && texts_[slot].key != key) slot = (slot + 1) % kSlots;
+    if (!texts_[slot].key) {
+      const std::string text = spell();
+      const auto start = static_cast<uint32_t>(spelled_.size());
+      spelled_.append(text.c_str(), text.size() + 1);
+      texts_[slot] = {key, start, static_cast<uint32_t>(text.size() + 1), 0, 0}, ++text_count_;
+    }
+    return texts_[slot];
   }
 
   bool fits(const Text* text) const {
-    const size_t more = text && text->chunk != chunks_ ? text->spelling.size() + Chunk::kTextUnit : 0;
+    const size_t more = text && text->chunk != chunks_ ? text->size + Chunk::kTextUnit : 0;
     return sizeof(Chunk) + (count_ + 1) * sizeof(Record) + more <= text_start_;
   }
 
   uint16_t place(Text& text) {
     if (std::exchange(text.chunk, chunks_) != chunks_) {
-      text.place = static_cast<uint16_t>((text_start_ - text.spelling.size() - 1) / Chunk::kTextUnit);
+      text.place = static_cast<uint16_t>((text_start_ - text.size) / Chunk::kTextUnit);
       text_start_ = text.place * Chunk::kTextUnit;
-      std::memcpy(reinterpret_cast<char*>(chunk_) + text_start_, text.spelling.c_str(), text.spelling.size() + 1);
+      std::memcpy(reinterpret_cast<char*>(chunk_) + text_start_, spelled_.data() + text.spelled_at, text.size);
     }
     return text.place;
   }
@@ -142,10 +159,10 @@ class Writer {
   }
 
   Chunk* chunk_ = nullptr;
-  uint64_t session_ = 0, serial_ = 0, chunks_ = 0;
-  uint32_t count_ = 0, text_start_ = 0;
-  size_t spelled_ = 0;
-  std::unordered_map<uint64_t, Text> texts_;
+  uint64_t session_ = 0, serial_ = 0;
+  uint32_t chunks_ = 0, count_ = 0, text_start_ = 0, text_count_ = 0;
+  std::vector<Text> texts_;
+  std::string spelled_;
 };
 
 }  // namespace kprof::journal

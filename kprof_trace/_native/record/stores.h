@@ -68,6 +68,9 @@ struct Ring {
     if (!chunk) chunk = take_unused();
     if (!chunk) chunk = reuse(INT64_MAX);
     if (!chunk) return nullptr;
+#ifdef MADV_POPULATE_WRITE  // one call costs much less than a fault for each page
+    madvise(chunk, Chunk::kBytes, MADV_POPULATE_WRITE);
+#endif
     chunk->serial = 0;
     chunk->published = 0;
     chunk->thread = this_thread_id(), chunk->torch_thread = torch_thread;

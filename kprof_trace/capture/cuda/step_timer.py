@@ -17,7 +17,7 @@ from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Step
 
-_LOOK_EVERY_NS = 10**8  # for a GPU, while the job has none
+_LOOK_EVERY_NS = 10**9  # for a GPU, while the job has none
 _PATIENCE_SECONDS = 30  # at the end
 
 
@@ -40,6 +40,8 @@ class StepTimer:
 
     def mark(self, step: int | None) -> bool:
         """End a step, or with None only begin one. Returns whether a GPU times the steps."""
+        if self._driver is None and raw_clock_ns() < self._look_at:
+            return False
         with self._giving_up():
             if (found := self._stream()) and self._driver:
                 with self._driver.inside(self._context):
@@ -95,11 +97,10 @@ class StepTimer:
         return handle, int(context)
 
     def _look(self) -> Driver | None:
-        if raw_clock_ns() >= self._look_at:
-            self._look_at = raw_clock_ns() + _LOOK_EVERY_NS
-            with contextlib.suppress(RuntimeError):  # there is no driver
-                if cuda_driver.is_loaded() and (driver := Driver()).ordinals_in_use():
-                    return driver
+        self._look_at = raw_clock_ns() + _LOOK_EVERY_NS
+        with contextlib.suppress(RuntimeError):  # there is no driver
+            if cuda_driver.is_loaded() and (driver := Driver()).ordinals_in_use():
+                return driver
         return None
 
     @contextlib.contextmanager

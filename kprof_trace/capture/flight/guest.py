@@ -17,7 +17,7 @@ from kprof_trace.model.tables import Step
 class Guest:
     def __init__(self, options: RecordOptions, path: Path, steps: int) -> None:
         """Raises TraceError if it cannot begin."""
-        context = Context(replace(options, engine=Engine.AUTO))
+        context = Context(replace(options, engine=Engine.AUTO, shapes=True))
         self.sources, self._steps_left = Sources(context), steps
         self._sink = Sink(context, path, rolling=False, is_for_one_rank=True)
         self.sources.check()

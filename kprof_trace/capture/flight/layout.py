@@ -54,6 +54,7 @@ class Facts:
     world_size: int | None = None
     thread_names: tuple[tuple[int, str], ...] = ()
     device: str = ""  # that times the steps
+    offloads: bool = False  # torch uses an accelerator
     notes: tuple[tuple[str, int, str], ...] = ()
 
 

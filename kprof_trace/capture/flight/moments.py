@@ -68,7 +68,7 @@ def part_of(snapshot: Snapshot, ledger: Ledger, *, bounds: tuple[int, int] | Non
         builder.add(track, Kind.OTHER, moment, until, None, {Field.SNAPSHOT.value: True}, category="overhead")
     own = step_slices(part.pool, timed, list(zip(pauses.time.tolist(), pauses.end.tolist(), strict=True)))
     part = concat([part, own, builder.build(ledger)])
-    if part.offloads or snapshot.facts.device:
+    if part.offloads or snapshot.facts.device or snapshot.facts.offloads:
         ledger.add(Reason.DEVICE_WORK_NOT_KEPT)
         part = replace(part, offloads=True)
     return part.retimed(lambda times: times + header.unix_offset)

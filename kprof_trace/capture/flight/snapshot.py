@@ -92,7 +92,7 @@ def _decoded(chunk: bytes, texts: Texts) -> tuple[Records, int]:
     header = ChunkHeader.from_buffer_copy(chunk)
     raw = np.frombuffer(chunk, RECORD, min(header.published, (len(chunk) - RECORDS_AT) // RECORD.itemsize), RECORDS_AT)
     whole = raw[are_whole(header, raw)]
-    return decode(header, whole, lambda at: chunk[at : max(chunk.find(0, at), at)], texts), len(raw) - len(whole)
+    return decode(header, whole, lambda at: chunk[at:], texts), len(raw) - len(whole)
 
 
 def _is_sound(text: bytes) -> bool:

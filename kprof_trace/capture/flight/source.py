@@ -79,7 +79,8 @@ class FlightSource(Host):
     def add_step(self, step: Step) -> None:
         if self._buffer is None:
             return
-        step = step._replace(start=min(max(step.start, self._resumed_at), step.end))
+        if step.start < self._resumed_at:
+            step = step._replace(start=min(self._resumed_at, step.end))
         _write(layout.STEP, step)
         self._steps.append(step)
         header = self._buffer.header
@@ -145,7 +146,7 @@ class FlightSource(Host):
         self._buffer = self._guest = None
         gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not _native.on_collection_in_flight]
 
-    def _learn(self) -> None:
+    def _learn(self, **more: Any) -> None:
         """Bring up to date what a reader from outside is told."""
         threads, rank = threading.enumerate(), identity.this_rank()
         self._thread_count = len(threads)
@@ -157,6 +158,7 @@ class FlightSource(Host):
                 **({} if rank.number is None else {"rank": rank.number, "world_size": rank.world_size}),
                 thread_names=tuple(self.context.thread_names.items()),
                 device=self._timer.device,
+                **more,
                 notes=tuple((note.reason, note.count, note.detail) for note in self.context.ledger.freeze()),
             )
 

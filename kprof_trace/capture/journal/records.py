@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from kprof_trace.model.columns import Column, Ids, Mask, Rows, Table, Times, column
+from kprof_trace.model.columns import Column, Ids, Mask, Rows, Table, Times, column, distinct
 
 CHUNK_BYTES, _TEXT_UNIT = 1 << 18, 4
 RECORD = np.dtype(
@@ -54,13 +54,16 @@ class Records(Table):
     torch_thread: Ids = column(np.uint16)
 
 
-def decode(header: ChunkHeader, raw: Column, text_at: Callable[[int], bytes], texts: Texts) -> Records:
-    """Their texts are added to those given."""
-    places, place = np.unique(raw["text"], return_inverse=True)
-    numbers = [texts.setdefault(text_at(at * _TEXT_UNIT), len(texts)) if at else -1 for at in places.tolist()]
+def decode(header: ChunkHeader, raw: Column, tail_from: Callable[[int], bytes], texts: Texts) -> Records:
+    """`tail_from` gives the chunk from an offset on. The records' texts are added to those given."""
+    places = [place for place in distinct(raw["text"]) if place]
+    first = places[0] * _TEXT_UNIT if places else CHUNK_BYTES
+    tail, numbers = tail_from(first), np.full(CHUNK_BYTES // _TEXT_UNIT, -1, np.int32)
+    starts = (place * _TEXT_UNIT - first for place in places)
+    numbers[places] = [texts.setdefault(tail[at : max(tail.find(0, at), at)], len(texts)) for at in starts]
     return Records.of(
         **{name: raw[name] for name in ("time", "call", "sequence", "forward_thread", "phase")},
-        text=np.array(numbers, np.int32)[place],
+        text=numbers[raw["text"]],
         thread=header.thread,
         torch_thread=header.torch_thread & 0xFFFF,
     )

@@ -21,6 +21,7 @@ from kprof_trace.parallel import Executor, map_in_order
 _CHUNK_BYTES = 400_000  # Perfetto wants a packet under 512 KB
 # libdeflate makes files 12% to 17% smaller than ISA-L's best level does. A small part can afford its level 6.
 _SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 3
+_WORTH_THREADS = 30_000  # events
 
 
 def encode(timeline: Timeline, written: Written, executor: Executor | None = None) -> Iterator[bytes]:
@@ -86,7 +87,7 @@ class RankEncoder:
         """This is a third of a large conversion, so other threads take it on, unless they have other ranks to do."""
         is_large = event_count > _SMALL_PART
         jobs = ((chunk, _LARGE_LEVEL if is_large else _SMALL_LEVEL) for chunk in chunks)
-        if is_large and self._slot.count == 1:
+        if event_count > _WORTH_THREADS and self._slot.count == 1:
             return map_in_order(_deflated, jobs, None)
         return itertools.starmap(_deflated, jobs)
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from kprof_trace.capture.journal.records import RECORD, RECORDS_AT, ChunkHeader, Records, Texts, decode
+from kprof_trace.capture.journal.records import CHUNK_BYTES, RECORD, RECORDS_AT, ChunkHeader, Records, Texts, decode
 
 _Read = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint32)
 
@@ -36,8 +36,8 @@ class Log:
         def read(chunk: int, first: int, stop: int) -> None:
             try:
                 raw = ctypes.string_at(chunk + RECORDS_AT + first * RECORD.itemsize, (stop - first) * RECORD.itemsize)
-                header = ChunkHeader.from_address(chunk)
-                found.append(decode(header, np.frombuffer(raw, RECORD), lambda at: ctypes.string_at(chunk + at), texts))
+                header, records = ChunkHeader.from_address(chunk), np.frombuffer(raw, RECORD)
+                found.append(decode(header, records, lambda at: ctypes.string_at(chunk + at, CHUNK_BYTES - at), texts))
             except BaseException as error:  # ctypes would print it, and go on
                 errors.append(error)
 

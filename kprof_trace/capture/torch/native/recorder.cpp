@@ -22,22 +22,30 @@ struct Log {
   at::CallbackHandle callback = 0;
 } logs[kChannels];
 
-// One object, since each use of a thread-local variable in a library is a call.
 struct ThisThread {
   journal::Writer writers[kChannels];
   bool is_busy = false;
-  // The destructor of another thread-local object may still run an operator. Volatile keeps this last store.
-  ~ThisThread() { *static_cast<volatile bool*>(&is_busy) = true; }
-};
-thread_local ThisThread this_thread;
+} ending_thread{{}, true};  // the destructor of another thread-local object may still run an operator
+
+// Each use of a thread-local variable in a library is a call, and one with a constructor is several.
+thread_local ThisThread* known_thread = nullptr;
+
+[[gnu::noinline]] ThisThread* meet_thread() {
+  static thread_local struct Owner {
+    ThisThread own;
+    ~Owner() { known_thread = &ending_thread; }
+  } owner;
+  return known_thread = &owner.own;
+}
 
 // `work(write)` describes a call, and returns what `write(record, key, spell)` does.
 template <Channel kChannel, class Work>
 void while_recording(const at::RecordFunction& call, Work work) {
   Log& log = logs[kChannel];
   const uint64_t session = log.session.load(std::memory_order_acquire);
-  ThisThread& thread = this_thread;
-  if (!session || std::exchange(thread.is_busy, true)) return;  // a tensor subclass may answer with operators
+  ThisThread& thread = *(known_thread ? known_thread : meet_thread());
+  if (!session || thread.is_busy) return;  // a tensor subclass may answer for its sizes with operators
+  thread.is_busy = true;
   journal::Ring* ring = log.ring.load(std::memory_order_relaxed);
   bool is_kept = false;
   try {  // torch prints a backtrace for each exception that a callback lets out

@@ -6,6 +6,7 @@
 #include <torch/csrc/profiler/util.h>
 
 #include <bit>
+#include <charconv>
 #include <cmath>
 #include <cstdio>
 #include <map>
@@ -104,6 +105,20 @@ inline void add_key(journal::Key& key, const c10::IValue& value) {
 
 // An event, with Kineto's names for its arguments.
 
+// As torch prints it. Most are integers, and a stream is slow to set up.
+inline std::string printed(const c10::IValue& value) {
+  if (value.isInt()) return std::to_string(value.toInt());
+  if (value.isList()) {
+    std::string text = "[";
+    for (const c10::IValue& item : value.toListRef()) (text += text.size() > 1 ? ", " : "") += printed(item);
+    return text + ']';
+  }
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << value;
+  return text.str();
+}
+
 template <class Of>
 void add_for_tensors(std::string& out, const char* name, c10::ArrayRef<const c10::IValue> inputs, Of of) {
   out += name;
@@ -119,9 +134,8 @@ void add_for_tensors(std::string& out, const char* name, c10::ArrayRef<const c10
 inline void add_inputs(std::string& out, c10::ArrayRef<const c10::IValue> inputs) {
   out += "\"Concrete Inputs\":";
   add_list(out, inputs, [&](const c10::IValue& value) {
-    std::ostringstream text;
-    if (const Sort sort = sort_of(value); sort == Sort::kNumber || sort == Sort::kNumberList) text << value;
-    add_string(out, text.str());
+    const Sort sort = sort_of(value);
+    add_string(out, sort == Sort::kNumber || sort == Sort::kNumberList ? printed(value) : "");
   });
   out += ",\"Input type\":";
   add_list(out, inputs, [&](const c10::IValue& value) {
@@ -141,20 +155,17 @@ inline void add_inputs(std::string& out, c10::ArrayRef<const c10::IValue> inputs
 }
 
 inline void add_value(std::string& out, const c10::IValue& value) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
   if (value.isBool()) {
     out += value.toBool() ? "true" : "false";
   } else if (value.isInt()) {
     out += std::to_string(value.toInt());
   } else if (value.isDouble() && std::isfinite(value.toDouble())) {
-    text << std::showpoint << std::setprecision(17) << std::scientific << value.toDouble();
-    out += text.str();
+    char text[32];
+    out.append(text, std::to_chars(text, std::end(text), value.toDouble(), std::chars_format::scientific).ptr);
   } else if (value.isString()) {
     add_string(out, value.toStringRef());
   } else if (is_number(value) || value.isDevice()) {
-    text << value;
-    add_string(out, text.str());
+    add_string(out, printed(value));
   } else {
     out += "null";
   }
