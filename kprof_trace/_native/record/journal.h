@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstring>
@@ -109,13 +110,14 @@ class Writer {
     if (record.phase == kBegin) record.time = raw_clock_ns();  // so that our own time is outside the call
     record.check = check_of(record, serial_);
     chunk_->records()[count_] = record;
+    __builtin_prefetch(chunk_->records() + count_ + 8, 1);
     chunk_->published.store(++count_, std::memory_order_release);
     return true;
   }
 
  private:
   // The table is small and flat: between two operators a large one has usually emptied the processor's caches.
-  static constexpr size_t kSlots = 4096, kMostTexts = kSlots * 3 / 4, kMostSpelled = 2 << 20;
+  static constexpr size_t kFewestSlots = 128, kMostSlots = 8192, kMostSpelled = 2 << 20;
 
   struct Text {
     uint64_t key;
@@ -126,11 +128,12 @@ class Writer {
 
   template <class Spell>
   Text& find(uint64_t key, Spell spell) {
-    if (texts_.empty() || text_count_ == kMostTexts || spelled_.size() > kMostSpelled) {
-      texts_.assign(kSlots, {}), spelled_.clear(), text_count_ = 0;
+    if (text_count_ >= texts_.size() * 3 / 4 || spelled_.size() > kMostSpelled) {
+      texts_.assign(std::clamp(2 * texts_.size(), kFewestSlots, kMostSlots), {}), spelled_.clear(), text_count_ = 0;
     }
-    size_t slot = key % kSlots;
-    while (texts_[slot].key && texts_[slot].key != key) slot = (slot + 1) % kSlots;
+    const size_t mask = texts_.size() - 1;
+    size_t slot = key & mask;
+    while (texts_[slot].key && texts_[slot].key != key) slot = (slot + 1) & mask;
     if (!texts_[slot].key) {
       const std::string text = spell();
       const auto start = static_cast<uint32_t>(spelled_.size());

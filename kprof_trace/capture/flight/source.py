@@ -39,6 +39,7 @@ from kprof_trace.text import duration
 
 _STEPS_FOR_SLOW = 64  # its neighbours, and as many as the host may be ahead of a device
 _MOST_THREAD_NAMES = 200
+_WHOLE = int(Phase.WHOLE)
 
 
 class FlightSource(Host):
@@ -246,4 +247,4 @@ class FlightSource(Host):
 
 
 def _write(text: bytes, step: Step) -> None:
-    _native.write_flight(Phase.WHOLE, step.start, step.end, step.number, text)
+    _native.write_flight(_WHOLE, step.start, step.end, step.number, text)
