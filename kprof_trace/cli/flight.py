@@ -78,6 +78,6 @@ def _read(job: Foreign, is_running: bool) -> Timeline:
     from kprof_trace.capture.flight import moments, whereabouts
 
     taken = job.take(is_running)
-    for line in whereabouts.lines(taken):
+    for line in whereabouts.lines(taken, is_running):
         print(printable(line))
-    return moments.timeline_of(taken, moment="kprof dump" if is_running else "last sign of life")
+    return moments.timeline_of(taken, moment="kprof dump" if is_running else moments.DEATH)

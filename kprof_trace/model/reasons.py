@@ -194,7 +194,12 @@ class Reason(Enum):
     BUFFER_TOO_SMALL = (
         "warning",
         "the flight recorder's buffer held less than was asked for",
-        "Raise KPROF_BUFFER_MB, or keep less. A job that calls no step() is one long step.",
+        "Raise KPROF_BUFFER_MB, or keep less. Each thread takes 0.5 MB, and a job with no step() is one long step.",
+    )
+    JOB_DIED = (
+        "info",
+        "the job was killed, and this is what its flight recorder held",
+        "It ends at the last sign of life.",
     )
     TORN_RECORD = "loss", "records in the flight recorder's buffer that were damaged", "Each costs only its own event."
     DEVICE_WORK_NOT_KEPT = (

@@ -14,9 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kprof_trace as kp
-from kprof_trace.capture.flight import moments, snapshot, whereabouts
+from kprof_trace.capture.flight import moments, outside, snapshot, whereabouts
+from kprof_trace.capture.flight.layout import Answer
 from kprof_trace.capture.journal.records import CHUNK_BYTES, RECORDS_AT
 from tests.support import Seen, kprof, python, reasons, rows, script, span, write
+from tests.support import step as profiler_step
 
 LOOP = """
 import ctypes, os, signal, sys, threading, time, torch, kprof_trace as kp
@@ -76,7 +78,7 @@ def test_a_full_buffer_gives_its_last_whole_steps_and_says_so(monkeypatch):
             [x.neg() for _ in range(1000)], kp.step()
     steps, operators = (rows(recording.trace.table(name)) for name in ("steps", "operators"))
     assert reasons(recording.trace) == {"buffer_too_small": 1} and 15 < len(steps) < 30 and steps[-1]["step"] == 59
-    assert sum(row["start_ns"] >= steps[0]["start_ns"] for row in operators) == 1000 * len(steps)
+    assert len(operators) == 1000 * len(steps)
 
 
 def test_the_slowest_steps_are_saved_with_their_neighbours(tmp_path):
@@ -108,6 +110,7 @@ with kp.record("run.pftrace", keep_last=2):
     assert "in step 9 for" in said and said.index("in save for") < said.index("in write for")
     seen = Seen(tmp_path / "run.pftrace")
     assert step_numbers(tmp_path / "run.pftrace") == [7, 8] and seen.one("write").parent == "save"
+    assert reasons(kp.load(tmp_path / "run.pftrace")) == {"range_left_open": 2, "job_died": 1}
     assert not seen.named("aten::tan") and sorted(os.listdir(tmp_path)) == ["job.py", "run.pftrace"]
     assert "no flight recorder's buffer" in kprof("recover", "run.pftrace", cwd=tmp_path, status=2).stderr
 
@@ -136,6 +139,13 @@ with kp.record("run.pftrace", keep_last=2, shapes=True):
 def test_a_healthy_job_records_its_next_steps_on_request(tmp_path):
     source = "print(flush=True)\ntrain(10**6, 0.002)"
     with running(tmp_path, source, "-m", "kprof_trace", "run", "--keep-last", "4") as job:
+        command = [sys.executable, "-m", "kprof_trace", "dump", str(job.pid), "--steps", "1000000"]
+        with subprocess.Popen(command, cwd=tmp_path) as abandoned:
+            while outside.of_process(job.pid)[0].header.answer != Answer.RECORDING:
+                time.sleep(0.01)
+            abandoned.send_signal(signal.SIGINT)
+        while outside.of_process(job.pid)[0].header.answer == Answer.RECORDING:
+            time.sleep(0.01)
         for name in ("first.pftrace", "second.json"):
             kprof("dump", job.pid, "--steps", 3, "-o", name, cwd=tmp_path)
             numbers = step_numbers(tmp_path / name)
@@ -170,6 +180,48 @@ with kp.record("run.pftrace", keep_last=3):
     assert found["hang"]["waiting"] == [0, 2] and "Rank 1 is in checkpoint." in found["findings"][0]["evidence"]
     assert "Dump rank 1 too." in kprof("explain", files[0], files[2]).stdout
     assert "hang" not in kp.explain(files[1]).to_dict()
+
+
+def left_open(name, start, tid=41, **more):
+    return span(name, start, 9e6 - start, "user_annotation", tid=tid, kprof_repaired="range_left_open", **more)
+
+
+WAITS, BUSY = left_open("gloo:all_reduce", 3000, 42), [span("aten::mm", 8.99e6 + n, 0.5, tid=43) for n in range(50)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "ends_at", "said"),
+    [
+        ([span("gloo:all_reduce", 3000, 8.9e6, "user_annotation", tid=42)], [], 9e6, "rank 1 never arrived"),
+        (
+            [span("gloo:all_reduce", 3000, 8e6, "user_annotation", tid=42)],
+            [span("gloo:all_reduce", 8e6, 3000, "user_annotation")],
+            9e6,
+            None,
+        ),
+        ([WAITS], [], 2e6, "rank 1 ends 7 s sooner"),
+        ([WAITS], [left_open("gloo:broadcast", 4000, 42)], 9e6, "different collectives: allreduce, broadcast"),
+        ([WAITS], [span("aten::mm", 8.99e6, 5)], 9e6, "waits in allreduce for rank 1, still at work"),
+        ([left_open("gloo:recv", 1500, 42)], [], 9e6, None),
+        (
+            [left_open("gloo:all_reduce", 8.9e6, 42, **{"began earlier by (ns)": 8 * 10**9})],
+            [left_open("save", 3000), *BUSY],
+            9e6,
+            "for up to 8.1 s. Rank 1 is in save.",
+        ),
+    ],
+)
+def test_what_is_a_hang_on_the_host(tmp_path, first, second, ends_at, said):
+    for rank, (last, end) in enumerate([(first, 9e6), (second, ends_at)]):
+        earlier = [
+            profiler_step(0, 1000, 1000),
+            span("c10d::allreduce_", 1100, 10),
+            span("gloo:all_reduce", 1200, 100, "user_annotation", tid=44),
+        ]
+        snapshot = {"ph": "i", "name": "kprof dump", "pid": 41, "tid": 41, "ts": end, "args": {"snapshot": True}}
+        write(tmp_path / f"{rank}.json", [*earlier, *last, snapshot], distributedInfo={"rank": rank, "world_size": 2})
+    found = kp.explain(tmp_path).to_dict()
+    assert said in found["verdict"] + found["findings"][0]["evidence"] if said else "hang" not in found
 
 
 @pytest.mark.parametrize(("end", "hangs"), [(9e6, True), (4e3, False)])
@@ -217,7 +269,7 @@ def buffer(tmp_path_factory):
 
 def read(content):
     taken = snapshot.take(lambda size, offset: bytes(content[offset : offset + size]), None)
-    assert list(whereabouts.lines(taken))
+    assert list(whereabouts.lines(taken, is_running=False))
     return kp.Trace(moments.timeline_of(taken, moment="now"))
 
 

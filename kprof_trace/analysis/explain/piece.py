@@ -58,7 +58,7 @@ class Piece:
     matches: list[Counter[str]]  # for each of its patterns
     has_frames: bool
     offloads: bool
-    ending: hangs.Ending | None
+    ending: hangs.Ending
 
 
 def of_rank(rank: Rank, options: ExplainOptions) -> list[Piece]:

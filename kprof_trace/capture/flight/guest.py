@@ -28,7 +28,10 @@ class Guest:
         """Returns whether it is time to save."""
         self.sources.host.add_step(step._replace(start=max(step.start, self._since)))
         self._steps_left -= 1
-        return self._steps_left <= 0 and self.sources.can_stop() and not self.sources.would_harm_by_stopping()
+        return self._steps_left <= 0 and self.can_end()
+
+    def can_end(self) -> bool:
+        return self.sources.can_stop() and not self.sources.would_harm_by_stopping()
 
     def save(self) -> None:
         why = Stop(is_last=True)

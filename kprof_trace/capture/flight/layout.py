@@ -40,6 +40,7 @@ class Header(ctypes.Structure):
         ("steps_ended", ctypes.c_int64),
         ("facts_place", ctypes.c_int64),
         ("asked_steps", ctypes.c_int64),
+        ("asker_seen_at", ctypes.c_int64),
         ("answer", ctypes.c_int64),
     )
 

@@ -24,12 +24,14 @@ from kprof_trace.model.tracks import Role, Track, device_track, thread_track
 from kprof_trace.passes.enrich import Enricher
 from kprof_trace.text import duration
 
+DEATH = "last sign of life"
 _OWN_TEXTS = (layout.STEP, layout.DEVICE_STEP, layout.PAUSE, layout.SAMPLE)
 
 
 def timeline_of(snapshot: Snapshot, *, bounds: tuple[int, int] | None = None, moment: str = "") -> Timeline:
     facts = snapshot.facts
     ledger = Ledger(Note(reason, count, detail=detail) for reason, count, detail in facts.notes)
+    ledger.add(Reason.JOB_DIED, moment == DEATH)
     part = Enricher(ledger).enrich(part_of(snapshot, ledger, bounds=bounds, moment=moment))
     devices = (Device(facts.device),) if facts.device else ()
     rank = Rank(facts.rank, facts.world_size, facts.host, producer="record", devices=devices, parts=(held(part),))
@@ -45,6 +47,7 @@ def part_of(snapshot: Snapshot, ledger: Ledger, *, bounds: tuple[int, int] | Non
     since = max(wanted, header.forgotten_until)
     if since > wanted:
         ledger.add(Reason.BUFFER_TOO_SMALL, detail=f"it held {duration(max(until - since, 0))}")
+        since = since if bounds else int(min(steps.time[steps.time >= since], default=since))
     ledger.add(Reason.TORN_RECORD, snapshot.torn)
     ledger.add(Reason.OPERATORS_LOST, max(header.lost, 0))
 
@@ -55,7 +58,7 @@ def part_of(snapshot: Snapshot, ledger: Ledger, *, bounds: tuple[int, int] | Non
     found = replace(found, time=found.time + began_earlier, end=np.minimum(found.end, until))
     part = calls.to_part(found, snapshot.texts, lambda tid: thread_track(tid, names.get(tid, "")), ledger)
     if len(cut := np.flatnonzero(began_earlier)) and len(part.events) == len(found):
-        part = part.with_args(cut, {"began earlier by (ns)": Arg.of(began_earlier[cut])})
+        part = part.with_args(cut, {Field.BEGAN_EARLIER: Arg.of(began_earlier[cut])})
 
     def within(own: calls.Calls) -> calls.Calls:
         return own.take((own.time >= since) & (own.end <= until))

@@ -108,7 +108,9 @@ def record_next_steps(jobs: Sequence[Foreign], steps: int, patience_seconds: flo
     """All are asked before any is waited for, so that ranks record the same steps as nearly as can be."""
     with contextlib.ExitStack() as stack:
         requests = [stack.enter_context(_Request(job, steps)) for job in jobs]
-        return [request.result(patience_seconds) for request in requests]
+        while sum(request.is_answered(patience_seconds) for request in requests) < len(requests):
+            time.sleep(0.02)
+        return [request.result() for request in requests]
 
 
 class _Request(contextlib.AbstractContextManager["_Request"]):
@@ -126,28 +128,32 @@ class _Request(contextlib.AbstractContextManager["_Request"]):
         except BlockingIOError:
             os.close(self._descriptor)
             raise TraceError(f"{self._title} is still recording steps for an earlier kprof dump") from None
+        self._steps_ended, self._deadline = -1, 0.0
         self._set("answer", Answer.NONE)
+        self._set("asker_seen_at", raw_clock_ns())
         self._set("asked_steps", steps)
 
-    def result(self, patience_seconds: float) -> Timeline:
-        steps_ended, deadline = -1, 0.0
-        while (answer := self._get("answer")) not in (Answer.SAVED, Answer.FAILED):
-            if steps_ended != (steps_ended := self._get("steps_ended")):
-                deadline = time.monotonic() + patience_seconds
-            if not self._job.path.exists():
-                raise TraceError(f"{self._title} ended, or stopped recording, before those steps did")
-            if time.monotonic() > deadline:
-                advice = "If it hangs, dump it without --steps; if its steps are long, raise --timeout"
-                raise TraceError(f"{self._title} ended no step in {patience_seconds:g} s. {advice}")
-            time.sleep(0.02)
-        if answer == Answer.FAILED:
+    def is_answered(self, patience_seconds: float) -> bool:
+        self._set("asker_seen_at", raw_clock_ns())
+        if (answer := self._get("answer")) == Answer.FAILED:
             raise TraceError(f"{self._title} could not record those steps; its own stderr says why")
+        if self._steps_ended != (steps_ended := self._get("steps_ended")):
+            self._steps_ended, self._deadline = steps_ended, time.monotonic() + patience_seconds
+        if not self._job.path.exists():
+            raise TraceError(f"{self._title} ended, or stopped recording, before those steps did")
+        if answer != Answer.SAVED and time.monotonic() > self._deadline:
+            advice = "If it hangs, dump it without --steps; if its steps are long, raise --timeout"
+            raise TraceError(f"{self._title} ended no step in {patience_seconds:g} s. {advice}")
+        return answer == Answer.SAVED
+
+    def result(self) -> Timeline:
         found = loading.read(self._answer)
         ranks = tuple(replace(rank, parts=tuple(map(held, rank.load()))) for rank in found.ranks)
         return replace(found, ranks=ranks)
 
     def __exit__(self, *exception: object) -> None:
         self._set("asked_steps", 0)
+        self._set("asker_seen_at", 0)
         os.close(self._descriptor)
         with contextlib.suppress(OSError):
             self._answer.unlink()

@@ -39,6 +39,8 @@ from kprof_trace.text import duration
 
 _STEPS_FOR_SLOW = 64  # its neighbours, and as many as the host may be ahead of a device
 _MOST_THREAD_NAMES = 200
+_ASKER_PATIENCE_NS = 5 * 10**9  # a request is dropped if its command has been silent for so long
+_TOO_SMALL = ", but the buffer held only the end of it: raise KPROF_BUFFER_MB"
 _WHOLE = int(Phase.WHOLE)
 
 
@@ -93,10 +95,8 @@ class FlightSource(Host):
             self._learn()
         if self._slow and self._slow.waiting and self._slow.waiting[0].number < step.number:
             self._between_steps(lambda: self._save_slow(step.number))
-        if self._guest and self._guest.add_step(step):
-            self._between_steps(self._save_guest)
-        elif header.asked_steps and not self._guest:
-            self._between_steps(self._start_guest)
+        if self._guest or header.asked_steps:
+            self._serve_request(header, step)
 
     def forget_steps(self) -> None:
         self._steps.clear()
@@ -127,7 +127,7 @@ class FlightSource(Host):
         if not why.is_last:
             self.open_ranges = moments.part_of(taken, Ledger(), moment=why.signal or "")
             return Part()
-        return moments.part_of(taken, self.context.ledger, moment=why.signal or "")
+        return moments.part_of(taken, self.context.ledger, moment=why.signal or "exception" * why.after_exception)
 
     def close(self) -> None:
         buffer, guest = self._buffer, self._guest
@@ -214,12 +214,27 @@ class FlightSource(Host):
             self._learn()
             taken = snapshot.take(self._buffer.read, _native.raw_clock_ns(), around[0].start)
             registry.save(moments.timeline_of(taken, bounds=(around[0].start, around[-1].end)), self._path_of(slow))
+            is_whole = all(taken.header.forgotten_until <= step.start for step in around if step.number == slow.number)
             times = f"{duration(slow.time)}, against a median of {duration(slow.median)}"
-            say(f"step {slow.number} took {times}; wrote {self._path_of(slow)}")
+            say(f"step {slow.number} took {times}; wrote {self._path_of(slow)}" + ("" if is_whole else _TOO_SMALL))
 
     def _path_of(self, slow: Slow) -> Path:
         assert self._path
         return identity.tagged(identity.path_for(self._path, identity.this_rank()), f"slow{slow.number}")
+
+    def _serve_request(self, header: layout.Header, step: Step) -> None:
+        is_wanted = step.end - header.asker_seen_at < _ASKER_PATIENCE_NS
+        if self._guest and not is_wanted and self._guest.can_end():
+            self._between_steps(self._drop_guest)
+        elif self._guest and self._guest.add_step(step):
+            self._between_steps(self._save_guest)
+        elif is_wanted and not self._guest:
+            self._between_steps(self._start_guest)
+
+    def _drop_guest(self) -> None:
+        assert self._buffer and self._guest
+        guest, self._guest, self._buffer.header.answer = self._guest, None, Answer.FAILED
+        guest.close()
 
     def _start_guest(self) -> None:
         assert self._buffer

@@ -15,14 +15,22 @@ from kprof_trace.model.tracks import thread_track
 from kprof_trace.text import clipped, duration
 
 _MOST_DEEP = 12
+_DEATH_KNOWN_NS = 10**8  # to within this
 
 
-def lines(snapshot: Snapshot) -> Iterator[str]:
+def lines(snapshot: Snapshot, is_running: bool) -> Iterator[str]:
+    def since(time: int) -> str:
+        return (
+            duration(now - time)
+            if is_running or now - time > _DEATH_KNOWN_NS
+            else f"under {duration(2 * _DEATH_KNOWN_NS)}"
+        )
+
     facts, calls, now = snapshot.facts, snapshot.calls, snapshot.now
     steps, names = snapshot.with_text(layout.STEP.__eq__), dict(facts.thread_names)
     title = f"process {facts.pid}" + ("" if facts.rank is None else f", rank {facts.rank}")
     if len(steps):
-        yield f"{title}: in step {steps.sequence[-1] + 1} for {duration(now - steps.end[-1])}"
+        yield f"{title}: in step {steps.sequence[-1] + 1} for {since(steps.end[-1])}"
     else:
         yield f"{title}: no step has ended" + " lately" * bool(snapshot.header.steps_ended)
     calls = calls.take(calls.phase == Phase.BEGIN)
@@ -30,10 +38,10 @@ def lines(snapshot: Snapshot) -> Iterator[str]:
         yield f"  {thread_track(thread, names.get(thread, '')).name}"
         inside, ended = own[calls.is_open[own]], own[~calls.is_open[own]]
         for row in inside[-_MOST_DEEP:].tolist():
-            yield f"    in {_call(snapshot.texts[calls.text[row]])} for {duration(now - calls.time[row])}"
+            yield f"    in {_call(snapshot.texts[calls.text[row]])} for {since(calls.time[row])}"
         last = ended[np.argmax(calls.end[ended])] if len(ended) else None
         if last is not None and calls.end[last] > calls.time[inside].max(initial=0):
-            yield f"    left {_call(snapshot.texts[calls.text[last]])} {duration(now - calls.end[last])} ago"
+            yield f"    left {_call(snapshot.texts[calls.text[last]])} {since(calls.end[last])} ago"
 
 
 def _call(text: bytes) -> str:
