@@ -14,7 +14,7 @@ from kprof_trace.errors import TraceError
 from kprof_trace.text import nanoseconds, printable
 
 if TYPE_CHECKING:
-    from kprof_trace.capture.flight.outside import Foreign
+    from kprof_trace.capture.flight.snapshot import Snapshot
     from kprof_trace.model.timeline import Timeline
 
 
@@ -37,7 +37,10 @@ def dump(
     output = shared.in_folder(out, Path(f"dump-{pids[0]}.pftrace"))
     shared.check_output(output, [job.path for job in jobs])
     registry.encoder_for(output)
-    found = outside.record_next_steps(jobs, steps, patience) if steps else [_read(job, True) for job in jobs]
+    if steps:
+        found = outside.record_next_steps(jobs, steps, patience)
+    else:  # all are copied first, so that they show nearly one moment
+        found = [_shown(taken, is_running=True) for taken in [job.take(is_running=True) for job in jobs]]
     tell(shared.save(found[0] if len(found) == 1 else merging.merge(found), output))
 
 
@@ -63,7 +66,7 @@ def recover(
         elif output.exists() and output.stat().st_mtime > job.last_alive + 1:
             raise TraceError(f"{output}: is newer than {job.path.name}, and is not replaced; choose a name with -o")
         shared.check_output(output, [job.path])
-        tell(shared.save(_read(job, False), output))
+        tell(shared.save(_shown(job.take(is_running=False), is_running=False), output))
         if not job.is_local:  # to remove it from under a living job could kill that job
             tell(f"{job.path}: is from host {job.facts.host}, so it stays; delete it when its job has ended")
         for leftover in (job.path, layout.answer_path(job.path)) if job.is_local else ():
@@ -74,10 +77,9 @@ def recover(
             tell(f"{job.path}: is from an earlier run; recover it by that name, with -o")
 
 
-def _read(job: Foreign, is_running: bool) -> Timeline:
+def _shown(taken: Snapshot, is_running: bool) -> Timeline:
     from kprof_trace.capture.flight import moments, whereabouts
 
-    taken = job.take(is_running)
     for line in whereabouts.lines(taken, is_running):
         print(printable(line))
-    return moments.timeline_of(taken, moment="kprof dump" if is_running else moments.DEATH)
+    return moments.timeline_of(taken, moment=moments.DUMP if is_running else moments.DEATH)

@@ -42,7 +42,7 @@ class Field(StrEnum):
     COLLECTIVE_NUMBER = "collective number"  # within its group
 
     BEGAN_EARLIER = "began earlier by (ns)"  # of a slice that was cut to what a flight recorder kept
-    SNAPSHOT = "snapshot"  # on the instant at which a flight recorder was read, or its job was killed
+    RUNS_ON = "job runs on"  # of the instant at which a flight recorder was read, or its job was stopped
 
     GRID = "grid"
     BLOCK = "block"

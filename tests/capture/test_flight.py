@@ -218,10 +218,11 @@ def test_what_is_a_hang_on_the_host(tmp_path, first, second, ends_at, said):
             span("c10d::allreduce_", 1100, 10),
             span("gloo:all_reduce", 1200, 100, "user_annotation", tid=44),
         ]
-        snapshot = {"ph": "i", "name": "kprof dump", "pid": 41, "tid": 41, "ts": end, "args": {"snapshot": True}}
+        snapshot = {"ph": "i", "name": "kprof dump", "pid": 41, "tid": 41, "ts": end, "args": {"job runs on": False}}
         write(tmp_path / f"{rank}.json", [*earlier, *last, snapshot], distributedInfo={"rank": rank, "world_size": 2})
     found = kp.explain(tmp_path).to_dict()
     assert said in found["verdict"] + found["findings"][0]["evidence"] if said else "hang" not in found
+    assert "gloo:recv" not in {row["name"] for row in found["path"]}
 
 
 @pytest.mark.parametrize(("end", "hangs"), [(9e6, True), (4e3, False)])
@@ -230,7 +231,7 @@ def test_collectives_that_go_to_a_device_are_counted(tmp_path, end, hangs):
         facts = {"Collective name": name, "Process Group Name": "7", "Seq": number}
         return span("record_param_comms", 100 * number, 10, **facts)
 
-    snapshot = {"ph": "i", "name": "kprof dump", "pid": 41, "tid": 41, "ts": end, "args": {"snapshot": True}}
+    snapshot = {"ph": "i", "name": "kprof dump", "pid": 41, "tid": 41, "ts": end, "args": {"job runs on": False}}
     for rank, last in enumerate([[issued(12, "_allgather_base"), issued(13)], [issued(40, "send")]]):
         events = [issued(10), issued(11), *last, snapshot]
         write(tmp_path / f"{rank}.json", events, distributedInfo={"rank": rank, "world_size": 2})

@@ -39,6 +39,7 @@ class Ending:
 
     end: int
     is_sudden: bool  # it was dumped, killed or interrupted
+    runs_on: bool
     inside: _Waiting | None
     last_collective_end: int
     issued: dict[str, dict[int, _Waiting]]  # by group and number
@@ -69,10 +70,8 @@ class Hang:
 
 def ending_of(part: Part) -> Ending:
     events, on_host = part.events, part.rows(Kind.OPERATOR | Kind.RANGE)
-    end, is_snapshot = (
-        int(events.end.max()),
-        bool(part.field(Field.SNAPSHOT, np.flatnonzero(events.instant)).present.any()),
-    )
+    runs_on = part.field(Field.RUNS_ON, np.flatnonzero(events.instant))
+    end, is_snapshot = int(events.end.max()), bool(runs_on.present.any())
     still_open = on_host[part.arg(Mark.REPAIRED, on_host).text_ids() == part.pool.find(LEFT_OPEN)]
     own = part.collectives.take(events.are(Kind.OPERATOR | Kind.RANGE, part.collectives.row))
     finished = own.row[~np.isin(own.row, still_open)]
@@ -81,6 +80,7 @@ def ending_of(part: Part) -> Ending:
     return Ending(
         end=end,
         is_sudden=is_snapshot or bool(len(still_open)),
+        runs_on=bool(runs_on.values[runs_on.present].any()),
         inside=_waiting_on_host(part, own, still_open),
         last_collective_end=int(events.end[own.row].max(initial=0)),
         issued=_issued(part, on_host, end) if is_snapshot else {},
@@ -174,5 +174,5 @@ def _on_devices(seen: dict[int, Ending], unseen: list[int]) -> list[Hang]:
 def _absent(seen: dict[int, Ending], rank: int, waiting: list[int], collective: str | None = None) -> RankInHang:
     own = seen[rank]
     earlier = min(seen[other].end for other in waiting) - own.end
-    has_gone = earlier >= _LEAST_NS
+    has_gone = earlier >= _LEAST_NS and not own.runs_on
     return RankInHang(rank, collective, own.doing or None, own.is_working and not has_gone, earlier * has_gone)

@@ -15,6 +15,7 @@ from kprof_trace.analysis.explain.host import Host
 from kprof_trace.analysis.index import WorkKind
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, NO_ROWS, Ids, Mask, Rows, Times, pick, run_starts, spread
+from kprof_trace.model.fields import LEFT_OPEN, Mark
 from kprof_trace.model.kinds import Kind, Trait
 
 CLOCK_SLACK_NS = 20_000  # by which a device's clock and its host's may disagree
@@ -27,6 +28,7 @@ class Tasks:
         self._host = host
         index, part, events = host.index, host.part, host.part.events
         on_host = part.collectives.row[events.are(Kind.RANGE | Kind.OPERATOR, part.collectives.row)]
+        on_host = on_host[part.arg(Mark.REPAIRED, on_host).text_ids() != part.pool.find(LEFT_OPEN)]  # it never ended
         rows = part.lacking(Trait.IMPLAUSIBLE, np.concatenate([part.rows(Kind.DEVICE_WORK), on_host]))
         self.row: Rows = rows[np.lexsort((events.end[rows], events.start[rows], events.track[rows]))]
         self.lane: Ids = events.track[self.row].astype(np.int64)

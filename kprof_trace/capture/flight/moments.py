@@ -24,7 +24,7 @@ from kprof_trace.model.tracks import Role, Track, device_track, thread_track
 from kprof_trace.passes.enrich import Enricher
 from kprof_trace.text import duration
 
-DEATH = "last sign of life"
+DUMP, DEATH = "kprof dump", "last sign of life"
 _OWN_TEXTS = (layout.STEP, layout.DEVICE_STEP, layout.PAUSE, layout.SAMPLE)
 
 
@@ -44,7 +44,7 @@ def part_of(snapshot: Snapshot, ledger: Ledger, *, bounds: tuple[int, int] | Non
     steps = snapshot.with_text(layout.STEP.__eq__)
     steps = steps.take((steps.end >= header.steps_since) & (steps.sequence >= 0) & (steps.phase == Phase.WHOLE))
     wanted, until = bounds or (_start_of_last(snapshot, steps), snapshot.now)
-    since = max(wanted, header.forgotten_until)
+    since = min(max(wanted, header.forgotten_until), until)
     if since > wanted:
         ledger.add(Reason.BUFFER_TOO_SMALL, detail=f"it held {duration(max(until - since, 0))}")
         since = since if bounds else int(min(steps.time[steps.time >= since], default=since))
@@ -68,7 +68,7 @@ def part_of(snapshot: Snapshot, ledger: Ledger, *, bounds: tuple[int, int] | Non
     _add_samples(snapshot, within(snapshot.with_text(lambda text: text.startswith(layout.SAMPLE))), builder)
     if moment:
         track = Track("", "flight recorder", Role.ASYNC)
-        builder.add(track, Kind.OTHER, moment, until, None, {Field.SNAPSHOT.value: True}, category="overhead")
+        builder.add(track, Kind.OTHER, moment, until, None, {Field.RUNS_ON.value: moment == DUMP}, category="overhead")
     own = step_slices(part.pool, timed, list(zip(pauses.time.tolist(), pauses.end.tolist(), strict=True)))
     part = concat([part, own, builder.build(ledger)])
     if part.offloads or snapshot.facts.device or snapshot.facts.offloads:

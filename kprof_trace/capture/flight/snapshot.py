@@ -52,7 +52,7 @@ def header_of(read: Read) -> tuple[layout.Header, layout.Facts]:
     header = layout.Header.from_buffer_copy(raw.ljust(ctypes.sizeof(layout.Header), b"\0"))
     if header.magic != layout.MAGIC:
         raise TraceError("is not a flight recorder's buffer of this version")
-    times = (header.began_at, header.alive_at, header.forgotten_until, header.keep_ns, abs(header.unix_offset))
+    times = (header.began_at, header.alive_at, header.forgotten_until, header.keep_ns, header.unix_offset)
     for place in (header.facts_place & 1, 1 - (header.facts_place & 1)):
         facts = _facts(read(layout.FACTS_BYTES, layout.FACTS_AT[place]).partition(b"\0")[0])
         if facts and all(0 <= time < _TIME_LIMIT for time in times):
@@ -71,7 +71,7 @@ def take(read: Read, now: int | None, since: int = 0) -> Snapshot:
     records = Records.concat([Records.of(), *(found for found, _ in decoded)])
     is_sound = np.array([*map(_is_sound, texts), False])[records.text] | (records.phase == Phase.END)
     is_sound &= (records.phase <= Phase.INSTANT) & (records.time >= header.began_at) & (records.time < _TIME_LIMIT)
-    is_sound &= (records.phase != Phase.WHOLE) | ((records.call >= 0) & (records.call <= records.time))
+    is_sound &= (records.phase != Phase.WHOLE) | ((records.call >= header.began_at) & (records.call <= records.time))
     torn = int((~is_sound).sum()) + sum(count for _, count in decoded)
     if now is None:
         now = max(header.alive_at, int(records.time.max(where=is_sound, initial=header.began_at)) + 1)
