@@ -11,7 +11,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 COMPILED_KERNEL = re.compile(r"cpp_|triton_|graph_\d+_")
-SAVES_FOR_BACKWARD = "aten::detach"  # inside a product, only a checkpoint's hook calls this
+SAVES_FOR_BACKWARD = ("aten::detach", "detach")  # inside a product, only a checkpoint's hook calls these
 
 # Names are without "aten::" and without the underscore of an in-place form.
 VIEWS = _names("""

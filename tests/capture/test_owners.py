@@ -187,11 +187,14 @@ def test_a_recompile_has_its_step_and_reason_and_graphs_their_function(tmp_path)
     ]
 
 
-def test_the_product_that_checkpointing_breaks_off_has_no_flops():
-    layer, x = nn.Linear(1024, 1024, bias=False), torch.ones(512, 1024, requires_grad=True)
-    with kp.record() as recording:
-        checkpoint(layer, x, use_reentrant=False).sum().backward()
-    assert groups(recording.trace, "operator")["aten::mm"]["flops"] == 3 * 2 * 512 * 1024 * 1024
+@pytest.mark.parametrize("engine", ["kineto", "native"])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_product_that_checkpointing_breaks_off_has_no_flops(engine, layers):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(layers)))
+    with kp.record(engine=engine) as recording:
+        checkpoint(model, torch.ones(128, 256, requires_grad=True), use_reentrant=False).sum().backward()
+    products = 3 * layers + layers - 1
+    assert groups(recording.trace, "operator")["aten::mm"]["flops"] == products * 2 * 128 * 256 * 256
 
 
 def test_memory_that_torch_will_not_record_is_noted():

@@ -11,12 +11,10 @@ from kprof_trace.knowledge import costs as formulas
 from kprof_trace.knowledge.operators import COMPILED_KERNEL, SAVES_FOR_BACKWARD, Activity
 from kprof_trace.model.args import TEXT, Arg
 from kprof_trace.model.columns import (
-    FOREVER,
     Amounts,
     Ids,
     Mask,
     Rows,
-    group_ids,
     marked,
     pick,
     reduce_by,
@@ -35,7 +33,6 @@ from kprof_trace.passes.enrich.estimates import Estimates, of_operators
 
 _FROM_SHAPES, _SHARED = "from tensor shapes", "its share, by time, of its operator's"
 _CLOCK_RESOLUTION_NS = 1000  # of the coarsest profilers
-_BROKEN_OFF_FACTOR = 3
 
 
 def estimate(part: Part, ledger: Ledger) -> Part:
@@ -70,20 +67,16 @@ def _for_cpu_kernels(part: Part, ledger: Ledger) -> Part:
 def _broken_off(part: Part, rows: Rows, flops: Amounts) -> Mask:
     """Checkpointing stops computing a layer again once it has the last product's inputs, from inside that product.
 
-    Such a call saves its inputs, as every recomputed one does, and takes a fraction of the time that it first took.
+    Such a call holds nothing but the saving of its inputs. One that goes on to compute calls other operators too.
     """
-    found = np.zeros(len(rows), bool)
-    if part.pool.find(SAVES_FOR_BACKWARD) < 0:
-        return found
-    every, products = part.rows(Kind.OPERATOR), np.flatnonzero(flops > 0)
-    saving = part.holding(rows[products], every[part.events.name[every] == part.pool.find(SAVES_FOR_BACKWARD)])
-    if (saving >= 0).any():
-        again = part.holding(part.having(Trait.BACKWARD, every), rows[products]) >= 0
-        duration, sort = part.events.duration[rows[products]], group_ids(flops[products])[0]
-        first_time = reduce_by(np.minimum, sort[~again], duration[~again], len(products), FOREVER)[sort]
-        is_quick = (first_time < FOREVER) & (duration < first_time // _BROKEN_OFF_FACTOR)
-        found[products] = again & is_quick & np.isin(rows[products], saving)
-    return found
+    if part.pool.find(SAVES_FOR_BACKWARD[0]) < 0:
+        return np.zeros(len(rows), bool)
+    every, products = part.rows(Kind.OPERATOR), rows[flops > 0]
+    again = products[part.holding(part.having(Trait.BACKWARD, every), products) >= 0]
+    holder = part.holding(again, every)
+    is_inside = (holder >= 0) & (part.events.start[every] > part.events.start[holder])
+    saves = np.isin(part.events.name[every], [part.pool.find(name) for name in SAVES_FOR_BACKWARD])
+    return np.isin(rows, holder[is_inside & saves]) & ~np.isin(rows, holder[is_inside & ~saves])
 
 
 def _for_device_kernels(part: Part) -> Part:
