@@ -46,7 +46,7 @@ class Trace:
         return list(self._timeline.notes)
 
     def save(self, path: StrPath) -> Path:
-        """Write a .pftrace, .json or .json.gz file, whole or not at all, and return its path."""
+        """Write a .pftrace, .json, .json.gz or .json.zst file, whole or not at all, and return its path."""
         from kprof_trace.parallel import is_open
 
         registry.save(self._timeline, Path(path), self._executor if is_open(self._executor) else None)

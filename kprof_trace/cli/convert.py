@@ -17,7 +17,8 @@ from kprof_trace.errors import TraceError
 def convert(
     source: Annotated[Path, Argument(metavar="IN", help="A trace, or a folder of traces.", readable=False)],
     output: Annotated[
-        str | None, Option("-o", "--output", metavar="OUT", help="A .pftrace, .json or .json.gz file, or a folder.")
+        str | None,
+        Option("-o", "--output", metavar="OUT", help="A .pftrace, .json, .json.gz or .json.zst file, or a folder."),
     ] = None,
     *,
     cuts: Cuts,

@@ -10,13 +10,16 @@ from typing import TypeVar
 
 from kprof_trace.errors import TraceError, file_error
 from kprof_trace.formats import registry
-from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.input_file import COMPRESSION_SUFFIX, InputFile
 from kprof_trace.formats.protocol import Match
 from kprof_trace.text import listing, natural_order
 
 _Input = TypeVar("_Input")
 _PEEK_BYTES = 1 << 16
 _MAX_FILES_SEARCHED = 2000
+_SUFFIXES = (
+    rf"(\.pt\.trace|\.trace|\.xplane)?(\.(jsonl?|pkl|pftrace|sqlite3?|db|nsys-rep|csv|pb))?{COMPRESSION_SUFFIX}?$"
+)
 
 
 def expand_folders(inputs: Iterable[_Input]) -> list[_Input | Path]:
@@ -53,7 +56,7 @@ def _subfolders_with_traces(folder: Path) -> list[str]:
 
 
 def converted_name(path: Path) -> Path:
-    stem = re.sub(r"(\.pt\.trace|\.trace)?(\.json|\.jsonl|\.pkl|\.pftrace)?(\.gz)?$", "", path.name, count=1)
+    stem = re.sub(_SUFFIXES, "", path.name, count=1)
     return path.with_name(f"{stem or 'trace'}.pftrace")
 
 

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,9 @@ InflateError: type[Exception] = isal_zlib.IsalError  # type: ignore[assignment] 
 _HEAD_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW_BITS = 31
+_ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # of a frame, or of one to be skipped
+_ZSTD_FEED_BYTES = 512  # its output has no limit, and four bytes can stand for 128 KiB
+COMPRESSION_SUFFIX = r"(?:\.gz|\.zst)"
 
 
 class InputFile:
@@ -47,9 +51,12 @@ class InputFile:
             raise file_error(self.path, "be read", error) from None
         try:
             self._stored_bytes = os.fstat(self._file.fileno()).st_size
-            magic, raw = _peek(self._raw_chunks(), 2)
-            self._compressed = magic == _GZIP_MAGIC
-            self.head, self._chunks = _peek(self._limited(self._gunzip(raw) if self._compressed else raw))
+            magic, raw = _peek(self._raw_chunks(), 4)
+            unpack = (
+                self._gunzip if magic.startswith(_GZIP_MAGIC) else self._unzstd if _ZSTD_MAGIC.match(magic) else None
+            )
+            self._compressed = unpack is not None
+            self.head, self._chunks = _peek(self._limited(unpack(raw) if unpack else raw))
         except BaseException:
             self._file.close()
             raise
@@ -84,7 +91,9 @@ class InputFile:
 
     @property
     def is_named_as_a_trace(self) -> bool:
-        return ".trace." in self.path.name or self.path.name.endswith((".pftrace", ".json.gz"))
+        return bool(
+            re.search(rf"\.trace\.|(\.pftrace{COMPRESSION_SUFFIX}?|\.json{COMPRESSION_SUFFIX})$", self.path.name)
+        )
 
     @property
     def is_longer_than_its_head(self) -> bool:
@@ -144,6 +153,27 @@ class InputFile:
                 yield from self._salvage(member_start, produced)
                 return
             data = inflater.unused_data
+
+    def _unzstd(self, raw: Iterator[bytes]) -> Iterator[bytes]:
+        import zstandard
+
+        decompressor, frame = zstandard.ZstdDecompressor(), None
+        for chunk in raw:
+            for start in range(0, len(chunk), _ZSTD_FEED_BYTES):
+                data = chunk[start : start + _ZSTD_FEED_BYTES]
+                while data:
+                    frame = frame or decompressor.decompressobj()
+                    try:
+                        unpacked = frame.decompress(data)
+                    except zstandard.ZstdError as error:
+                        if "too much memory" in str(error):
+                            raise self.error("needs a zstd window over the limit of 128 MiB: decompress it") from None
+                        self.damage = Reason.DAMAGED_GZIP
+                        return
+                    yield from (unpacked[at : at + CHUNK_BYTES] for at in range(0, len(unpacked), CHUNK_BYTES))
+                    data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+        if frame:
+            self.damage = Reason.CUT_SHORT
 
     def _salvage(self, member_start: int, skip: int) -> Iterator[bytes]:
         """Inflate a damaged member again, up to its last good byte: a failed call returns nothing."""

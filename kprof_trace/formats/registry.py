@@ -55,7 +55,7 @@ def output_suffix(path: Path) -> str | None:
 def encoder_for(path: Path) -> Encoder:
     suffix = output_suffix(path) if path.suffix else _DEFAULT_SUFFIX
     if suffix is None:
-        raise TraceError(f"{path}: cannot tell the format from the suffix: use .pftrace, .json or .json.gz")
+        raise TraceError(f"{path}: cannot tell the format from the suffix: use .pftrace, .json, .json.gz or .json.zst")
     return _encoders()[suffix]
 
 

@@ -51,7 +51,7 @@ def path_for(path: Path, rank: Rank, always: bool = False) -> Path:
 
 def tagged(path: Path, tag: str) -> Path:
     """Put a tag before the suffix: run.pftrace becomes run.rank3.pftrace."""
-    suffix = ".json.gz" if path.name.endswith(".json.gz") else path.suffix
+    suffix = "".join(path.suffixes[-2:]) if path.name.endswith((".json.gz", ".json.zst")) else path.suffix
     return path.with_name(f"{path.name.removesuffix(suffix)}.{tag}{suffix}")
 
 

@@ -41,4 +41,11 @@ def _encode_gzipped(timeline: Timeline, written: Written, _executor: object) -> 
     return writer.gzipped(writer.encode(timeline, written))
 
 
-FORMAT = Format("Chrome or Kineto JSON", _recognise, _read, {".json": _encode, ".json.gz": _encode_gzipped})
+def _encode_in_zstd(timeline: Timeline, written: Written, _executor: object) -> Iterator[bytes]:
+    from kprof_trace.formats.chrome import writer
+
+    return writer.in_zstd(writer.encode(timeline, written))
+
+
+_ENCODERS = {".json": _encode, ".json.gz": _encode_gzipped, ".json.zst": _encode_in_zstd}
+FORMAT = Format("Chrome or Kineto JSON", _recognise, _read, _ENCODERS)

@@ -63,6 +63,14 @@ def gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield compressor.flush()
 
 
+def in_zstd(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    import zstandard
+
+    compressor = zstandard.ZstdCompressor(write_checksum=True).compressobj()
+    yield from map(compressor.compress, chunks)
+    yield compressor.flush()
+
+
 class _Threads:
     """Gives each device or process a pid, and each lane a tid."""
 
