@@ -37,6 +37,9 @@ class Pool:
 def keep_freed_memory() -> None: ...
 def slices_of_kinds(kind: NDArray[np.uint16], instant: NDArray[np.bool_], wanted: int, /) -> _I64: ...
 def distinct(ids: _U32, /) -> list[int]: ...
+def number_rows(columns: Sequence[_I64], /) -> tuple[_U32, _U32]:
+    """Number the distinct rows as they appear. Returns each row's number, and each number's first row."""
+
 def time_order(start: _I64, end: _I64, /) -> _U32:
     """Return the rows by start, longest first, then by row."""
 

@@ -50,6 +50,27 @@ void bind_searches(nb::module_& module) {
     }
     return to_numpy(std::move(rows));
   });
+  module.def("number_rows", [](const std::vector<Times>& columns) {
+    require(!columns.empty(), "there are no columns");
+    Column<uint32_t> numbers(columns[0].size(), 0), firsts;
+    for (const Times& column : columns) {
+      require(column.size() == numbers.size(), "columns do not match");
+      IdMap of_value, of_pair;
+      uint32_t values = 0;
+      firsts.set_size(0);
+      for (uint32_t row = 0; row < numbers.size(); ++row) {
+        uint32_t& value = of_value.at(column.data()[row]);
+        if (value == kNone) value = values++;
+        uint32_t& number = of_pair.at(uint64_t{numbers[row]} << 32 | value);
+        if (number == kNone) {
+          number = static_cast<uint32_t>(firsts.size());
+          firsts.push_back(row);
+        }
+        numbers[row] = number;
+      }
+    }
+    return nb::make_tuple(to_numpy(std::move(numbers)), to_numpy(std::move(firsts)));
+  });
   module.def("distinct", [](Input<uint32_t> ids) {
     const Span<uint32_t> all = span(ids);
     uint32_t largest = 0;

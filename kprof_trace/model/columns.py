@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, Self
 
@@ -138,6 +138,13 @@ def group_ids(*columns: Column) -> tuple[Ids, Rows]:
     ids = np.empty(len(order), np.int64)
     ids[order] = np.cumsum(starts) - 1
     return ids, order[starts]
+
+
+def map_rows(function: Callable[..., Any], dtype: type, *columns: Column) -> Column:
+    """Apply a function to the rows of some columns of integers, once for each distinct row."""
+    numbers, firsts = _native.number_rows([np.ascontiguousarray(cells, np.int64) for cells in columns])
+    results = map(function, *(cells[firsts].tolist() for cells in columns))
+    return np.fromiter(results, dtype, len(firsts)).take(numbers)
 
 
 def number_by_first_use(ids: Ids) -> tuple[Ids, Ids]:

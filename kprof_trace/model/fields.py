@@ -25,6 +25,10 @@ class Field(StrEnum):
     MODULE_CLASS = "module class"
     MODEL = "model"  # that a module is part of
 
+    # Of work whose runtime names its owners. An operator with the first of these computes on the CPU.
+    OWNER = "owning operator"
+    SCOPE = "operator scope"  # as `knowledge.scopes` reads it
+
     # Of a compilation, or a run of a compiled function.
     FUNCTION = "function"
     RECOMPILE_REASON = "recompile reason"

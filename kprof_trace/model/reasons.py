@@ -44,6 +44,9 @@ class Reason(Enum):
     UNMATCHED_FLOW = "info", "flow events with no partner or no slice", "No arrow is drawn for them."
     ARROW_BACKWARDS = "warning", "arrows whose target begins before their source", "Perfetto cannot draw them."
     METADATA_DROPPED = "info", "top-level entries too large to carry over", "The source file still has them."
+    NOT_IMPORTED = "info", "records of sorts that we do not draw", "The source file still has them."
+    REPEATED_RECORD = "info", "records that repeat another", "Each call or kernel is drawn once."
+    MISSING_COLUMN = "warning", "tables or columns that the file lacks", "The records are kept without them."
 
     # Faults of the capture itself.
     LAUNCH_WITHOUT_RECORD = (
@@ -66,6 +69,11 @@ class Reason(Enum):
         "info",
         "device events launched before the capture began",
         "They count as device time, but belong to no step or operator.",
+    )
+    GRAPH_WITHOUT_KERNELS = (
+        "warning",
+        "graph replays that were recorded without their kernels",
+        "They count as busy time, and not as kernels. Record with nsys --cuda-graph-trace=node to see inside.",
     )
     STEP_CUT_SHORT = "info", "last steps that the profiler's stop cut short", "They stay out of step statistics."
     STEP_TIME_UNKNOWN = (

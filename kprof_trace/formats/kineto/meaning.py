@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.formats.kineto import collectives, launches
+from kprof_trace.formats import launches
+from kprof_trace.formats.kineto import collectives
 from kprof_trace.model.columns import Amounts, Rows, marked
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait

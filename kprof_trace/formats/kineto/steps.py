@@ -21,13 +21,17 @@ _STUB_SHARE = 0.1  # of the shortest other step's length, where there are no cal
 def with_steps(part: Part, ledger: Ledger) -> Part:
     events, rows_of = part.events, dict[Step, int]()
     for row in part.having(Trait.STEP, part.rows(Kind.RANGE | Kind.OPERATOR)).tolist():
-        rows_of[Step(int(part.name(row).partition("#")[2]), int(events.start[row]), int(events.end[row]))] = row
+        rows_of[Step(step_number(part.name(row)), int(events.start[row]), int(events.end[row]))] = row
     steps = sorted(rows_of, key=lambda step: (step.start, step.number))
     if len(steps) > 1 and _is_cut_short(part, steps, int(events.track[rows_of[steps[-1]]])):
         ledger.add(Reason.STEP_CUT_SHORT, detail=f"step {steps[-1].number}")
         part = part.with_mark(np.array([rows_of[steps[-1]]]), Mark.REPAIRED, "step_cut_short")
         steps[-1] = steps[-1]._replace(cut_short=True)
     return replace(part, steps=tuple(steps))
+
+
+def step_number(name: str) -> int:
+    return int(name[len(name.rstrip("0123456789")) :])
 
 
 def _is_cut_short(part: Part, steps: list[Step], thread: int) -> bool:

@@ -11,6 +11,7 @@ from kprof_trace.knowledge import runtimes
 from kprof_trace.model import intervals
 from kprof_trace.model.args import FLOAT
 from kprof_trace.model.columns import FOREVER, Column, Ids, Mask, Rows, Times, marked, pick, run_starts
+from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Launches
@@ -54,7 +55,7 @@ def describe(part: Part) -> Part:
 
 def _correlations(part: Part, rows: Rows) -> tuple[Ids, Mask]:
     """Return each row's id, and whether it has one. An id may be text, or may have been rewritten as a float."""
-    ids = part.arg("correlation", rows)
+    ids = part.field(Field.LAUNCH_ID, rows)
     return np.where(ids.types == FLOAT, ids.integers(), ids.values), ids.present
 
 

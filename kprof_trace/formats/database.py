@@ -1,0 +1,152 @@
+"""Reads the tables of an SQLite file that may be hostile, damaged or cut short.
+
+Only stored columns of plain tables are read, so nothing that the file defines is ever run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kprof_trace.formats.assembly import MISSING, Batch
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.reasons import Reason
+from kprof_trace.text import clipped
+
+_BATCH_ROWS = 1 << 14
+_MAX_STRING_BYTES = 64 << 20
+_LEAST_ROW_BYTES = 5
+
+
+@contextlib.contextmanager
+def opened(file: InputFile, ledger: Ledger) -> Iterator[Database]:
+    with file.on_disk() as path:
+        if file.damage or path.stat().st_size < _stated_size(file.head):
+            ledger.add(file.damage or Reason.CUT_SHORT, position=path.stat().st_size)
+        log = Path(f"{path}-wal")
+        # An immutable file needs no lock and no file beside it, but its log would be ignored.
+        mode = "mode=ro" if log.is_file() and log.stat().st_size else "mode=ro&immutable=1"
+        try:
+            with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)) as connection:
+                yield Database(connection, file, path.stat().st_size + _size(log), ledger)
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            cut = " is cut short, and" if ledger.count(Reason.CUT_SHORT) else ""
+            raise file.error(f"is an SQLite file that{cut} cannot be read: {error}") from None
+
+
+def _stated_size(header: bytes) -> int:
+    page = int.from_bytes(header[16:18])
+    return (1 << 16 if page == 1 else page) * int.from_bytes(header[28:32])
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
+
+
+def _allow_only_tables(_action: int, _table: object, _column: object, _schema: object, view: str | None) -> int:
+    return sqlite3.SQLITE_DENY if view else sqlite3.SQLITE_OK
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, file: InputFile, size: int, ledger: Ledger) -> None:
+        self._connection, self._file, self._ledger = connection, file, ledger
+        self._most_rows = size // _LEAST_ROW_BYTES  # pages that point at each other would give rows without end
+        self._columns: dict[str, set[str]] = {}
+        connection.text_factory = partial(str, encoding="utf-8", errors="replace")
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_STRING_BYTES)
+        connection.execute("pragma trusted_schema = off")
+        connection.execute("pragma writable_schema = on")  # or it refuses a file that is shorter than it says
+        connection.set_authorizer(_allow_only_tables)
+        listed = connection.execute("select cast(name as text) from sqlite_master where sql like 'create table%'")
+        self.tables = [name for (name,) in itertools.islice(listed, self._most_rows) if name]
+
+    def columns(self, table: str) -> set[str]:
+        if table not in self._columns:
+            # This leaves generated columns out.
+            listed = self._fetch(f"pragma table_info({_quoted(table)})", table) if table in self.tables else ()
+            self._columns[table] = {row[1] for rows in listed for row in rows}
+        return self._columns[table]
+
+    def expect(self, table: str, columns: Sequence[str]) -> None:
+        """Note what a table with rows lacks."""
+        lacking = [column for column in columns if column not in self.columns(table)]
+        if lacking and self.count(table):
+            self._ledger.add(Reason.MISSING_COLUMN, len(lacking), detail=f"{table}: {', '.join(lacking)}")
+
+    def count(self, table: str) -> int:
+        query = f"select count(*) from (select 1 from {_quoted(table)} limit {self._most_rows})"
+        return sum(rows[0][0] for rows in self._fetch(query, table)) if self.columns(table) else 0
+
+    def note_unread(self, read: Iterable[str], times: Iterable[str]) -> None:
+        """Count the rows of the other tables that have one of these columns."""
+        for table in sorted(set(self.tables).difference(read)):
+            if not self.columns(table).isdisjoint(times):
+                self._ledger.add(Reason.NOT_IMPORTED, self.count(table), detail=clipped(table, 60))
+
+    def batches(
+        self, table: str, integers: Sequence[str], others: Sequence[str] = (), among: Sequence[int] = ()
+    ) -> Iterator[Batch]:
+        """Yield some columns, a few thousand rows at a time.
+
+        Where there is no number, `integers` have MISSING. `others` are Python's values, with None for none.
+        `among` keeps only the rows with one of these values in the first column.
+        """
+        whole, rest = ([name for name in names if name in self.columns(table)] for names in (integers, others))
+        # Any text or blob is greater than any number.
+        cells = [
+            f"case when +{name} < 9.3e18 then cast({name} as integer) else {MISSING} end"
+            for name in map(_quoted, whole)
+        ]
+        query = f"select {', '.join([*cells, *map(_quoted, rest)]) or 'null'} from {_quoted(table)}"
+        if among:
+            query += f" where {cells[0]} in ({','.join(map(str, among))})" if integers[0] in whole else " where 0"
+        for rows in self._fetch(query, table) if self.columns(table) else ():
+            count = len(rows)
+            found = {name: np.full(count, MISSING) for name in integers}
+            found |= {name: np.full(count, None) for name in others}
+            flat = list(itertools.chain.from_iterable(rows))
+            for place, name in enumerate([*whole, *rest]):
+                found[name] = np.fromiter(flat[place :: len(rows[0])], found[name].dtype, count)
+            yield found
+
+    def rows(self, table: str, integers: Sequence[str], others: Sequence[str] = ()) -> Iterator[tuple[Any, ...]]:
+        for batch in self.batches(table, integers, others):
+            yield from zip(*(batch[name].tolist() for name in (*integers, *others)), strict=True)
+
+    def texts(self, table: str, column: str, ids: Iterable[int]) -> dict[int, str]:
+        """Look up some rows by their ids. The others are not read: they may hold the job's secrets."""
+        if not {"id", column} <= self.columns(table):
+            return {}
+        query = (
+            f"select id, cast({_quoted(column)} as text) from {_quoted(table)} where id in ({','.join(map(str, ids))})"
+        )
+        return {key: value for rows in self._fetch(query, table) for key, value in rows if value is not None}
+
+    def _fetch(self, query: str, table: str) -> Iterator[list[tuple[Any, ...]]]:
+        """Yield the rows that come before any damage."""
+        rows: list[tuple[Any, ...]] = []
+        try:
+            cursor = self._connection.execute(query)
+            for _ in range(self._most_rows // _BATCH_ROWS + 2):
+                rows.extend(itertools.islice(cursor, _BATCH_ROWS))
+                if not rows:
+                    return
+                yield rows
+                rows = []
+        except sqlite3.DataError:
+            raise self._file.error("has a string longer than the limit of 64 MiB") from None
+        except sqlite3.DatabaseError:
+            yield from [rows] if rows else ()
+        self._ledger.add(Reason.DAMAGED_BYTES, detail=f"the rest of {table}")

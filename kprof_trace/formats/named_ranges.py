@@ -1,0 +1,74 @@
+"""Makes sense of NVTX and ROCTx ranges. Under `emit_nvtx()`, torch puts one around each operator."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.formats.assembly import MISSING, Assembler, whole
+from kprof_trace.formats.kineto import meaning, steps
+from kprof_trace.knowledge.operators import COMPILED_KERNEL
+from kprof_trace.model import args
+from kprof_trace.model.args import Arg
+from kprof_trace.model.columns import Ids, Times, map_rows
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+
+_TORCHS = re.compile(
+    r"(?P<name>[^,]*+(?:,(?! (?:seq|op_id|sizes) = )[^,]*+)*+)"
+    r"(?:, seq = (?P<seq>-?\d{1,18}))?(?:, op_id = (?P<op_id>\d{1,18}))?"
+    r"(?:, sizes = (?P<sizes>\[[][\d, ]*\]))?(?:, input_op_ids = [][()\d, -]*)?",
+    re.ASCII,
+)
+# torch writes the ranges of record_function() in the same way as its operators.
+_OPERATOR = re.compile(r"[a-z_]\w*::\w|(record_param_comms|detach_?|\w+Backward\d*)$")
+_STEP = re.compile(r"(train_?)?(step|iter|iteration)[ _#:=-]*[0-9]{1,18}$", re.IGNORECASE)
+
+
+def add(
+    assembler: Assembler, times: tuple[Times, Times], texts: Sequence[str], track: Ids, values: Mapping[str, Arg]
+) -> None:
+    pool, count = assembler.pool, len(texts)
+    split = (match.groups() if (match := _TORCHS.fullmatch(text)) else (text, None, None, None) for text in texts)
+    names, *numbers, sizes = zip(*split, strict=True) if count else [()] * 4
+    name = np.fromiter(map(pool.intern, names), np.uint32, count)
+    sequence, number = (np.array([int(cell) if cell else MISSING for cell in cells], np.int64) for cells in numbers)
+    spelled = np.array([pool.intern(cell) if cell else 0 for cell in sizes], np.int64)
+    shapes = assembler.texts(lambda listed: _as_json(pool.text(listed)), spelled)
+
+    is_torchs = (sequence != MISSING) | (number != MISSING) | (shapes > 0)
+    is_operator = (sequence >= 0) | (is_torchs & map_rows(lambda text: _is_operator(pool.text(text)), bool, name))
+    inputs = {
+        Field.SEQUENCE: Arg.of(sequence, sequence >= 0),
+        "op_id": whole(number),
+        Field.INPUT_SHAPES: Arg.of(shapes, shapes > 0, args.JSON),
+    }
+    assembler.add(np.where(is_operator, Kind.OPERATOR, Kind.RANGE), times, name, track, {**inputs, **values})
+
+
+def describe(part: Part, ledger: Ledger) -> Part:
+    """Find the launches, steps and costs of a process whose events have their kinds."""
+    part = meaning.describe(part)
+    ranges = part.rows(Kind.RANGE)
+    if not len(part.having(Trait.STEP, ranges)):
+        numbered = part.named(ranges, _STEP.match)
+        numbers = part.map_names(numbered, steps.step_number, np.int64)
+        # Numbers that come again, or ranges inside each other, count something else than the job's steps.
+        if len(numbered) > 1 and len(np.unique(numbers)) == len(numbered) == len(part.outermost(numbered)):
+            part = part.with_traits(numbered, Trait.STEP)
+    # These profilers are for GPUs, so an operator that launched nothing is not taken for a kernel.
+    return replace(meaning.with_costs(steps.with_steps(part, ledger)), offloads=True)
+
+
+def _is_operator(name: str) -> bool:
+    return bool(_OPERATOR.match(name) or COMPILED_KERNEL.match(name))
+
+
+def _as_json(sizes: str) -> str:
+    parsed = args.parse_json(sizes)
+    return args.to_json(parsed) if isinstance(parsed, list) else ""
