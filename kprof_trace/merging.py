@@ -21,6 +21,8 @@ from kprof_trace.passes.enrich import collectives
 from kprof_trace.passes.merge.joining import MergeOptions, join
 from kprof_trace.text import valid_unicode
 
+_COUNT_PROCESSES = ("nsys", "rocprof")
+
 
 @dataclass
 class _ReadRank:
@@ -36,7 +38,7 @@ def merge(
     inputs: Sequence[Path | Timeline], options: MergeOptions | None = None, executor: Executor | None = None
 ) -> Timeline:
     inputs, ledger, spool = each_once(expand_folders(inputs)), Ledger(), Spool()
-    members = []
+    members: list[Member] = []
     jobs = [(given.absolute() if executor and isinstance(given, Path) else given,) for given in inputs]
     for index, (header, found) in enumerate(map_in_order(_read, jobs, executor)):
         progress.report("Reading", index + 1, len(inputs))
@@ -44,6 +46,7 @@ def merge(
         file = valid_unicode(given.name) if isinstance(given, Path) else f"trace {index}"
         ledger.extend(_from_file(note, file) if len(inputs) > 1 else note for note in header.notes)
         folder = valid_unicode(given.absolute().parent.name) if isinstance(given, Path) else ""
+        _number_after(members, found)
         members += [_member(read, file, folder, header.clock, f"input {index}", spool) for read in found]
     return join(members, options or MergeOptions(), ledger)
 
@@ -60,6 +63,14 @@ def _read(given: Path | Timeline) -> tuple[Timeline, list[_ReadRank]]:
             read.starts += (part.span() or ())[:1]
         found.append(read)
     return replace(timeline, ranks=()), found
+
+
+def _number_after(earlier: Sequence[Member], found: Sequence[_ReadRank]) -> None:
+    """A profiler that knows processes, and not ranks, counts from 0 on each machine."""
+    taken = {member.rank.number for member in earlier if member.rank.number is not None}
+    if len(found) > 1 and found[0].rank.producer in _COUNT_PROCESSES and found[0].rank.number in taken:
+        for number, read in enumerate(found, max(taken) + 1):
+            read.rank = replace(read.rank, number=number)
 
 
 def _member(read: _ReadRank, file: str, folder: str, clock: Clock, own_clock: str, spool: Spool) -> Member:

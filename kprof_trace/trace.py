@@ -239,7 +239,11 @@ def as_one(traces: Traces, executor: Executor | None = None) -> Timeline:
     """Load one trace, or merge several."""
     inputs = _inputs(traces)
     if len(inputs) == 1 and not (isinstance(inputs[0], Path) and inputs[0].is_dir()):
-        return loading.read(inputs[0]) if isinstance(inputs[0], Path) else inputs[0]
+        timeline = loading.read(inputs[0]) if isinstance(inputs[0], Path) else inputs[0]
+        # The processes of one file share a clock, but only a merge matches their collectives.
+        if len(timeline.ranks) == 1 or any(rank.alignment or not rank.measured for rank in timeline.ranks):
+            return timeline
+        inputs = [timeline]
     from kprof_trace import merging
 
     return merging.merge(inputs, executor=executor)

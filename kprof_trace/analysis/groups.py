@@ -89,7 +89,7 @@ class Groups:
     def add(self, index: Index) -> None:
         by, text = self._by, index.part.pool.text
         self._all_work_ns += exact_sum(index.work.trusted.duration)
-        work = index.work_matching(self._wanted, also=by.value if by in (By.RANGE, By.SHAPE) else None)
+        work = index.kernels_matching(self._wanted, also=by.value if by in (By.RANGE, By.SHAPE) else None)
         owner = owner_of(index, by, work)
         number, owners = number_by_first_use(owner)
         sums = sums_by(index, work, number, len(owners), self._peaks, whole_calls=by is not By.KERNEL)

@@ -143,6 +143,12 @@ class Index:
         is_scope = (self.place_in_work[saved.row] < 0) & ~self.part.events.instant[saved.row] & (vars(saved)[sort] > 0)
         return saved.row[is_scope], vars(saved)[sort][is_scope]
 
+    def kernels_matching(self, pattern: re.Pattern[str], also: str | None = None) -> WorkRuns:
+        """As `work_matching`, but without the replays whose kernels were not recorded."""
+        work = self.work_matching(pattern, also)
+        is_graph = self.part.events.have(Trait.WHOLE_GRAPH, work.row)
+        return work.take(~is_graph) if is_graph.any() else work
+
     def work_matching(self, pattern: re.Pattern[str], also: str | None = None) -> WorkRuns:
         """Return the work whose name, operator, module or line matches, or its origin of one more sort."""
         if not pattern.pattern:

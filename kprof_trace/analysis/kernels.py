@@ -67,7 +67,7 @@ class Kernels:
 
     def add(self, index: Index) -> None:
         self._all_work_ns += exact_sum(index.work.trusted.duration)
-        work, text = index.work_matching(self._wanted), index.part.pool.text
+        work, text = index.kernels_matching(self._wanted), index.part.pool.text
         number, names = number_by_first_use(work.name)
         kernels, duration = [self._kernels[text(name)] for name in names.tolist()], work.duration
         sums = sums_by(index, work, number, len(names), self._peaks)

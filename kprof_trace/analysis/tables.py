@@ -15,7 +15,7 @@ from kprof_trace.errors import TraceError
 from kprof_trace.model import args, paths
 from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.columns import Column, Rows, pick, spread
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Rank, Timeline
 
@@ -109,7 +109,7 @@ def _slices(kinds: Kind, index: Index) -> Columns:
 
 
 def _work(kinds: Kind, index: Index) -> Columns:
-    work = index.work.row
+    work = index.part.lacking(Trait.WHOLE_GRAPH, index.work.row)
     return _events(index, work[index.part.events.are(kinds, work)], are_work=True)
 
 
@@ -131,7 +131,7 @@ def _events(index: Index, rows: Rows, are_work: bool = False) -> Columns:
         "step": part.step_numbers(rows),
         **(_costs(part, rows) if are_work else {}),
         "args": objects(args.unpack(part.pool, handle) for handle in events.args.tolist()),
-        "kind": kind_names[events.kind],
+        "kind": kind_names[np.where(events.have(Trait.WHOLE_GRAPH), Kind.GRAPH, events.kind)],
         "operator": part.map_texts(operator, lambda name: name or None),
         **({sort: _origins(index, sort, place) for sort in ("module", "line")} if are_work else {}),
     }

@@ -10,8 +10,8 @@ import numpy as np
 
 from kprof_trace.analysis.index import Index, WorkRuns
 from kprof_trace.analysis.roofline import Peaks, Sums, sums_by
-from kprof_trace.model.columns import NO_ROWS, Amounts, distinct, exact_sum, groups, spread
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.columns import NO_ROWS, Amounts, distinct, exact_sum, groups, marked, spread
+from kprof_trace.model.kinds import Kind, Trait
 
 
 @dataclass(kw_only=True)
@@ -80,7 +80,7 @@ class Totals:
         self._graph_calls: Counter[str] = Counter()
 
     def add(self, index: Index) -> None:
-        work = index.work_matching(self._wanted)
+        work = index.kernels_matching(self._wanted)
         self.whole.add(work)
         if self._wanted.pattern:
             by_name = index.part.map_texts(work.name, self._wanted.search, bool)
@@ -92,21 +92,26 @@ class Totals:
             row = StepRow(index.rank.number or 0, step.number, step.end - step.start, step.time, step.cut_short)
             row.add(work.take(of_step.get(place, NO_ROWS)))
             self.steps.append(_with_rates(row, sums[place], devices))
-        self._add_graphs(index, work)
+        self._add_graphs(index)
 
     def graphs(self) -> list[GraphRow]:
         rows = [GraphRow(name, self._graph_calls[name], **vars(total)) for name, total in self._graphs.items()]
         return sorted(rows, key=lambda row: (-row.total_ns, row.name))
 
-    def _add_graphs(self, index: Index, work: WorkRuns) -> None:
+    def _add_graphs(self, index: Index) -> None:
         part, entries = index.part, index.part.graph_entries
         if not len(entries):
             return
+        work = index.work_matching(self._wanted)
+        is_whole = marked(entries.graph[part.events.have(Trait.WHOLE_GRAPH, entries.row)], len(part.events))
         (compiled, compiled_titles), replays = index.scopes("operator"), part.rows(Kind.GRAPH)
         # Many replayed graphs have no name of their own, so their size tells them apart.
         sizes = spread(entries.graph, entries.graph_size, len(part.events))[replays].tolist()
         titles = [*part.map_texts(compiled_titles, str)]
-        titles += [f"{part.name(row)} ({size} entries)" for row, size in zip(replays, sizes, strict=True)]
+        titles += [
+            f"{part.name(row)} ({'kernels not recorded' if is_whole[row] else f'{size} entries'})"
+            for row, size in zip(replays, sizes, strict=True)
+        ]
         self._graph_calls.update(titles)
 
         names, title_numbers = np.unique(np.array(titles, object), return_inverse=True)
@@ -114,4 +119,6 @@ class Totals:
         place = spread(work.row, np.arange(len(work)), len(part.events))[entries.row]
         counted = (title >= 0) & (place >= 0)
         for number, members in groups(title[counted]):
-            self._graphs[names[number]].add(work.take(place[counted][members]))
+            own = work.take(place[counted][members])
+            self._graphs[names[number]].add(own)
+            self._graphs[names[number]].kernels -= int(part.events.have(Trait.WHOLE_GRAPH, own.row).sum())

@@ -59,14 +59,14 @@ def _plan_folder(folder: Path, output: Path | None) -> dict[Path, Path]:
 
 
 def _convert_one(source: Path, output: Path, cuts: Cuts, named: bool = False) -> None:
-    from kprof_trace import loading
     from kprof_trace.formats import registry
+    from kprof_trace.trace import as_one
 
     registry.encoder_for(output)
     if source.exists():
         shared.check_output(output, [source])
     with progress_bar():
-        timeline = loading.read(source)
+        timeline = as_one(source)
         try:
             timeline = cuts.apply(timeline)
         except TraceError as error:

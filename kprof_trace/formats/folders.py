@@ -29,7 +29,13 @@ def expand_folders(inputs: Iterable[_Input]) -> list[_Input | Path]:
         found += traces_in(given) if isinstance(given, Path) and given.is_dir() else [given]
     if not found:
         raise TraceError("no trace was given")
-    return found
+    repeats = _repeats({given for given in found if isinstance(given, Path)})
+    return [given for given in found if not (isinstance(given, Path) and given in repeats)]
+
+
+def _repeats(paths: set[Path]) -> set[Path]:
+    """Many profilers write one run into several files."""
+    return {path for known in registry.formats() for path in paths if known.repeats(path, paths)}
 
 
 def traces_in(folder: Path) -> list[Path]:
@@ -38,16 +44,23 @@ def traces_in(folder: Path) -> list[Path]:
         files = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")]
     except OSError as error:
         raise file_error(folder, "be read", error) from None
+    # TensorBoard's layout, which JAX and TensorFlow write. With several runs, the user must choose.
+    runs = [run for below in ("plugins/profile/*/", "*/plugins/profile/*/") for run in folder.glob(below)]
     traces = sorted(filter(_may_be_trace, files), key=lambda path: natural_order(path.name))
     converted = {converted_name(path) for path in traces if path.suffix != ".pftrace"}
+    if not traces and len(runs) == 1:
+        return traces_in(runs[0])
     if not traces:
         below = listing(f"{name}/" for name in _subfolders_with_traces(folder))
         raise TraceError(f"{folder}: has no trace files" + (f" of its own; give one of: {below}" if below else ""))
-    return [path for path in traces if path not in converted]
+    left_out = converted | _repeats(set(traces))
+    return [path for path in traces if path not in left_out]
 
 
 def _subfolders_with_traces(folder: Path) -> list[str]:
-    nearby = itertools.islice(itertools.chain(*map(folder.glob, ("*/*", "*/*/*", "*/*/*/*"))), _MAX_FILES_SEARCHED)
+    nearby = itertools.islice(
+        itertools.chain(*map(folder.glob, ("*/*", "*/*/*", "*/*/*/*", "*/*/*/*/*"))), _MAX_FILES_SEARCHED
+    )
     found: set[Path] = set()
     for path in nearby:
         if path.parent not in found and path.is_file() and _may_be_trace(path):

@@ -32,6 +32,7 @@ _GZIP_WINDOW_BITS = 31
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # of a frame, or of one to be skipped
 _ZSTD_FEED_BYTES = 512  # its output has no limit, and four bytes can stand for 128 KiB
 COMPRESSION_SUFFIX = r"(?:\.gz|\.zst)"
+PACKINGS = ("", ".gz", ".zst")
 
 
 class InputFile:

@@ -5,9 +5,10 @@ Every package is imported to recognise a file, so its `__init__` imports its rea
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kprof_trace.formats.input_file import InputFile
@@ -48,3 +49,5 @@ class Format:
     recognise: Callable[[InputFile], Match]  # from the file's head
     read: Callable[[InputFile], Imported | Timeline]  # a file that we wrote holds a finished timeline
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # by the suffix that picks each
+    # Given a file and all those beside it, whether one of those holds the same run and is better read instead.
+    repeats: Callable[[Path, Set[Path]], bool] = lambda _path, _others: False

@@ -188,6 +188,12 @@ def _doubt(row: Total | DeviceRow) -> str:
 
 def _headlines(summary: Summary) -> Iterator[str]:
     yield _work_headline(summary)
+    if closed := [graph for graph in summary.graphs if graph.total_ns and not graph.kernels]:
+        replays, time = (
+            counted(sum(graph.calls for graph in closed), "graph replay"),
+            sum(graph.total_ns for graph in closed),
+        )
+        yield f"Besides, {replays} took {duration(time)}, with no record of the kernels inside."
     if summary.matched_by_owner_ns:
         yield f"Of that, {duration(summary.matched_by_owner_ns)} matches the filter only by its owner."
     if summary.grouping:

@@ -1,0 +1,162 @@
+"""Reads what the GPUs did, and names it as Kineto does, so that the two can be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kprof_trace.formats.assembly import MISSING, Assembler, Batch, whole
+from kprof_trace.formats.nsys.export import ACTIVITY, Export, first_known
+from kprof_trace.model import intervals
+from kprof_trace.model.args import Arg
+from kprof_trace.model.columns import Ids, map_rows, pick
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tracks import Role, Track, device_track
+
+_COMMON = ("globalPid", "start", "end", "deviceId", "streamId", "correlationId")
+_NONE = 2**32 - 1
+_COPIES = dict(enumerate(["HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"], 1))
+_COPIES |= {11: "HtoD", 12: "DtoH", 13: "PtoP"}  # of unified memory
+_MEMORIES = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static")))
+_SYNCS = {1: "Event Sync", 2: "Stream Wait Event", 3: "Stream Sync", 4: "Context Sync"}
+_KERNEL_NAMES = ("demangledName", "shortName", "mangledName")
+_GRID, _BLOCK = (tuple(size + axis for axis in "XYZ") for size in ("grid", "block"))
+
+
+class DeviceTables:
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        self._device_of_context: dict[tuple[int, int], int] = {}
+
+    def read(self) -> None:
+        self._kernels()
+        self._copies()
+        self._memsets()
+        self._whole_graphs()
+        self._syncs()
+
+    def _work(self, table: str, optional: Sequence[str]) -> Iterator[tuple[int, Assembler, Batch]]:
+        for process, rows in self._export.by_process(ACTIVITY + table, _COMMON, ("contextId", *optional)):
+            contexts, firsts = np.unique(rows["contextId"], return_index=True)
+            devices = zip(contexts.tolist(), rows["deviceId"][firsts].tolist(), strict=True)
+            self._device_of_context |= {(process, context): device for context, device in devices if context >= 0}
+            yield process, self._export.processes[process], rows
+
+    def _kernels(self) -> None:
+        self._export.database.expect(ACTIVITY + "KERNEL", _KERNEL_NAMES[:1])
+        resources = ("registersPerThread", "staticSharedMemory", "dynamicSharedMemory")
+        present = self._export.database.columns(ACTIVITY + "KERNEL")
+        names = [name for name in _KERNEL_NAMES if name in present][:2] or _KERNEL_NAMES[:1]
+        for process, into, rows in self._work(
+            "KERNEL", (*names, *_GRID, *_BLOCK, *resources, "graphId", "graphNodeId")
+        ):
+            registers, static, dynamic = (rows[column] for column in resources)
+            values = {
+                Field.GRID: into.sizes(*(rows[column] for column in _GRID)),
+                Field.BLOCK: into.sizes(*(rows[column] for column in _BLOCK)),
+                "registers per thread": whole(registers),
+                "shared memory": Arg.of(static + dynamic, (static >= 0) & (dynamic >= 0)),
+                Field.GRAPH_ID: Arg.of(rows["graphId"], rows["graphId"] > 0),
+                "graph node id": Arg.of(rows["graphNodeId"], rows["graphNodeId"] > 0),
+            }
+            _add_work(into, Kind.KERNEL, rows, self._export.names(process, first_known(rows, *names)), values)
+
+    def _copies(self) -> None:
+        self._export.database.expect(ACTIVITY + "MEMCPY", ("bytes", "copyKind"))
+        for _, into, rows in self._work(
+            "MEMCPY", ("bytes", "copyKind", "srcKind", "dstKind", "srcDeviceId", "dstDeviceId")
+        ):
+            name = into.texts(_copy_name, rows["copyKind"], rows["srcKind"], rows["dstKind"])
+            ends = {"from device": whole(rows["srcDeviceId"]), "to device": whole(rows["dstDeviceId"])}
+            _add_work(into, Kind.COPY, rows, name, {"bytes": whole(rows["bytes"]), **ends})
+
+    def _memsets(self) -> None:
+        for _, into, rows in self._work("MEMSET", ("bytes", "value", "memKind")):
+            name = into.texts(lambda memory: f"Memset ({_MEMORIES.get(memory, 'Unknown')})", rows["memKind"])
+            _add_work(into, Kind.MEMSET, rows, name, {"bytes": whole(rows["bytes"]), "value": whole(rows["value"])})
+
+    def _whole_graphs(self) -> None:
+        for _, into, rows in self._work("GRAPH_TRACE", ("graphId",)):
+            name = into.texts(lambda graph: f"CUDA graph {graph}" if graph > 0 else "CUDA graph", rows["graphId"])
+            values: dict[str, Arg] = {
+                Field.LAUNCH_ID: whole(rows["correlationId"]),
+                Field.GRAPH_ID: whole(rows["graphId"]),
+            }
+            track, times = into.tracks(_stream, rows["deviceId"], rows["streamId"]), (rows["start"], rows["end"])
+            into.add(Kind.KERNEL, times, name, track, values, category="graph_work", traits=Trait.WHOLE_GRAPH)
+            self._export.ledger.add(Reason.GRAPH_WITHOUT_KERNELS, len(name))
+
+    def _syncs(self) -> None:
+        events = _RecordedEvents(self._export)
+        optional = ("contextId", "syncType", "eventId", "eventSyncId")
+        for process, rows in self._export.by_process(ACTIVITY + "SYNCHRONIZATION", _COMMON, optional):
+            into = self._export.processes[process]
+            # These rows have device 0 whatever their process runs on, but their context is right.
+            device = map_rows(
+                lambda owner, context, stated: self._device_of_context.get((owner, context), stated),
+                np.int64,
+                *(np.full(len(rows["start"]), process), rows["contextId"], rows["deviceId"]),
+            )
+            stream = np.where(rows["streamId"] == _NONE, MISSING, rows["streamId"])
+            awaited_stream, awaited_call = events.awaited(process, rows)
+            values: dict[str, Arg] = {
+                Field.LAUNCH_ID: whole(rows["correlationId"]),
+                Field.STREAM: whole(stream),
+                Field.AWAITED_STREAM: Arg.of(awaited_stream, awaited_stream >= 0),
+                Field.AWAITED_CALL: Arg.of(awaited_call, awaited_call >= 0),
+            }
+            name = into.texts(lambda sort: _SYNCS.get(sort, "Unknown Sync"), rows["syncType"])
+            into.add(Kind.WAIT, (rows["start"], rows["end"]), name, into.tracks(_waits, device, stream), values)
+
+
+class _RecordedEvents:
+    """The calls that recorded CUDA events. Only a trace made with --cuda-event-trace has them."""
+
+    def __init__(self, export: Export) -> None:
+        pieces: dict[int, list[Batch]] = {}
+        needed = ("globalPid", "streamId", "correlationId", "eventId")
+        for process, rows in export.by_process(ACTIVITY + "CUDA_EVENT", needed, ("eventSyncId",)):
+            pieces.setdefault(process, []).append(rows)
+        export.tables_read.remove(ACTIVITY + "CUDA_EVENT")  # none is drawn, so all are counted
+        self._of_process = {
+            process: {name: np.concatenate([rows[name] for rows in batches]) for name in batches[0]}
+            for process, batches in pieces.items()
+        }
+
+    def awaited(self, process: int, syncs: Batch) -> tuple[Ids, Ids]:
+        """Return the stream and the call of the event that each sync waits for, or -1."""
+        events = self._of_process.get(process)
+        if events is None:
+            return np.full(len(syncs["start"]), -1), np.full(len(syncs["start"]), -1)
+        # An event's id is used again, so without an id for each use, the latest use before the sync is meant.
+        key = "eventSyncId" if (events["eventSyncId"] >= 0).any() and (syncs["eventSyncId"] >= 0).any() else "eventId"
+        found = intervals.latest(events[key], events["correlationId"], syncs[key], syncs["correlationId"])
+        found[(syncs[key] < 0) | (syncs[key] == _NONE)] = -1
+        return pick(events["streamId"], found), pick(events["correlationId"], found)
+
+
+def _add_work(into: Assembler, kind: Kind, rows: Batch, name: Ids, values: dict[str, Arg]) -> None:
+    track = into.tracks(_stream, rows["deviceId"], rows["streamId"])
+    into.add(kind, (rows["start"], rows["end"]), name, track, {Field.LAUNCH_ID: whole(rows["correlationId"]), **values})
+
+
+def _copy_name(direction: int, source: int, target: int) -> str:
+    name = f"Memcpy {_COPIES.get(direction, 'Unknown')}"
+    return f"{name} ({_MEMORIES[source]} -> {_MEMORIES[target]})" if {source, target} <= _MEMORIES.keys() else name
+
+
+def _device(number: int) -> str:
+    return "GPU" if number == MISSING else f"GPU {number}"
+
+
+def _stream(device: int, stream: int) -> Track:
+    if stream == MISSING:
+        return device_track(_device(device), "stream", Role.STREAM)
+    return device_track(_device(device), f"stream {stream}", Role.STREAM, stream=stream)
+
+
+def _waits(device: int, stream: int) -> Track:
+    return device_track(_device(device), "waits" if stream == MISSING else f"stream {stream} · waits", Role.RANGES)

@@ -1,0 +1,134 @@
+"""Reads what the host's threads did: their calls, and their NVTX ranges and marks."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from kprof_trace.formats import named_ranges
+from kprof_trace.formats.assembly import MISSING, TIME_LIMIT, Batch, take, text, whole
+from kprof_trace.formats.nsys.export import ACTIVITY, ID_BITS, ID_MASK, Export, first_known
+from kprof_trace.model.args import Arg
+from kprof_trace.model.columns import Ids
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tracks import Role, Track, thread_track
+
+_CALL = ("globalTid", "start", "end", "nameId")
+_DRIVER, _BACKTRACE = 1, 67  # classes of calls
+_VERSION = re.compile(r"_v\d{4,}$")
+# Tables of other calls, and their categories.
+_OTHER_CALLS = {
+    "OSRT_API": "os_runtime",
+    "CUBLAS_EVENTS": "cublas",
+    "CUDNN_EVENTS": "cudnn",
+    "CUDA_GRAPH_EVENTS": "cuda_graph",
+    "CUDA_GRAPH_NODE_EVENTS": "cuda_graph",
+}
+_NVTX = "NVTX_EVENTS"
+_RANGES, _MARKS = (59, 60, 70, 71), (34, 65)
+_CATEGORY_NAME, _THREAD_NAME, _DOMAIN_NAME = 33, 39, 75
+_INTEGER_PAYLOADS, _FLOAT_PAYLOADS = (
+    ("int64Value", "uint64Value", "int32Value", "uint32Value"),
+    ("doubleValue", "floatValue"),
+)
+
+
+class HostTables:
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        self._named: dict[tuple[int, ...], str] = {}  # by the type of the naming row, its process and its ids
+        self._thread_name_ids = dict(export.database.rows("ThreadNames", ("globalTid", "nameId")))
+
+    def read(self) -> None:
+        self._read_names()
+        self._nvtx()
+        self._cuda_calls()
+        for table, category in _OTHER_CALLS.items():
+            for process, rows in self._export.by_process(table, _CALL):
+                name, track = self._export.names(process, rows["nameId"]), self._threads(process, rows)
+                times = rows["start"], None if category == "cuda_graph" else rows["end"]
+                self._export.processes[process].add(Kind.OTHER, times, name, track, {}, category=category)
+
+    def _cuda_calls(self) -> None:
+        needed, optional = (*_CALL, "correlationId"), ("eventClass", "returnValue")
+        for process, batch in self._export.by_process(ACTIVITY + "RUNTIME", needed, optional):
+            into, sort = self._export.processes[process], batch["eventClass"]
+            self._export.ledger.add(Reason.REPEATED_RECORD, int((sort == _BACKTRACE).sum()), detail="backtraces")
+            for category, chosen in (("cuda_driver", sort == _DRIVER), (None, ~np.isin(sort, (_DRIVER, _BACKTRACE)))):
+                rows = take(batch, chosen)
+                spelled = self._export.strings(rows["nameId"])
+                name = into.texts(lambda key, names=spelled: _VERSION.sub("", names[key]), rows["nameId"])
+                values = {
+                    Field.LAUNCH_ID: whole(rows["correlationId"]),
+                    "error": Arg.of(rows["returnValue"], rows["returnValue"] > 0),
+                }
+                times, track = (rows["start"], rows["end"]), self._threads(process, rows)
+                into.add(Kind.RUNTIME, times, name, track, values, category=category)
+
+    def _read_names(self) -> None:
+        integers, naming = (
+            ("eventType", "globalTid", "domainId", "category", "textId"),
+            (_CATEGORY_NAME, _THREAD_NAME, _DOMAIN_NAME),
+        )
+        for rows in self._export.database.batches(_NVTX, integers, ("text",), among=naming):
+            cells = zip(*(rows[name].tolist() for name in integers[:4]), self._texts(rows), strict=True)
+            for sort, thread, domain, category, name in cells:
+                ids = {_CATEGORY_NAME: (domain, category), _THREAD_NAME: (thread,), _DOMAIN_NAME: (domain,)}[sort]
+                self._named[sort, thread >> ID_BITS, *ids] = name
+
+    def _nvtx(self) -> None:
+        needed = ("globalTid", "start", "end", "eventType")
+        optional = ("textId", "endGlobalTid", "domainId", "category", *_INTEGER_PAYLOADS)
+        for process, batch in self._export.by_process(_NVTX, needed, optional, ("text", *_FLOAT_PAYLOADS)):
+            into, sort = self._export.processes[process], batch["eventType"]
+            is_range = np.isin(sort, _RANGES) | ((sort == MISSING) & (batch["end"] != MISSING))
+            is_mark = np.isin(sort, _MARKS)
+            self._export.ledger.add(Reason.NOT_IMPORTED, int((~is_range & ~is_mark).sum()), detail="NVTX names")
+            if is_range.any():
+                rows = batch if is_range.all() else take(batch, is_range)
+                times = rows["start"], np.where(rows["end"] == MISSING, TIME_LIMIT, rows["end"])
+                track = self._threads(process, rows)
+                moves = (rows["endGlobalTid"] != MISSING) & (rows["endGlobalTid"] != rows["globalTid"])
+                track[moves] = into.tracks(lambda _: Track("", "ranges across threads", Role.ASYNC), track[moves])
+                named_ranges.add(into, times, self._texts(rows), track, self._nvtx_values(process, rows))
+            if is_mark.any():
+                rows = take(batch, is_mark)
+                name = np.array([into.pool.intern(name) for name in self._texts(rows)])
+                values = self._nvtx_values(process, rows)
+                into.add(Kind.RANGE, (rows["start"], None), name, self._threads(process, rows), values)
+
+    def _texts(self, rows: Batch) -> list[str]:
+        strings = self._export.strings(rows["textId"])
+        pairs = zip(rows["text"].tolist(), rows["textId"].tolist(), strict=True)
+        return [own if isinstance(own, str) else strings[key] for own, key in pairs]
+
+    def _nvtx_values(self, process: int, rows: Batch) -> dict[str, Arg]:
+        def domain(number: int) -> str:
+            return self._named.get((_DOMAIN_NAME, process, number), f"domain {number}") if number > 0 else ""
+
+        def category(domain: int, number: int) -> str:
+            return self._named.get((_CATEGORY_NAME, process, domain, number), str(number)) if number > 0 else ""
+
+        into, payload = self._export.processes[process], whole(first_known(rows, *_INTEGER_PAYLOADS))
+        for column in _FLOAT_PAYLOADS:
+            for row in np.flatnonzero(rows[column] != None).tolist():  # noqa: E711
+                if isinstance(value := rows[column][row], float) and np.isfinite(value):
+                    (payload.types[row],), (payload.values[row],) = Arg.of(np.array([value]))
+        return {
+            "domain": text(into.texts(domain, rows["domainId"])),
+            "nvtx category": text(into.texts(category, rows["domainId"], rows["category"])),
+            "payload": payload,
+        }
+
+    def _threads(self, process: int, rows: Batch) -> Ids:
+        def track(thread: int) -> Track:
+            name_id = self._thread_name_ids.get(thread, MISSING)
+            name = (
+                self._named.get((_THREAD_NAME, process, thread)) or self._export.strings(np.array([name_id]))[name_id]
+            )
+            return thread_track(thread & ID_MASK, name)
+
+        return self._export.processes[process].tracks(track, rows["globalTid"])

@@ -1,0 +1,101 @@
+"""Reads an Nsight Systems export.
+
+Of the machine it takes only its name and its GPUs, and nothing of the job's setup.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kprof_trace.formats import database, named_ranges
+from kprof_trace.formats.assembly import MISSING, TIME_LIMIT, as_ranks, devices_of
+from kprof_trace.formats.database import Database
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.nsys.device import DeviceTables
+from kprof_trace.formats.nsys.export import ACTIVITY, ID_BITS, ID_MASK, Export
+from kprof_trace.formats.nsys.host import HostTables
+from kprof_trace.formats.protocol import Imported
+from kprof_trace.model import args
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.timeline import Device, Rank
+
+_YEAR_2001 = 10**18
+# The columns of a GPU, and what CUDA calls them.
+_PROPERTIES = {
+    "totalMemory": "totalGlobalMem",
+    "smCount": "numSms",
+    "computeMajor": "computeMajor",
+    "computeMinor": "computeMinor",
+    "clockRate": "clockRate",
+    "memoryBandwidth": "memoryBandwidth",
+}
+
+
+def read(file: InputFile) -> Imported:
+    ledger = Ledger()
+    with database.opened(file, ledger) as tables:
+        if not any(table.startswith((ACTIVITY, "StringIds", "NVTX_EVENTS")) for table in tables.tables):
+            raise file.error("is an SQLite file, but has none of the tables of Nsight Systems or rocprofv3")
+        export = Export(tables, ledger)
+        DeviceTables(export).read()
+        HostTables(export).read()
+        tables.note_unread(export.tables_read, ("start", "timestamp"))
+        session = _Session.of(tables)
+    processes = {process: part for process, into in export.processes.items() if len((part := into.build()).events)}
+    if not processes and (losses := [note for note in ledger.freeze() if note.severity == "loss"]):
+        raise file.error(f"has no trace events ({losses[0].message})")
+    if not session.start:
+        ledger.add(Reason.MISSING_COLUMN, detail="the session's start, so the date is unknown")
+    return Imported(_ranks(processes or {0: Part()}, session, ledger), ledger)
+
+
+def _ranks(processes: dict[int, Part], session: _Session, ledger: Ledger) -> Iterator[tuple[Rank, Part]]:
+    describe = partial(named_ranges.describe, ledger=ledger)
+    for number, process, part in as_ranks(processes, lambda process: f"process {process & ID_MASK}", describe):
+        if (part.span() or (0, 0))[0] < _YEAR_2001:  # else it was exported with --ts-normalize
+            part = part.retimed(lambda times: np.add(times, session.start, out=times))
+        devices = tuple(session.device(process & ID_MASK, name) for name in devices_of(part))
+        # All processes of a session are on one clock.
+        clock = ClockFit(error_ns=0, reference=f"nsys {session.start}") if session.start or number is not None else None
+        metadata = args.to_json({"pid": process & ID_MASK})
+        yield Rank(number, None, session.host, "", "nsys", devices, metadata, clock), part
+
+
+@dataclass(frozen=True)
+class _Session:
+    start: int
+    host: str
+    gpus: dict[int, dict[str, Any]]  # by nsys's own id
+    gpu_of_ordinal: dict[tuple[int | None, int], int]  # by the process, or None for any, and CUDA's number
+
+    @classmethod
+    def of(cls, tables: Database) -> _Session:
+        start = next(tables.rows("TARGET_INFO_SESSION_START_TIME", ("utcEpochNs",)), (0,))[0]
+        gpus, ordinals = {}, dict[tuple[int | None, int], int]()
+        for key, ordinal, *numbers, name in tables.rows("TARGET_INFO_GPU", ("id", "cuDevice", *_PROPERTIES), ("name",)):
+            known = {title: value for title, value in zip(_PROPERTIES.values(), numbers, strict=True) if value > 0}
+            gpus[key] = {"name": name if isinstance(name, str) else "", **known}
+            ordinals[None, key if ordinal == MISSING else ordinal] = key
+        for pid, ordinal, key in tables.rows("TARGET_INFO_CUDA_DEVICE", ("pid", "cudaId", "gpuId")):
+            ordinals[pid if pid <= ID_MASK else pid >> ID_BITS & ID_MASK, ordinal] = key
+        named = tables.rows("TARGET_INFO_SYSTEM_ENV", (), ("name", "value"))
+        host = next((value for name, value in named if name == "Hostname" and isinstance(value, str)), "")
+        return cls(start if 0 < start < TIME_LIMIT else 0, host, gpus, ordinals)
+
+    def device(self, pid: int, name: str) -> Device:
+        number = int(name.partition(" ")[2] or -1)
+        gpu = self.gpus.get(self.gpu_of_ordinal.get((pid, number), self.gpu_of_ordinal.get((None, number), number)))
+        if gpu is None:
+            return Device(name)
+        # NVIDIA does not say which of the two numberings its records use, which matters if the GPUs differ.
+        is_sure = all(other["name"] == gpu["name"] for other in self.gpus.values()) or gpu is self.gpus.get(number)
+        peak = gpu.get("memoryBandwidth") if is_sure else None
+        return Device(name, gpu["name"], args.to_json(gpu), peak and float(peak), model_inferred=not is_sure)
