@@ -81,6 +81,14 @@ class JsonScanner:
     def feed(self, chunk: bytes, /) -> None: ...
     def finish(self) -> _Scan: ...
 
+class JsonTables:
+    """`json/json_tables.h` says how tables are asked for. Raises ValueError when the input passes a limit."""
+
+    def __init__(self, pool: Pool, tables: Sequence[tuple[str, Sequence[str], Sequence[str]]], /) -> None: ...
+    def feed(self, chunk: bytes, /) -> None: ...
+    def finish(self) -> tuple[list[list[_I64]], int, bool]:
+        """Return each table's columns, where damage begins or -1, and whether the document is cut short."""
+
 class JsonFormatter:
     def __init__(
         self,

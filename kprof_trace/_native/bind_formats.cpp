@@ -1,11 +1,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
 #include "json/json_formatter.h"
 #include "json/json_scanner.h"
+#include "json/json_tables.h"
 #include "perfetto/packet_decoder.h"
 #include "perfetto/packet_encoder.h"
 #include "python.h"
@@ -104,6 +106,35 @@ void bind_json(nb::module_& module) {
       .def("next", &next_chunk<JsonFormatter>);
 }
 
+void bind_json_tables(nb::module_& module) {
+  using Tables = Bound<JsonTables>;
+  using Paths = std::vector<std::string>;
+  nb::class_<Tables>(module, "JsonTables")
+      .def(
+          "__init__",
+          [](Tables* self, Pool& pool, const std::vector<std::tuple<std::string, Paths, Paths>>& listed) {
+            std::vector<JsonTables::Wanted> wanted;
+            for (const auto& [path, integers, texts] : listed) wanted.push_back({path, integers, texts});
+            new (self) Tables(pool, wanted);
+          },
+          nb::keep_alive<1, 2>())
+      .def("feed",
+           [](Tables& self, nb::bytes chunk) {
+             const std::string_view bytes(chunk.c_str(), chunk.size());
+             alone(self.pool, [&] { self.worker.feed(bytes); });
+           })
+      .def("finish", [](Tables& self) {
+        alone(self.pool, [&] { self.worker.finish(); });
+        nb::list tables;
+        for (auto& table : self.worker.tables) {
+          nb::list columns;
+          for (auto& column : table.columns) columns.append(to_numpy(std::move(column)));
+          tables.append(columns);
+        }
+        return nb::make_tuple(tables, self.worker.damaged_at, self.worker.is_cut);
+      });
+}
+
 void bind_packets(nb::module_& module) {
   module.def("encode_wall_clock", [] { return to_bytes(encode_wall_clock()); });
   module.def(
@@ -146,6 +177,7 @@ void bind_packets(nb::module_& module) {
 
 void bind_formats(nb::module_& module) {
   bind_json(module);
+  bind_json_tables(module);
   bind_packets(module);
 }
 

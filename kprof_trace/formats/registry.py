@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 PACKAGES = [
     "kprof_trace.formats.pftrace",
     "kprof_trace.formats.tinygrad",
+    "kprof_trace.formats.rocprof",
     "kprof_trace.formats.nsys",
     "kprof_trace.formats.chrome",
 ]

@@ -1,0 +1,180 @@
+"""Reads rocpd, schema 3. Each process has its own tables, whose names end in its GUID."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kprof_trace.formats import database
+from kprof_trace.formats.assembly import MISSING, Batch, take
+from kprof_trace.formats.database import Database
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.protocol import Imported
+from kprof_trace.formats.rocprof.process import BLOCK, GRID, Process, gpu, imported
+from kprof_trace.model.args import parse_json
+from kprof_trace.model.columns import Column, Ids, groups, hash_together, map_rows, pick
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.reasons import Reason
+
+_SCHEMA = "3"
+_GUID = r"(_[0-9a-fA-F]{4}[-\w]*)?"
+_RECORD = ("pid", "start", "end", "event_id")
+_SIZES = {name: f"{'grid' if name in GRID else 'workgroup'}_size_{name[-1]}" for name in (*GRID, *BLOCK)}
+
+
+def read(file: InputFile) -> Imported:
+    ledger = Ledger()
+    with database.opened(file, ledger) as tables:
+        run = _Run(tables, ledger)
+        versions = {
+            str(value) for _, tag, value in run.rows("metadata", (), ("tag", "value")) if tag == "schema_version"
+        }
+        if newer := [version for version in versions if version.partition(".")[0] != _SCHEMA]:
+            raise file.error(
+                f"has rocpd's schema {newer[0][:20]}, and we read {_SCHEMA}. Record with --output-format json"
+            )
+        if not run.tables_of("kernel_dispatch") and not run.tables_of("region"):
+            raise file.error("is an SQLite file, but has none of the tables of Nsight Systems or rocprofv3")
+        run.read()
+    return imported(list(run.processes.values()), file, ledger)
+
+
+class _Run:
+    """Ids are unique only together with a GUID, for which a number stands here."""
+
+    def __init__(self, tables: Database, ledger: Ledger) -> None:
+        self._database, self._ledger = tables, ledger
+        self._guids: dict[object, int] = {}
+        self._tables_read: set[str] = set()
+        self.processes: dict[tuple[int, int], Process] = {}
+
+    def read(self) -> None:
+        self._strings = self._names("string", "string")
+        self._threads = {(guid, key): tid for guid, key, tid in self.rows("info_thread", ("id", "tid"))}
+        self._read_processes()
+        self._read_events()
+        self._kernels()
+        self._copies()
+        self._regions()
+        self._marks()
+        describing = [table for table in self._database.tables if table.startswith("rocpd_info_")]
+        self._database.note_unread([*self._tables_read, *describing], ("start", "timestamp", "pmc_id"))
+
+    def tables_of(self, sort: str) -> list[str]:
+        return [table for table in self._database.tables if re.fullmatch(f"rocpd_{sort}{_GUID}", table)]
+
+    def rows(self, sort: str, integers: Sequence[str], others: Sequence[str] = ()) -> Iterator[tuple[Any, ...]]:
+        """Each starts with its GUID's number."""
+        for batch in self._batches(sort, integers, others):
+            yield from zip(*(batch[name].tolist() for name in ("guid", *integers, *others)), strict=True)
+
+    def _batches(self, sort: str, integers: Sequence[str], others: Sequence[str] = ()) -> Iterator[Batch]:
+        for table in self.tables_of(sort):
+            self._tables_read.add(table)
+            for batch in self._database.batches(table, integers, (*others, "guid")):
+                guids = (guid or table.removeprefix(f"rocpd_{sort}") for guid in batch["guid"].tolist())
+                yield batch | {"guid": np.array([self._guids.setdefault(guid, len(self._guids)) for guid in guids])}
+
+    def _names(self, sort: str, *columns: str) -> dict[int, dict[int, str]]:
+        names: dict[int, dict[int, str]] = defaultdict(dict)
+        for guid, key, *texts in self.rows(sort, ("id",), columns):
+            names[guid][key] = next((text for text in texts if text and isinstance(text, str)), "")
+        return names
+
+    def _read_processes(self) -> None:
+        hosts = self._names("info_node", "hostname")
+        for guid, key, pid, node in self.rows("info_process", ("id", "pid", "nid")):
+            self.processes[guid, key] = Process(self._ledger, pid, hosts[guid].get(node, ""))
+        self._agents: dict[int, dict[int, Any]] = defaultdict(dict)
+        for guid, key, number, sort, model in self.rows("info_agent", ("id", "type_index"), ("type", "product_name")):
+            if sort == "GPU":
+                self._agents[guid][key] = gpu(
+                    number if number >= 0 else key, model if isinstance(model, str) else "", 0
+                )
+
+    def _read_events(self) -> None:
+        pieces, self._messages = [np.zeros((3, 0), np.int64)], dict[int, str]()
+        for rows in self._batches("event", ("id", "stack_id", "category_id"), ("extdata",)):
+            keys = hash_together(rows["guid"], rows["id"])
+            pieces.append(np.array([keys, rows["stack_id"], rows["category_id"]]))
+            for key, more in zip(keys.tolist(), rows["extdata"].tolist(), strict=True):
+                if isinstance(more, str) and '"message"' in more and isinstance(parsed := parse_json(more), dict):
+                    self._messages[key] = str(parsed.get("message") or "")
+        events = np.concatenate(pieces, axis=1)
+        self._event_keys, self._stack_ids, self._categories = events[:, np.argsort(events[0])]
+
+    def _records(
+        self, sort: str, needed: Sequence[str], optional: Sequence[str]
+    ) -> Iterator[tuple[int, Process, Batch]]:
+        for table in self.tables_of(sort):
+            self._database.expect(table, needed)
+        for batch in self._batches(sort, (*needed, *optional)):
+            yield from self._by_process(batch)
+
+    def _by_process(self, batch: Batch) -> Iterator[tuple[int, Process, Batch]]:
+        """Add what each record's event says. A launch and its work share a stack id, and not a correlation id."""
+        keys = hash_together(batch["guid"], batch["event_id"])
+        found = np.searchsorted(self._event_keys, keys)
+        found[(pick(self._event_keys, found) != keys) | (found == len(self._event_keys))] = -1
+
+        def of_event(cells: Column) -> Column:
+            return np.where(found >= 0, pick(cells, found), MISSING)
+
+        batch = batch | {
+            "event": keys,
+            "correlation": of_event(self._stack_ids),
+            "category": of_event(self._categories),
+        }
+        for _, members in groups(hash_together(batch["guid"], batch["pid"])):
+            guid, pid = int(batch["guid"][members[0]]), int(batch["pid"][members[0]])
+            if (guid, pid) not in self.processes:
+                self.processes[guid, pid] = Process(self._ledger, pid)
+            self.processes[guid, pid].agents = self._agents[guid]
+            yield guid, self.processes[guid, pid], take(batch, members)
+
+    def _kernels(self) -> None:
+        names = self._names("info_kernel_symbol", "display_name", "kernel_name")
+        columns = {"agent": "agent_id", "stream": "stream_id", "queue": "queue_id"} | _SIZES
+        columns |= {"lds": "group_segment_size", "scratch": "private_segment_size"}
+        for guid, process, rows in self._records("kernel_dispatch", (*_RECORD, "kernel_id"), list(columns.values())):
+            name = process.texts(names[guid], rows["kernel_id"], "kernel")
+            process.add_kernels(rows | {ours: rows[theirs] for ours, theirs in columns.items()} | {"name": name})
+
+    def _copies(self) -> None:
+        columns = {"source": "src_agent_id", "target": "dst_agent_id", "stream": "stream_id", "bytes": "size"}
+        for guid, process, rows in self._records("memory_copy", (*_RECORD, "name_id"), list(columns.values())):
+            name = process.texts(self._strings[guid], rows["name_id"], "name")
+            process.add_copies(rows | {ours: rows[theirs] for ours, theirs in columns.items()} | {"name": name})
+
+    def _regions(self) -> None:
+        for guid, process, rows in self._records("region", (*_RECORD, "name_id", "tid"), ()):
+            self._add_calls(guid, process, rows)
+
+    def _marks(self) -> None:
+        tracks = {(guid, key): rest for guid, key, *rest in self.rows("track", ("id", "pid", "tid", "name_id"))}
+        for batch in self._batches("sample", ("track_id", "timestamp", "event_id")):
+            keys = hash_together(batch["guid"], batch["event_id"]).tolist()
+            marks = take(batch, np.array([key in self._messages for key in keys]))
+            self._ledger.add(Reason.NOT_IMPORTED, len(keys) - len(marks["guid"]), detail="rocpd_sample")
+            places = zip(marks["guid"].tolist(), marks["track_id"].tolist(), strict=True)
+            cells = np.array([tracks.get(place, [MISSING] * 3) for place in places], np.int64).reshape(-1, 3)
+            marks |= dict(zip(("pid", "tid", "name_id"), cells.T, strict=True))
+            for guid, process, rows in self._by_process(marks | dict.fromkeys(("start", "end"), marks["timestamp"])):
+                self._add_calls(guid, process, rows)
+
+    def _add_calls(self, guid: int, process: Process, rows: Batch) -> None:
+        message = process.into.texts(lambda key: self._messages.get(key, ""), rows["event"])
+        name: Ids = np.where(message > 0, message, process.texts(self._strings[guid], rows["name_id"], "name"))
+        # Without its category, a call's own name tells its library.
+        domain = process.into.texts(
+            lambda category, called, is_marker: (
+                "marker" if is_marker else self._strings[guid].get(category) or process.into.pool.text(called)[:3]
+            ),
+            *(rows["category"], name, message > 0),
+        )
+        thread = map_rows(lambda key: self._threads.get((guid, key), key), np.int64, rows["tid"])
+        process.add_calls(rows | {"name": name, "domain": domain, "thread": thread})

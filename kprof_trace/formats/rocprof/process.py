@@ -1,0 +1,129 @@
+"""One profiled process. Each of the three forms brings its records to the columns that are named here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import numpy as np
+
+from kprof_trace.formats import named_ranges
+from kprof_trace.formats.assembly import MISSING, Assembler, Batch, as_ranks, devices_of, take, whole
+from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.protocol import Imported
+from kprof_trace.model import args
+from kprof_trace.model.args import Arg
+from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.columns import Column, Ids, groups, map_rows
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.part import Part
+from kprof_trace.model.timeline import Clock, Device, Rank
+from kprof_trace.model.tracks import Role, Track, device_track, thread_track
+
+GRID, BLOCK = (tuple(f"{size} {axis}" for axis in "xyz") for size in ("grid", "block"))
+_DIRECTION = re.compile(r"(H)OST_TO_([HD])|(D)EVICE_TO_([HD])")
+
+
+def gpu(number: int, model: str, compute_units: int) -> Device:
+    properties = {"name": model} | ({"numSms": compute_units} if compute_units > 0 else {})
+    return Device(f"GPU {number}", model, args.to_json(properties) if model else "")
+
+
+class Process:
+    """All batches have `start`, `end` and `correlation`. Their texts are ids in `into.pool`."""
+
+    def __init__(self, ledger: Ledger, pid: int, host: str = "") -> None:
+        self.into, self.pid, self.host = Assembler(ledger), pid, host
+        self.agents: dict[int, Device] = {}  # its GPUs, by the ids that records use
+
+    def add_kernels(self, rows: Batch) -> None:
+        """These have `name`, `agent`, `stream`, `queue`, GRID in work-items, BLOCK, `lds` and `scratch`."""
+        blocks = [
+            np.where((rows[grid] >= 0) & (rows[block] > 0), -(-rows[grid] // np.maximum(rows[block], 1)), -1)
+            for grid, block in zip(GRID, BLOCK, strict=True)
+        ]
+        values = {
+            Field.LAUNCH_ID: whole(rows["correlation"]),
+            Field.GRID: self.into.sizes(*blocks),
+            Field.BLOCK: self.into.sizes(*(rows[block] for block in BLOCK)),
+            "queue": whole(rows["queue"]),
+            "shared memory": whole(rows["lds"]),
+            "scratch": Arg.of(rows["scratch"], rows["scratch"] > 0),
+        }
+        name = self.into.texts(lambda name: self.into.pool.text(name).removesuffix(".kd"), rows["name"])
+        track = self.into.tracks(self._stream, rows["agent"], rows["stream"], rows["queue"])
+        self.into.add(Kind.KERNEL, (rows["start"], rows["end"]), name, track, values)
+
+    def add_copies(self, rows: Batch) -> None:
+        """These have `name`, which says the direction, `source`, `target`, `stream` and `bytes`."""
+        direction = map_rows(self._direction, object, rows["name"], rows["source"] == rows["target"])
+        agent = np.where(direction == "HtoD", rows["target"], rows["source"])
+        name = np.array([self.into.pool.intern(f"Memcpy {way}") for way in direction], np.uint32)
+        track = self.into.tracks(partial(self._stream, queue=MISSING), agent, rows["stream"])
+        values = {Field.LAUNCH_ID: whole(rows["correlation"]), "bytes": whole(rows["bytes"])}
+        self.into.add(Kind.COPY, (rows["start"], rows["end"]), name, track, values)
+
+    def add_calls(self, batch: Batch) -> None:
+        """These have `domain`, `name` and `thread`. A marker's name is its text."""
+        into = self.into
+        for domain, members in groups(batch["domain"]):
+            rows, library = take(batch, members), into.pool.text(domain).partition("_")[0].lower()
+            times, track = (rows["start"], rows["end"]), into.tracks(_thread, rows["thread"])
+            if library in ("marker", "roctx"):
+                self._add_markers(rows, track)
+            elif library in ("hip", "hsa"):
+                values = {Field.LAUNCH_ID.value: whole(rows["correlation"])}
+                into.add(Kind.RUNTIME, times, rows["name"], track, values, category=f"{library}_runtime")
+            else:
+                into.add(Kind.OTHER, times, rows["name"], track, {}, category=f"{library}_api")
+
+    def _add_markers(self, batch: Batch, track: Ids) -> None:
+        is_mark = batch["start"] == batch["end"]
+        self.into.add(Kind.RANGE, (batch["start"][is_mark], None), batch["name"][is_mark], track[is_mark], {})
+        rows = take(batch, ~is_mark)
+        texts = list(map(self.into.pool.text, rows["name"].tolist()))
+        named_ranges.add(self.into, (rows["start"], rows["end"]), texts, track[~is_mark], {})
+
+    def texts(self, names: Mapping[int, str], ids: Column, unknown: str) -> Ids:
+        return self.into.texts(lambda key: names.get(key) or f"({unknown} {key})".replace(f" {MISSING}", ""), ids)
+
+    def _direction(self, name: int, is_one_agent: int) -> str:
+        found = _DIRECTION.search(self.into.pool.text(name))
+        direction = "to".join(filter(None, found.groups())) if found else "Unknown"
+        return "PtoP" if direction == "DtoD" and not is_one_agent else direction
+
+    def _stream(self, agent: int, stream: int, queue: int) -> Track:
+        device = self.agents[agent].name if agent in self.agents else "GPU" if agent == MISSING else f"Agent {agent}"
+        if stream != MISSING:
+            return device_track(device, f"stream {stream}", Role.STREAM, stream=stream)
+        if queue != MISSING:  # early versions know no streams
+            return device_track(device, f"queue {queue}", Role.STREAM)
+        return device_track(device, "copies", Role.COPIES)
+
+
+def _thread(number: int) -> Track:
+    return Track("", "thread", Role.THREAD) if number == MISSING else thread_track(number)
+
+
+def imported(processes: list[Process], file: InputFile, ledger: Ledger) -> Imported:
+    parts = {process: part for process in processes if len((part := process.into.build()).events)}
+    if not parts:
+        losses = [note.message for note in ledger.freeze() if note.severity == "loss"]
+        raise file.error(f"is from rocprofv3, and has no trace events ({[*losses, 'record with --runtime-trace'][0]})")
+    return Imported(_ranks(parts, ledger), ledger, Clock.LOCAL)
+
+
+def _ranks(parts: dict[Process, Part], ledger: Ledger) -> Iterator[tuple[Rank, Part]]:
+    describe = partial(named_ranges.describe, ledger=ledger)
+    for number, process, part in as_ranks(parts, lambda process: f"process {process.pid}", describe):
+        known = {device.name: device for device in process.agents.values()}
+        devices = tuple(known.get(name, Device(name)) for name in devices_of(part))
+        # Its times count from the machine's boot.
+        clock = (
+            ClockFit(error_ns=0, reference=f"boot of {process.host}") if process.host or number is not None else None
+        )
+        metadata = args.to_json({"pid": process.pid} if process.pid >= 0 else {})
+        yield Rank(number, None, process.host, "", "rocprof", devices, metadata, clock), part
