@@ -116,6 +116,21 @@ class PacketDecoder:
     def finish(self) -> tuple[_Columns, _I32]:
         """Return the columns, and the rows of slices that never ended."""
 
+class _XSpace(TypedDict):
+    events: tuple[_I64, _I64, _U32, _U32, _U32]
+    instructions: tuple[_U32, _U32, _U32]
+    planes: list[tuple[int, int]]
+    lines: list[tuple[int, int, int]]
+    hosts: list[int]
+    warnings: list[int]
+    untimed: int
+    unnamed: int
+    damaged: int
+    is_cut: bool
+
+def decode_xspace(pool: Pool, content: bytearray, /) -> _XSpace:
+    """`xspace/xspace_decoder.h` explains the result. Raises ValueError when the input passes a limit."""
+
 def encode_wall_clock() -> bytes: ...
 def encode_track(
     uuid: int, parent: int, name: str, description: str, order: int, has_children: bool, unit: str | None

@@ -11,6 +11,7 @@
 #include "perfetto/packet_decoder.h"
 #include "perfetto/packet_encoder.h"
 #include "python.h"
+#include "xspace/xspace_decoder.h"
 
 namespace kprof {
 namespace {
@@ -173,12 +174,34 @@ void bind_packets(nb::module_& module) {
       });
 }
 
+nb::dict xspace_result(Pool& pool, nb::bytearray content) {
+  const std::string_view bytes(content.c_str(), content.size());
+  XSpace space = alone(pool, [&] { return decode_xspace(pool, bytes); });
+  auto take = [](auto&... columns) { return nb::make_tuple(to_numpy(std::move(columns))...); };
+  nb::list planes, lines;
+  for (const auto& plane : space.planes) planes.append(nb::make_tuple(plane.name, plane.stats));
+  for (const auto& line : space.lines) lines.append(nb::make_tuple(line.plane, line.id, line.name));
+  nb::dict result;
+  result["events"] = take(space.start, space.end, space.name, space.line, space.args);
+  result["instructions"] = take(space.program, space.instruction, space.scope);
+  result["planes"] = planes;
+  result["lines"] = lines;
+  result["hosts"] = nb::cast(space.hosts);
+  result["warnings"] = nb::cast(space.warnings);
+  result["untimed"] = space.untimed;
+  result["unnamed"] = space.unnamed;
+  result["damaged"] = space.damaged;
+  result["is_cut"] = space.is_cut;
+  return result;
+}
+
 }  // namespace
 
 void bind_formats(nb::module_& module) {
   bind_json(module);
   bind_json_tables(module);
   bind_packets(module);
+  module.def("decode_xspace", &xspace_result);
 }
 
 }  // namespace kprof

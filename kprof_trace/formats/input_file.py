@@ -43,7 +43,7 @@ class InputFile:
         self.size = 0  # decompressed bytes so far
         self.damage: Reason | None = None  # why the bytes ended early
         self._chunk_bytes = chunk_bytes
-        self._consumed = 0
+        self._consumed = self._unpacked = 0
 
     def __enter__(self) -> Self:
         try:
@@ -51,7 +51,7 @@ class InputFile:
         except OSError as error:
             raise file_error(self.path, "be read", error) from None
         try:
-            self._stored_bytes = os.fstat(self._file.fileno()).st_size
+            self.stored_bytes = os.fstat(self._file.fileno()).st_size
             magic, raw = _peek(self._raw_chunks(), 4)
             unpack = (
                 self._gunzip if magic.startswith(_GZIP_MAGIC) else self._unzstd if _ZSTD_MAGIC.match(magic) else None
@@ -114,12 +114,20 @@ class InputFile:
         for chunk in self._chunks:
             yield decoder.decode(chunk).encode(errors="surrogatepass")
 
+    def count_unpacked(self, size: int) -> None:
+        """Hold this many more bytes against the limits. A format may have compressed data of its own."""
+        self._unpacked += size
+        if max(self._unpacked, self.stored_bytes) > MAX_BYTES:
+            raise self.error("holds more than the limit of 256 GiB")
+        if self._unpacked > max(RATIO_APPLIES_FROM, MAX_RATIO * self._consumed):
+            raise self.error(f"decompresses to more than the limit of {MAX_RATIO} times its size")
+
     def _raw_chunks(self) -> Iterator[bytes]:
         task = f"Reading {self.path.name}"
         try:
             while chunk := self._file.read(self._chunk_bytes):
                 self._consumed += len(chunk)
-                progress.report(task, self._consumed, self._stored_bytes)
+                progress.report(task, self._consumed, self.stored_bytes)
                 yield chunk
         except OSError as error:
             raise file_error(self.path, "be read", error) from None
@@ -127,10 +135,7 @@ class InputFile:
     def _limited(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             self.size += len(chunk)
-            if max(self.size, self._stored_bytes) > MAX_BYTES:
-                raise self.error("holds more than the limit of 256 GiB")
-            if self.size > max(RATIO_APPLIES_FROM, MAX_RATIO * self._consumed):
-                raise self.error(f"decompresses to more than the limit of {MAX_RATIO} times its size")
+            self.count_unpacked(len(chunk))
             yield chunk
 
     def _gunzip(self, raw: Iterator[bytes]) -> Iterator[bytes]:

@@ -93,11 +93,13 @@ struct WireWriter {
 // Walks the fields of a message that may be damaged.
 class WireReader {
  public:
-  explicit WireReader(std::string_view message) : rest_(message) {}
+  // If it may be cut, a length-delimited field that runs past its end gives the bytes that are there.
+  explicit WireReader(std::string_view message, bool may_be_cut = false) : rest_(message), may_be_cut_(may_be_cut) {}
 
   uint32_t id = 0;
   uint64_t number = 0;     // of a varint or fixed field
   std::string_view bytes;  // of a length-delimited field
+  bool is_partial = false;
 
   bool next() {
     if (rest_.empty()) return false;
@@ -108,7 +110,12 @@ class WireReader {
     switch (tag & 7) {
       case kVarint: number = varint(); break;
       case kFixed64: number = load64(take(8).data()); break;
-      case kBytes: bytes = take(varint()); break;
+      case kBytes: {
+        const uint64_t size = varint();
+        is_partial = may_be_cut_ && size > rest_.size();
+        bytes = take(is_partial ? rest_.size() : size);
+        break;
+      }
       case kFixed32: take(4); break;
       default: throw std::invalid_argument("a field has an unknown wire type");
     }
@@ -133,6 +140,7 @@ class WireReader {
   }
 
   std::string_view rest_;
+  bool may_be_cut_;
 };
 
 }  // namespace kprof

@@ -47,6 +47,10 @@ class Dialect:
         """Fill in all else that the file says about events that are now on their tracks."""
         return part
 
+    def link(self, part: Part) -> Part:
+        """Say what the part's arrows mean."""
+        return part
+
     def rank(self, part: Part) -> Rank:
         """Read the top-level entries. Any of them may be missing or of the wrong type."""
         members = {key: text for key, text in self.scanned.members.items() if key not in _USED_MEMBERS}

@@ -17,7 +17,9 @@ _START, _STEP, _END = range(3)  # in which order those of one flow and one time 
 
 def build(scanned: Scan, flows: Records, part: Part, thread_rows: int) -> Arrows:
     """The part's track column holds threads, and its first `thread_rows` rows are on them."""
-    return Arrows.concat([_from_flow_events(scanned, flows, part, thread_rows), _from_bind_ids(part)])
+    return Arrows.concat(
+        [scanned.arrows or Arrows.of(), _from_flow_events(scanned, flows, part, thread_rows), _from_bind_ids(part)]
+    )
 
 
 def _from_flow_events(scanned: Scan, flows: Records, part: Part, thread_rows: int) -> Arrows:

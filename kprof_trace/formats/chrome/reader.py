@@ -23,6 +23,10 @@ from kprof_trace.text import listing
 
 # Modules with a subclass of Dialect, named DIALECT. The first that recognises a trace reads it.
 DIALECTS = [
+    "kprof_trace.formats.xspace.dialect",
+    "kprof_trace.formats.dialects.onnxruntime",
+    "kprof_trace.formats.dialects.ascend",
+    "kprof_trace.formats.dialects.legacy_torch",
     "kprof_trace.formats.kineto.dialect",
 ]
 _KNOWN_PHASES = slices.PHASES + flows.PHASES + "CM"
@@ -39,9 +43,12 @@ def read(file: InputFile) -> Imported | Timeline:
 
         if restored := own_json.restore(scanned, file):
             return restored
+    return Imported(list(_ranks(dialect_of(scanned))), scanned.ledger)
+
+
+def dialect_of(scanned: Scan) -> Dialect:
     candidates = (importlib.import_module(module).DIALECT(scanned) for module in DIALECTS)
-    dialect = next((candidate for candidate in candidates if candidate.recognise()), Dialect(scanned))
-    return Imported(list(_ranks(dialect)), scanned.ledger)
+    return next((candidate for candidate in candidates if candidate.recognise()), Dialect(scanned))
 
 
 def _ranks(dialect: Dialect) -> Iterator[tuple[Rank, Part]]:
@@ -75,7 +82,7 @@ def translate(dialect: Dialect) -> tuple[Rank, Part]:
     arrows = flows.build(scanned, in_phases(flows.PHASES), part, thread_rows)
     part = placer.place(dialect.classify(part), thread_rows)
     part = dialect.describe(counters.add(scanned, in_phases("C"), part, placer))
-    part = _with_base_time(with_arrows(part, arrows, scanned.ledger), scanned)
+    part = _with_base_time(dialect.link(with_arrows(part, arrows, scanned.ledger)), scanned)
     return dialect.rank(part), part
 
 

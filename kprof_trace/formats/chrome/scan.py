@@ -14,11 +14,11 @@ from kprof_trace import _native
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.input_file import InputFile
 from kprof_trace.model import args
-from kprof_trace.model.columns import Column, Mask, Table, Times, spread
+from kprof_trace.model.columns import Column, Mask, Table, Times, column, spread
 from kprof_trace.model.fields import Mark
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.tables import Events
+from kprof_trace.model.tables import Arrows, Events
 from kprof_trace.text import listing
 
 _WHOLE = re.compile(r"^(-?\d+)\.0$")
@@ -51,16 +51,16 @@ class Flag(IntFlag):
 class Records(Table):
     """Events as they stand in the file."""
 
-    phase: Column
-    time: Column
-    value: Column  # the duration of a complete event, else the id
-    position: Column
-    name: Column
-    category: Column
-    thread: Column
-    args: Column
-    flags: Column
-    preceding: Column  # how many plain complete events come before it
+    phase: Column = column(np.uint8)
+    time: Column = column(np.int64)
+    value: Column = column(np.int64)  # the duration of a complete event, else the id
+    position: Column = column(np.int64)
+    name: Column = column(np.uint32)
+    category: Column = column(np.uint32)
+    thread: Column = column(np.uint32)
+    args: Column = column(np.uint32)
+    flags: Column = column(np.uint32)
+    preceding: Column = column(np.uint32)  # how many plain complete events come before it
 
     def has(self, flags: Flag) -> Mask:
         return (self.flags & np.uint32(flags)).astype(bool)
@@ -83,6 +83,28 @@ class Scan:
     threads: list[tuple[str, str]]  # pid and tid
     members: dict[str, str]  # the top-level entries, as JSON
     ledger: Ledger
+    # A source that is no JSON has these in place of flow events. Its complete events must then all be kept.
+    arrows: Arrows | None = None
+
+    @classmethod
+    def of(
+        cls,
+        pool: _native.Pool,
+        events: Events,
+        threads: list[tuple[str, str]],
+        names: Mapping[tuple[str, str], str],
+        members: dict[str, str],
+        ledger: Ledger,
+    ) -> Scan:
+        """Make one of another format's events. `names` has those of threads, and with an empty tid of processes."""
+        named = [place for place, name in names.items() if name]
+        metadata = Records.of(
+            phase=np.full(len(named), ord("M")),
+            name=[pool.intern("thread_name" if tid else "process_name") for _, tid in named],
+            thread=len(threads) + np.arange(len(named)),
+            args=[pool.pack({"name": names[place]}) for place in named],
+        )
+        return cls(pool, events, metadata, [*threads, *named], members, ledger)
 
     def base_time(self) -> int | None:
         """Return what the file says to add to its times, or None if that is no time."""

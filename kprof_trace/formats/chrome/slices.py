@@ -27,7 +27,7 @@ def build(scanned: Scan, records: Records, last_time: int) -> tuple[Events, Even
     on_threads = [
         timed.as_events(timed.time + timed.value),
         _instants(Records.concat([endless, records.take(instant & ~wide)])),
-        _join(scanned, edges, *_pair(edges.thread, edges.time, edges.in_phases("B")), last_time),
+        _join(scanned, edges, *pair(edges.thread, edges.time, edges.in_phases("B")), last_time),
     ]
     asynchronous = _async_slices(scanned, records.take(records.in_phases(_ASYNC_BEGINS + _ASYNC_ENDS)), last_time)
     return Events.concat(on_threads), Events.concat([asynchronous, _instants(records.take(wide))])
@@ -37,7 +37,7 @@ def _instants(records: Records) -> Events:
     return records.as_events(records.time, instant=True)
 
 
-def _pair(group: Ids, time: Times, is_begin: Mask) -> tuple[Rows, Rows]:
+def pair(group: Ids, time: Times, is_begin: Mask) -> tuple[Rows, Rows]:
     """Match each end with the latest open begin of its group. Returns the rows of both.
 
     A begin and its end are at the same depth, and nothing else at that depth comes between them. So once rows are
@@ -81,7 +81,7 @@ def _async_slices(scanned: Scan, edges: Records, last_time: int) -> Events:
     # Pair within a process first, since another may use the same id. Then across processes, and then whatever the name.
     process_if_local = np.where(edges.has(Flag.LOCAL_ID), process, 0)
     for keys in ((*tree, process, edges.name), (*tree, process_if_local, edges.name), (*tree, process)):
-        opened, closed = _pair(group_ids(*(key[rest] for key in keys))[0], edges.time[rest], is_begin[rest])
+        opened, closed = pair(group_ids(*(key[rest] for key in keys))[0], edges.time[rest], is_begin[rest])
         begins, ends = np.append(begins, rest[opened]), np.append(ends, rest[closed])
         rest = np.delete(rest, np.append(opened, closed))
     shows_id = is_begin & edges.has(Flag.HAS_ID) & ~args.read(scanned.pool, edges.args, "id").present

@@ -60,7 +60,8 @@ class Kineto(Dialect):
             if pool.find(old) >= 0:
                 for category in (scanned.complete.category, scanned.records.category):
                     category[category == pool.find(old)] = pool.intern(new)
-        self._drop_what_is_not_drawn()
+        if scanned.arrows is None:
+            self._drop_what_is_not_drawn()
         self._flag_untimed()
 
     def classify(self, part: Part) -> Part:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -18,10 +19,12 @@ _WHOLE_SHARE = 0.9  # of the calls of the step before
 _STUB_SHARE = 0.1  # of the shortest other step's length, where there are no calls to go by
 
 
-def with_steps(part: Part, ledger: Ledger) -> Part:
+def with_steps(part: Part, ledger: Ledger, numbers: Mapping[int, int] | None = None) -> Part:
+    """`numbers` has that of each step's row, unless their names end in them."""
     events, rows_of = part.events, dict[Step, int]()
     for row in part.having(Trait.STEP, part.rows(Kind.RANGE | Kind.OPERATOR)).tolist():
-        rows_of[Step(step_number(part.name(row)), int(events.start[row]), int(events.end[row]))] = row
+        number = step_number(part.name(row)) if numbers is None else numbers[row]
+        rows_of[Step(number, int(events.start[row]), int(events.end[row]))] = row
     steps = sorted(rows_of, key=lambda step: (step.start, step.number))
     if len(steps) > 1 and _is_cut_short(part, steps, int(events.track[rows_of[steps[-1]]])):
         ledger.add(Reason.STEP_CUT_SHORT, detail=f"step {steps[-1].number}")

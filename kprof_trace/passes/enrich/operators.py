@@ -34,6 +34,8 @@ def activities(part: Part, rows: Rows) -> Column:
     Under a mode such as a FLOP counter, the operator then runs again inside. For fake tensors it does not.
     """
     activity = part.map_names(rows, activity_of, np.uint8)
+    if part.pool.find(Field.OWNER) >= 0:
+        activity[part.field(Field.OWNER, rows).present] = Activity.MAYBE
     dispatches = activity == Activity.PYTHON_DISPATCH
     if dispatches.any():
         handed_over = part.enclosing(rows)[dispatches]

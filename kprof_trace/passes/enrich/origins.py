@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
 from kprof_trace.knowledge import compiler, frames, tensors
 from kprof_trace.knowledge.operators import compiled_graph_title
+from kprof_trace.knowledge.scopes import is_backward, layers_of
 from kprof_trace.model import intervals, paths
 from kprof_trace.model.args import parse_json
 from kprof_trace.model.columns import Ids, Mask, Rows, Times, group_ids, marked, pick, spread
@@ -46,8 +47,7 @@ class OriginFinder:
         self._part, self.callers = part, Callers(part)
 
     def operator(self, rows: Rows) -> Ids:
-        owner = self._owner(rows)
-        return np.where(owner >= 0, self._part.events.name[owner], 0)
+        return owners.names(self._part, rows, self._owner(rows))
 
     def shape(self, rows: Rows) -> Ids:
         part, owner = self._part, self._owner(rows)
@@ -57,11 +57,14 @@ class OriginFinder:
             inputs = tensors.spell_inputs(parse_json(shapes or "null"), parse_json(dtypes or "null"))
             return name if inputs is None else f"{name}({inputs})"
 
-        return np.where(owner >= 0, self._map_together(spell, part.events.name[owner], *columns), 0)
+        names = owners.names(part, rows, owner)
+        return np.where(owner >= 0, self._map_together(spell, names, *columns), names)
 
     def module(self, rows: Rows) -> Ids:
         scopes, path = self._modules
-        return self._text_of(scopes, path, self._forward_scope(scopes, self._host(rows)))
+        found = self._text_of(scopes, path, self._forward_scope(scopes, self._host(rows)))
+        stated = self._part.field(Field.SCOPE, rows).text_ids()
+        return np.where(stated > 0, self._map_together(_path_of_scope, stated), found) if stated.any() else found
 
     def line(self, rows: Rows) -> Ids:
         """Our own records have the very line. A profiler's frame has the line at which its function begins."""
@@ -86,7 +89,8 @@ class OriginFinder:
         return np.where(own > 0, own, self._clients_range(scopes, path, host))
 
     def backward(self, rows: Rows) -> Mask:
-        return np.greater_equal(self.callers.backward_node(self._host(rows)), 0)
+        stated = self._part.map_texts(self._part.field(Field.SCOPE, rows).text_ids(), is_backward, bool)
+        return np.logical_or(stated, self.callers.backward_node(self._host(rows)) >= 0)
 
     def at(self, thread: Ids, time: Times) -> dict[str, Ids]:
         """Return the range, the line and the module that some threads were in at some moments."""
@@ -257,6 +261,10 @@ class OriginFinder:
         if not len(scopes):
             return np.zeros(len(found), np.int64)
         return np.maximum(pick(spread(scopes, texts, len(self._part.events)), found), 0)
+
+
+def _path_of_scope(scope: str) -> str:
+    return reduce(paths.below, layers_of(scope)[: paths.MAX_DEPTH], "")
 
 
 def _path_in_model(model: str, name: str) -> str:

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from kprof_trace.knowledge.collectives import is_collective_operator, is_collectives_record
-from kprof_trace.model.columns import Rows, marked, spread
+from kprof_trace.model.columns import Ids, Rows, marked, spread
+from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import GraphEntries, Work
@@ -24,12 +25,18 @@ def assign(part: Part) -> Part:
     rows = np.concatenate([device_work, cpu_kernels])
     device_owners = spread(np.flatnonzero(launched), launching_operators(part, computing, calls[launched]), len(calls))
     owners = np.concatenate([device_owners, cpu_kernels])
-    work = Work.of(rows, np.where(owners >= 0, part.events.name[owners], 0), owners)
+    work = Work.of(rows, names(part, rows, owners), owners)
 
     graphs = part.having(Trait.COMPILED_GRAPH, part.rows(Kind.RANGE | Kind.OPERATOR))
     graph = part.holding(graphs, np.concatenate([calls[launched], cpu_kernels]))
     entries = GraphEntries.of(np.concatenate([device_work[launched], cpu_kernels]), graph).take(graph >= 0)
     return replace(part, work=work, graph_entries=GraphEntries.concat([part.graph_entries, entries]))
+
+
+def names(part: Part, rows: Rows, owners: Rows) -> Ids:
+    """Return the name of each row's operator: as its runtime states it, or else that of its owner's slice."""
+    stated = part.field(Field.OWNER, rows).text_ids()
+    return np.where(stated > 0, stated, np.where(owners >= 0, part.events.name[owners], 0))
 
 
 def launching_operators(part: Part, computing: Rows, calls: Rows) -> Rows:

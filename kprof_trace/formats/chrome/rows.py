@@ -1,0 +1,93 @@
+"""The base of dialects in which the names of a process and a thread say what their events are."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from kprof_trace.formats.assembly import devices_of
+from kprof_trace.formats.chrome.dialect import Dialect
+from kprof_trace.formats.chrome.scan import Records, Scan
+from kprof_trace.formats.chrome.tracks import Place, Placer
+from kprof_trace.knowledge.runtimes import kind_of_device
+from kprof_trace.model import args
+from kprof_trace.model.columns import Amounts, Rows, distinct
+from kprof_trace.model.kinds import CATEGORY, Kind
+from kprof_trace.model.part import Part
+from kprof_trace.model.timeline import Device, Rank
+from kprof_trace.model.tracks import Role, Track
+
+
+class RowDialect(Dialect):
+    @cached_property
+    def process_names(self) -> list[str]:
+        pool, records = self.scanned.pool, self.scanned.records
+        naming = records.in_phases("M") & (records.name == pool.find("process_name"))
+        return [pool.text(name) for name in distinct(args.read(pool, records.args[naming], "name").text_ids())]
+
+    def device_row(self, process: str, thread: str, tid: str) -> Track | None:
+        """Return a thread's track if it is on a device. A process with no name goes by its pid."""
+        return None
+
+    def host_process(self, process: str, title: str) -> str:
+        """Return the heading of a process's threads. `title` is the usual one."""
+        return title
+
+    def placer(self, metadata: Records) -> Placer:
+        return _RowPlacer(self.scanned, metadata, self)
+
+    def describe(self, part: Part) -> Part:
+        """Take all on a device's streams for kernels, and all else on it for ranges."""
+
+        def kind_of(track: Track) -> Kind:
+            return (
+                Kind.OTHER if not track.on_device else Kind.KERNEL if track.role == Role.STREAM else Kind.DEVICE_RANGE
+            )
+
+        return part.with_events(kind=part.map_tracks(kind_of, np.uint16)[part.events.track])
+
+    def finished(self, part: Part) -> Part:
+        """Give events our categories, by which people select: device work always, and the rest where it has none."""
+        events, category = part.events, part.events.category.copy()
+        for kind in map(Kind, distinct(events.kind)):
+            if kind in CATEGORY:
+                category[events.are(kind) & ((category == 0) | (kind in Kind.DEVICE_WORK))] = part.pool.intern(
+                    CATEGORY[kind]
+                )
+        return replace(
+            part.with_events(category=category), offloads=part.offloads or bool(events.are(Kind.DEVICE_WORK).any())
+        )
+
+    def rank(self, part: Part) -> Rank:
+        return replace(
+            super().rank(part), devices=tuple(Device(name, kind=kind_of_device(name)) for name in devices_of(part))
+        )
+
+
+class _RowPlacer(Placer):
+    def __init__(self, scanned: Scan, metadata: Records, dialect: RowDialect) -> None:
+        super().__init__(scanned, metadata)
+        self._dialect = dialect
+
+    def track(self, place: Place) -> Track:
+        process, thread = (
+            self.text("process_name", place.pid) or place.pid,
+            self.text("thread_name", place.pid, place.tid),
+        )
+        label = self.text("process_labels", place.pid)
+        return self._dialect.device_row(f"{process} {label}".strip(), thread, place.tid) or super().track(place)
+
+    def process_name(self, pid: str) -> str:
+        return self._dialect.host_process(self.text("process_name", pid), super().process_name(pid))
+
+
+def integers_in(part: Part, key: str, rows: Rows) -> Amounts:
+    """Read natural numbers that may be written as text, with -1 for none."""
+    values = part.arg(key, rows)
+    spelled = part.map_texts(
+        values.text_ids(), lambda text: int(text) if re.fullmatch("[0-9]{1,18}", text) else -1, np.int64
+    )
+    return np.maximum(values.integers(), spelled)

@@ -1,0 +1,37 @@
+"""XSpace, the `.xplane.pb` of JAX and TensorFlow."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Set
+from pathlib import Path
+
+from kprof_trace.formats.input_file import PACKINGS, InputFile
+from kprof_trace.formats.protocol import Format, Imported, Match
+
+# It has no magic number. It starts with a plane: its tag and length, perhaps its id, and its name.
+_FIRST_PLANE = re.compile(
+    rb"\n[\x80-\xff]{0,4}[\x00-\x7f](\x08[\x80-\xff]{0,9}[\x00-\x7f])?"
+    rb"\x12[\x01-\x7f](/(host|device|custom):|Task Env|Host )"
+)
+
+
+def _recognise(file: InputFile) -> Match:
+    return Match.YES if _FIRST_PLANE.match(file.head) else Match.NO
+
+
+def _read(file: InputFile) -> Imported:
+    from kprof_trace.formats.xspace import reader
+
+    return reader.read(file)
+
+
+def _repeats(path: Path, others: Set[Path]) -> bool:
+    """Beside it lie one or two JSON files, with the first million of the same events."""
+    if path.name == "perfetto_trace.json.gz":
+        return any(other.parent == path.parent and ".xplane.pb" in other.name for other in others)
+    spaces = (path.with_name(f"{path.name.removesuffix('.trace.json.gz')}.xplane.pb{packing}") for packing in PACKINGS)
+    return path.name.endswith(".trace.json.gz") and not others.isdisjoint(spaces)
+
+
+FORMAT = Format("an XSpace", _recognise, _read, repeats=_repeats)

@@ -1,0 +1,199 @@
+"""What XLA's and TensorFlow's events mean: in an XSpace, in the JSON beside it, and in TensorFlow 1's timeline."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.formats import launches
+from kprof_trace.formats.assembly import text
+from kprof_trace.formats.chrome.rows import RowDialect, integers_in
+from kprof_trace.formats.chrome.scan import Scan
+from kprof_trace.formats.kineto import meaning, steps
+from kprof_trace.knowledge.runtimes import calls_jax
+from kprof_trace.model import args
+from kprof_trace.model.args import Arg
+from kprof_trace.model.columns import Ids, Rows, map_rows
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tracks import Role, Track, TrackList, device_track
+
+_SIGN = re.compile(r"/(host:CPU|(device:)?(?i:[GCT]PU):\d)")
+_DEVICE = re.compile(r"(?!.*/job:).*?/(?:device:)?((?i:GPU)|(?!CPU|CUSTOM)[A-Z]{3,4}):(\d{1,9})")
+_STREAM = re.compile(r"Stream #(\d{1,18})")
+_OLD_STREAM = re.compile(r"/stream:(?:Stream #)?(\d{1,18})")
+_ALL_STREAMS = re.compile(r"/(stream:all|memcpy)")
+_TENSORFLOW_OP = re.compile(r"(?P<scope>[\w./>-]+):(?P<type>_?[A-Z]\w*)(#.*)?")
+_CONTROL_FLOW = re.compile(
+    r"%?(while|call|cond|conditional|command_buffer)\b|(Stateless)?(While|If|Case)$|\w*Call$|_?Xla"
+)
+
+
+def device_of(process: str) -> str:
+    found = _DEVICE.match(process)
+    return f"{found[1].upper()} {found[2]}" if found else ""
+
+
+class Xla(RowDialect):
+    producer = "xla"
+
+    def __init__(self, scanned: Scan, scopes: Mapping[str, Mapping[str, str]] | None = None) -> None:
+        """`scopes` has those of each HLO instruction, by the program, such as "jit_f(15)", that it is in."""
+        super().__init__(scanned)
+        self._scopes = scopes or {}
+
+    def recognise(self) -> bool:
+        return any(map(_SIGN.search, self.process_names))
+
+    def normalise(self) -> None:
+        self._with_streams = {device_of(name) for name in self.process_names if _OLD_STREAM.search(name)}
+
+    def host_process(self, process: str, title: str) -> str:
+        return "" if "/host:CPU" in process else process or title
+
+    def device_row(self, process: str, thread: str, tid: str) -> Track | None:
+        """A device's other rows show the same time again, as operators, modules, steps or all streams together."""
+        if not (device := device_of(process)):
+            return None
+        if stream := _STREAM.match(thread) or _OLD_STREAM.search(process):
+            return device_track(device, f"stream {stream[1]}", Role.STREAM, stream=int(stream[1]))
+        if together := _ALL_STREAMS.search(process):
+            is_work = together[1] == "stream:all" and device not in self._with_streams
+            return device_track(device, together[1], Role.STREAM if is_work else Role.RANGES)
+        is_work = thread == "XLA Ops" and not device.startswith("GPU")  # a TPU has no streams
+        return device_track(device, thread or f"row {tid}", Role.STREAM if is_work else Role.RANGES)
+
+    def describe(self, part: Part) -> Part:
+        part = self._with_kinds(super().describe(part))
+        part = _on_cpu_device(self._with_owners(_with_details(part)))
+        ids = integers_in(part, "correlation_id", rows := part.rows(Kind.RUNTIME | Kind.DEVICE_WORK))
+        part = launches.describe(part.with_args(rows, {Field.LAUNCH_ID: Arg.of(ids, ids >= 0)}))
+        numbers = integers_in(part, "step_num", ranges := part.rows(Kind.RANGE))
+        part = part.with_traits(ranges[numbers >= 0], Trait.STEP)
+        part = steps.with_steps(
+            part,
+            self.scanned.ledger,
+            dict(zip(ranges[numbers >= 0].tolist(), numbers[numbers >= 0].tolist(), strict=True)),
+        )
+        return self.finished(replace(part, costs=meaning.stated_costs(part)))
+
+    def _with_kinds(self, part: Part) -> Part:
+        kind, work = part.events.kind.copy(), part.rows(Kind.KERNEL)
+        kind[work] = part.map_names(work, _kind_of_work, np.uint16)
+        loops = part.named(work, _CONTROL_FLOW.match)
+        kind[np.intersect1d(part.holding(loops, np.setdiff1d(work, loops)), loops)] = Kind.DEVICE_RANGE
+
+        on_thread = part.map_tracks(lambda track: track.role == Role.THREAD, bool)[part.events.track]
+        host = np.flatnonzero(on_thread & ~part.events.instant)
+        kind[host] = part.map_names(host, _kind_on_host, np.uint16)
+        # The profiler takes any range with a colon for one of TensorFlow's operators, so JAX has none.
+        is_jax = part.pool.find("hlo_op") >= 0 and len(part.named(host, calls_jax))
+        is_operator = part.arg("hlo_op", host).present | ((_tensorflow_types(part, host) > 0) & (not is_jax))
+        kind[host[is_operator]] = Kind.OPERATOR
+        kind[host[part.arg("correlation_id", host).present]] = Kind.RUNTIME
+        return part.with_events(kind=kind)
+
+    def _with_owners(self, part: Part) -> Part:
+        rows, pool = part.rows(Kind.OPERATOR | Kind.DEVICE_WORK), part.pool
+        instruction = part.arg("hlo_op", rows).text_ids()
+        owner = np.where(instruction > 0, instruction, _tensorflow_types(part, rows))
+        # A loop's own slice covers its body, which may run on other threads.
+        owner[
+            part.events.are(Kind.OPERATOR, rows)
+            & part.map_texts(owner, lambda name: bool(_CONTROL_FLOW.match(name)), bool)
+        ] = 0
+        stated = [part.arg(key, rows).text_ids() for key in ("tf_op", "long_name", "name")]
+        scope = map_rows(lambda *ids: pool.intern(_stated_scope(*map(pool.text, ids))), np.int64, *stated)
+        if self._scopes:
+            program = part.arg("hlo_module", rows).text_ids(), integers_in(part, "program_id", rows), instruction
+            compiled = map_rows(
+                lambda module, number, name: pool.intern(self._scope_in(pool.text(module), number, pool.text(name))),
+                np.int64,
+                *program,
+            )
+            scope = np.where(compiled > 0, compiled, scope)
+        return part.with_args(rows, {Field.OWNER: text(owner), Field.SCOPE: text(scope)})
+
+    def _scope_in(self, module: str, number: int, instruction: str) -> str:
+        """Programs may share a name, and not every event says which it is of."""
+        of_program = self._scopes.get(instruction, {})
+        scopes = {
+            scope for program, scope in of_program.items() if program.rpartition("(")[0] == module or program == module
+        }
+        return of_program.get(f"{module}({number})") or (scopes.pop() if len(scopes) == 1 else "")
+
+
+DIALECT = Xla
+
+
+def _on_cpu_device(part: Part) -> Part:
+    """On a CPU the work runs on a pool of threads, beside its caller, as it would on a device's streams.
+
+    With a GPU, TensorFlow's operators on the host are those that launch its work.
+    """
+    rows = part.rows(Kind.OPERATOR)
+    rows = rows[part.field(Field.OWNER, rows).present]
+    if len(part.rows(Kind.DEVICE_WORK)):
+        rows = rows[part.arg("hlo_op", rows).present]
+    around = part.enclosing(rows)
+    rows = np.delete(rows, around[around >= 0])
+    tracks, track, kind = TrackList(part.tracks), part.events.track.copy(), part.events.kind.copy()
+    track[rows] = map_rows(
+        lambda old: tracks.number(device_track("CPU", part.tracks[old].name, Role.STREAM)), np.uint32, track[rows]
+    )
+    kind[rows] = Kind.KERNEL
+    return replace(part.with_events(track=track, kind=kind), tracks=tracks.freeze())
+
+
+def _kind_of_work(name: str) -> Kind:
+    return {"memcpy": Kind.COPY, "memset": Kind.MEMSET}.get(name[:6].lower() if name[:1] == "M" else "", Kind.KERNEL)
+
+
+def _kind_on_host(name: str) -> Kind:
+    """The runtime's own spans are named as C++ is. Nothing else tells them from the user's."""
+    if name.startswith("$"):
+        return Kind.PYTHON
+    return Kind.OTHER if "::" in name or name.startswith("end: ") else Kind.RANGE
+
+
+def _tensorflow_types(part: Part, rows: Rows) -> Ids:
+    """Return the type of each row's operator, such as MatMul."""
+
+    def type_in(name: str) -> int:
+        found = _TENSORFLOW_OP.fullmatch(name)
+        return part.pool.intern(found["type"]) if found else 0
+
+    found = np.where(part.events.category[rows] == part.pool.find("Op"), part.arg("op", rows).text_ids(), 0)
+    for key in ("tf_op", "long_name"):
+        found = np.where(found > 0, found, part.map_texts(part.arg(key, rows).text_ids(), type_in, np.int64))
+    return found
+
+
+def _stated_scope(*texts: str) -> str:
+    paths = (stated.partition(":")[0] for stated in texts if " = " not in stated)  # as an instruction's own text has
+    return next((path for path in paths if "/" in path), "")
+
+
+def _with_details(part: Part) -> Part:
+    """Take what we use out of texts such as "grid:16,1,1 block:512,1,1"."""
+    rows, pool, added = part.rows(Kind.DEVICE_WORK), part.pool, dict[str, Arg]()
+    for field in (Field.GRID, Field.BLOCK):
+
+        def sizes(details: str, key: str = field) -> int:
+            found = re.search(rf"\b{key}:(\d{{1,18}}),(\d{{1,18}}),(\d{{1,18}})\b", details)
+            return pool.intern(args.to_json(list(map(int, found.groups())))) if found else 0
+
+        ids = part.map_texts(part.arg("kernel_details", rows).text_ids(), sizes, np.int64)
+        added[field] = Arg.of(ids, ids > 0, args.JSON)
+
+    def size(details: str) -> int:
+        found = re.search(r"\b(?:size|num_bytes):(\d{1,18})\b", details)
+        return int(found[1]) if found else 0
+
+    details = np.maximum(*(part.arg(key, rows).text_ids() for key in ("memcpy_details", "memset_details")))
+    moved = part.map_texts(details, size, np.int64)
+    return part.with_args(rows, added | {"bytes": Arg.of(moved, moved > 0)})
