@@ -42,13 +42,13 @@ def add(
     shapes = assembler.texts(lambda listed: _as_json(pool.text(listed)), spelled)
 
     is_torchs = (sequence != MISSING) | (number != MISSING) | (shapes > 0)
-    is_operator = (sequence >= 0) | (is_torchs & map_rows(lambda text: _is_operator(pool.text(text)), bool, name))
+    operates = (sequence >= 0) | (is_torchs & map_rows(lambda text: is_operator(pool.text(text)), bool, name))
     inputs = {
         Field.SEQUENCE: Arg.of(sequence, sequence >= 0),
         "op_id": whole(number),
         Field.INPUT_SHAPES: Arg.of(shapes, shapes > 0, args.JSON),
     }
-    assembler.add(np.where(is_operator, Kind.OPERATOR, Kind.RANGE), times, name, track, {**inputs, **values})
+    assembler.add(np.where(operates, Kind.OPERATOR, Kind.RANGE), times, name, track, {**inputs, **values})
 
 
 def describe(part: Part, ledger: Ledger) -> Part:
@@ -65,7 +65,7 @@ def describe(part: Part, ledger: Ledger) -> Part:
     return replace(meaning.with_costs(steps.with_steps(part, ledger)), offloads=True)
 
 
-def _is_operator(name: str) -> bool:
+def is_operator(name: str) -> bool:
     return bool(_OPERATOR.match(name) or COMPILED_KERNEL.match(name))
 
 

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 # The first that recognises a file reads it, so those with the surest signs come first.
 PACKAGES = [
+    "kprof_trace.formats.xspace",
     "kprof_trace.formats.pftrace",
+    "kprof_trace.formats.perfetto",
     "kprof_trace.formats.tinygrad",
     "kprof_trace.formats.rocprof",
     "kprof_trace.formats.nsys",
@@ -45,7 +47,7 @@ def read(file: InputFile) -> Imported | Timeline:
         return found.read(file)
     if not file.head.strip():
         raise file.error("is cut short before its first event" if file.damage else "is empty")
-    *others, last = sorted(known.description for known in formats())
+    *others, last = sorted({known.description for known in formats()})
     raise file.error(f"is not a trace: expected {', '.join(others)} or {last}")
 
 

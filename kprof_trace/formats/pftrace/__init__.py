@@ -16,21 +16,13 @@ if TYPE_CHECKING:
 
 # A packet's tag and length, and then the tag of our header: field 9999, or in format version 1 field 1787.
 _OUR_HEADER = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f](\xfa\xf0\x04|\xda\x6f)")
-_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
 
 
 def _recognise(file: InputFile) -> Match:
-    if _OUR_HEADER.match(file.head):
-        return Match.YES
-    # A packet's tag is a line break, with which JSON may start too. But JSON goes on without control characters.
-    if file.head.startswith(b"\n") and _CONTROL_CHARACTER.search(file.head_text()[:64]):
-        return Match.YES if file.is_named_as_a_trace else Match.POSSIBLE
-    return Match.NO
+    return Match.YES if _OUR_HEADER.match(file.head) else Match.NO
 
 
 def _read(file: InputFile) -> Timeline:
-    if not _OUR_HEADER.match(file.head):
-        raise file.error("is a Perfetto trace that kprof_trace did not write. Open it in ui.perfetto.dev as it is")
     from kprof_trace.formats.pftrace import reader
 
     return reader.read(file)
@@ -43,4 +35,4 @@ def _encode(timeline: Timeline, written: Written, executor: Executor | None) -> 
 
 
 _SUFFIXES = (".pftrace", ".perfetto-trace", ".perfetto", ".pb")
-FORMAT = Format("a .pftrace of ours", _recognise, _read, dict.fromkeys(_SUFFIXES, _encode))
+FORMAT = Format("a .pftrace", _recognise, _read, dict.fromkeys(_SUFFIXES, _encode))

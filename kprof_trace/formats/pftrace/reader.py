@@ -15,6 +15,7 @@ from isal import isal_zlib
 from kprof_trace import _native
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.input_file import InputFile, inflate
+from kprof_trace.formats.pftrace.framing import MAX_PACKET_BYTES, packets
 from kprof_trace.formats.schema import header, meaning
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.model.fields import Mark
@@ -23,9 +24,6 @@ from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.spool import Blob, Spool
 from kprof_trace.model.timeline import PartLoader, Rank, Timeline
-
-_MAX_PACKET_BYTES = 1 << 30
-_PACKET_TAG = 0x0A
 
 
 @dataclass
@@ -99,35 +97,11 @@ def _store(file: InputFile, ledger: Ledger) -> tuple[Timeline, list[_StoredPart]
 
 
 def _packets(file: InputFile, ledger: Ledger) -> Iterator[tuple[int, pb.Packet]]:
-    """Yield the top-level packets, with their positions, up to the first break in the framing."""
-    buffer, position = bytearray(), 0
-    for chunk in file.chunks():
-        buffer += chunk
-        while frame := _frame(buffer):
-            start, end = frame
-            if buffer[0] != _PACKET_TAG or end > _MAX_PACKET_BYTES:
-                ledger.add(Reason.DAMAGED_BYTES, position=position, detail="nothing after them could be read")
-                return
-            if end > len(buffer):
-                break
-            try:
-                yield position, pb.Packet.FromString(bytes(buffer[start:end]))
-            except (DecodeError, UnicodeDecodeError):
-                ledger.add(Reason.DAMAGED_BYTES, position=position)
-            position += end
-            del buffer[:end]
-    if buffer or file.damage:
-        ledger.add(file.damage or Reason.CUT_SHORT, position=position)
-
-
-def _frame(buffer: bytearray) -> tuple[int, int] | None:
-    """Return where the first packet's content starts and ends, once its length is whole."""
-    length = 0
-    for index, byte in enumerate(buffer[1:7]):  # a varint, after the tag
-        length |= (byte & 0x7F) << 7 * index
-        if byte < 0x80 or index == 5:
-            return index + 2, index + 2 + length
-    return None
+    for position, packet in packets(file, ledger):
+        try:
+            yield position, pb.Packet.FromString(packet)
+        except (DecodeError, UnicodeDecodeError):
+            ledger.add(Reason.DAMAGED_BYTES, position=position)
 
 
 def _decode(path: str, stored: _StoredPart, rank: Rank) -> Part:
@@ -142,7 +116,7 @@ def _decode(path: str, stored: _StoredPart, rank: Rank) -> Part:
     decoder = _native.PacketDecoder(pool, listed.track_of_lane)
     try:
         for chunk in stored.events:
-            decoder.feed(inflate(chunk(), _MAX_PACKET_BYTES))
+            decoder.feed(inflate(chunk(), MAX_PACKET_BYTES))
     except ValueError as error:
         fail_unless_known(error)
     columns, unclosed = decoder.finish()

@@ -1,0 +1,110 @@
+"""Reads another program's Perfetto trace, with the schema of the `perfetto` package."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import zstandard
+from google.protobuf.message import DecodeError
+
+from kprof_trace.formats.chrome import reader
+from kprof_trace.formats.chrome.scan import Records, Scan
+from kprof_trace.formats.input_file import InputFile, inflate
+from kprof_trace.formats.perfetto.collected import Collected
+from kprof_trace.formats.perfetto.packets import PacketReader, Place
+from kprof_trace.formats.perfetto.places import Places
+from kprof_trace.formats.pftrace.framing import packets
+from kprof_trace.formats.protocol import Imported
+from kprof_trace.model import args
+from kprof_trace.model.columns import groups
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.reasons import Reason
+from kprof_trace.model.tables import Samples
+from kprof_trace.text import listing
+
+_MAX_INFLATED_BYTES = 64 << 20  # Perfetto's own writers stay under 1 MiB
+
+
+def read(file: InputFile) -> Imported:
+    ledger = Ledger()
+    collected = Collected(ledger)
+    found = PacketReader(collected)
+    for packet in _packets(file, ledger):
+        found.read(packet)
+    left_out = listing(sort for sort, _ in found.left_out.most_common())
+    ledger.add(Reason.NOT_IMPORTED, found.left_out.total(), detail=left_out)
+    if found.lost_packets:
+        ledger.add(Reason.PROFILER_WARNING, detail="its writer dropped packets")
+    (events, arrows), samples = collected.slices(), collected.samples()
+    if not len(events) and not len(samples):
+        why = [note.message for note in ledger.freeze()][:1]
+        raise file.error(f"is a Perfetto trace with no track events{''.join(f' ({one})' for one in why)}")
+
+    tree = Places(found.descriptors, found.process_names)
+    places = [tree.of(track) for track in collected.tracks]
+    events, threads = tree.on_threads(collected.pool, events, places)
+    first_time = int(np.concatenate([events.start, samples.time]).min())
+    members = found.members | {"baseTimeNanoseconds": str(max(collected.clocks.wall_offset(first_time), 0))}
+    members |= {"schemaVersion": "1"} if found.has_stages else {}  # they were given Kineto's categories
+    members = {key: args.to_json(args.parse_json(text)) for key, text in members.items()}
+    scanned = Scan.of(collected.pool, events, threads, tree.names, members, ledger)
+    scanned.arrows = arrows
+    descriptors = [found.descriptors.get(track) if isinstance(track, int) else None for track in collected.tracks]
+    _add_counters(scanned, samples, places, descriptors)
+    rank, part = reader.translate(reader.dialect_of(scanned))
+    return Imported([(replace(rank, producer="perfetto"), part)], ledger)
+
+
+def _packets(file: InputFile, ledger: Ledger) -> Iterator[Any]:
+    try:
+        from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as schema
+    except Exception as error:  # it asks for any protobuf, and needs a recent one
+        raise file.error(f"needs the perfetto package, which did not load ({error}). Upgrade protobuf") from None
+
+    for position, content in packets(file, ledger):
+        try:
+            packet = schema.TracePacket.FromString(content)
+            inner = _unpacked(packet)
+            listed = [packet] if inner is None else schema.Trace.FromString(inner).packet
+        except (DecodeError, ValueError):
+            ledger.add(Reason.DAMAGED_BYTES, position=position)
+            continue
+        file.count_unpacked(len(inner or b""))
+        yield from listed
+
+
+def _unpacked(packet: Any) -> bytes | None:
+    match packet.WhichOneof("data"):
+        case "compressed_packets":
+            return inflate(packet.compressed_packets, _MAX_INFLATED_BYTES)
+        case "zstd_compressed_packets":
+            try:
+                return (
+                    zstandard.ZstdDecompressor().stream_reader(packet.zstd_compressed_packets).read(_MAX_INFLATED_BYTES)
+                )
+            except zstandard.ZstdError as error:
+                raise ValueError(str(error)) from None
+    return None
+
+
+def _add_counters(scanned: Scan, samples: Samples, places: list[Place], descriptors: list[Any]) -> None:
+    pool, records = scanned.pool, [scanned.records]
+    for track, rows in groups(samples.track):
+        values, counter = samples.value[rows], descriptors[track] and descriptors[track].counter
+        if counter:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = (np.cumsum(values) if counter.is_incremental else values) * (counter.unit_multiplier or 1)
+        scanned.threads.append((places[track].pid, places[track].tid))
+        records.append(
+            Records.of(
+                phase=np.full(len(rows), ord("C")),
+                time=samples.time[rows],
+                name=pool.intern(places[track].name or places[track].tid),
+                thread=len(scanned.threads) - 1,
+                args=args.with_args(pool, np.zeros(len(rows), np.uint32), {"value": args.Arg.of(values)}),
+            )
+        )
+    scanned.records = Records.concat(records)
