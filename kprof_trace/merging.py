@@ -9,6 +9,7 @@ from pathlib import Path
 from kprof_trace import loading, progress
 from kprof_trace.duplicates import each_once
 from kprof_trace.formats.folders import expand_folders
+from kprof_trace.knowledge.runtimes import counts_processes
 from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Ledger, Note
 from kprof_trace.model.part import Part
@@ -20,8 +21,6 @@ from kprof_trace.passes.align.shares import Shares, shares_of
 from kprof_trace.passes.enrich import collectives
 from kprof_trace.passes.merge.joining import MergeOptions, join
 from kprof_trace.text import valid_unicode
-
-_COUNT_PROCESSES = ("nsys", "rocprof")
 
 
 @dataclass
@@ -68,7 +67,7 @@ def _read(given: Path | Timeline) -> tuple[Timeline, list[_ReadRank]]:
 def _number_after(earlier: Sequence[Member], found: Sequence[_ReadRank]) -> None:
     """A profiler that knows processes, and not ranks, counts from 0 on each machine."""
     taken = {member.rank.number for member in earlier if member.rank.number is not None}
-    if len(found) > 1 and found[0].rank.producer in _COUNT_PROCESSES and found[0].rank.number in taken:
+    if len(found) > 1 and counts_processes(found[0].rank.producer) and found[0].rank.number in taken:
         for number, read in enumerate(found, max(taken) + 1):
             read.rank = replace(read.rank, number=number)
 

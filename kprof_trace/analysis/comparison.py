@@ -19,9 +19,11 @@ from kprof_trace.analysis.rows import NoteRow, note_rows
 from kprof_trace.analysis.runs import SIDES, Grouping, Run, agree_on_warm_up
 from kprof_trace.choices import By
 from kprof_trace.errors import TraceError
+from kprof_trace.knowledge.signatures import signature_of
 from kprof_trace.model import paths
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
+from kprof_trace.text import listing
 
 _DEFAULT_THRESHOLD = 5.0  # percent, for a row whose noise is unknown
 _LEAST_CHANGE = 2.0  # percent: thousands of calls make any difference significant
@@ -103,6 +105,11 @@ def compare(before: Sequence[Run], after: Sequence[Run], options: CompareOptions
     per_step = all(run.steps for run in (*before, *after))
     if not per_step and any(run.steps for run in (*before, *after)):
         ledger.add(Reason.STEPS_ON_ONE_SIDE)
+    if _profilers(before) != _profilers(after):
+        ledger.add(
+            Reason.DIFFERENT_PROFILERS,
+            detail=" against ".join(listing(sorted(_profilers(side))) for side in (before, after)),
+        )
     if per_step:
         agree_on_warm_up([*before, *after])
     changes = {grouping: _changes(before, after, grouping, per_step, options) for grouping in Grouping}
@@ -209,6 +216,13 @@ def _changes(
         {name for run in (*before, *after) for name in run.names_in(grouping) if paths.matches(options.filter, name)}
     )
     figure_of = {name: index for index, name in enumerate(names)}
+    are_kernels = grouping is Grouping.KERNELS or (options.by is By.KERNEL and grouping is Grouping.GROUPS)
+    if are_kernels and _profilers(before) != _profilers(after):
+        first: dict[str, str] = {}
+        spelling = {name: first.setdefault(signature_of(name), name) for name in names}
+        names = list(first.values())
+        place = {name: index for index, name in enumerate(names)}
+        figure_of = {name: place[usual] for name, usual in spelling.items()}
     old, new = (figures.measure(runs, grouping, figure_of, per_step) for runs in (before, after))
     change, (noise, source) = new.value - old.value, figures.noise_between(old, new)
     if source == "calls" and grouping is Grouping.GROUPS and options.by in (By.MODULE, By.RANGE, By.LINE):
@@ -222,6 +236,11 @@ def _changes(
         if was.calls or now.calls or was.implausible or now.implausible
     ]
     return sorted(rows, key=lambda row: (-abs(row.change_ns), -row.after_ns, row.name))
+
+
+def _profilers(runs: Sequence[Run]) -> set[str]:
+    """Our recordings have their kernels from Kineto."""
+    return {"kineto" if producer == "record" else producer for run in runs for producer in run.producers}
 
 
 def _change(name: str, before: _Figure, after: _Figure, difference: Difference, options: CompareOptions) -> ChangeRow:

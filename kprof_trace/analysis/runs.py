@@ -84,6 +84,7 @@ class Run:
         self.ledger = Ledger()
         self.offloads = False
         self.ranks: set[int] = set()
+        self.producers: set[str] = set()
         self.world_size: int | None = None
         self.warm_up = 0  # how many first steps to set aside
         self._step_ranks: list[int] = []
@@ -107,6 +108,7 @@ class Run:
         self.steps += part.steps
         self._step_ranks += [index.rank.number or 0] * len(part.steps)
         self.ranks.add(index.rank.number or 0)
+        self.producers.add(index.rank.producer)
         self.world_size = index.rank.world_size
         self.offloads |= part.offloads
 

@@ -15,6 +15,7 @@ from kprof_trace.analysis.memory import Memory, MemoryOwnerRow, MemoryRow
 from kprof_trace.analysis.operator_log import LogEntry, OperatorLog
 from kprof_trace.analysis.roofline import Peaks
 from kprof_trace.analysis.rows import NoteRow, note_rows
+from kprof_trace.analysis.slices import SliceRow, Slices
 from kprof_trace.analysis.stragglers import StragglerRow, Stragglers
 from kprof_trace.analysis.totals import GraphRow, StepRow, Total, Totals
 from kprof_trace.choices import By
@@ -50,6 +51,7 @@ class Summary:
     notes: list[NoteRow]
     ops: list[LogEntry] | None
     matched_by_owner_ns: int | None
+    slices: list[SliceRow] | None  # of a trace with no work that we recognise
 
 
 def summarize(timeline: Timeline, options: SummaryOptions) -> Summary:
@@ -58,9 +60,10 @@ def summarize(timeline: Timeline, options: SummaryOptions) -> Summary:
     stragglers, collectives = Stragglers(timeline), Collectives(wanted)
     memory, compilations = Memory(options.by), Compilations()
     groups = Groups(options.by, wanted, peaks) if options.by else None
+    slices = Slices(wanted)
     log = OperatorLog(wanted) if options.ops else None
     for index in indexes(timeline, options.communication):
-        for analysis in (totals, devices, kernels, groups, stragglers, collectives, memory, compilations, log):
+        for analysis in (totals, devices, kernels, groups, stragglers, collectives, memory, compilations, slices, log):
             if analysis is not None:
                 analysis.add(index)
     memory_rows, memory_owners = memory.rows()
@@ -81,4 +84,5 @@ def summarize(timeline: Timeline, options: SummaryOptions) -> Summary:
         notes=note_rows(timeline.notes),
         ops=log.rows() if log else None,
         matched_by_owner_ns=totals.matched_by_owner_ns if wanted.pattern else None,
+        slices=slices.rows(),
     )

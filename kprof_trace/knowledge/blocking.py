@@ -65,8 +65,13 @@ def is_pinned(copy: str) -> bool:
 
 
 def goes_to_device(copy: str) -> bool:
-    return "HtoD" in copy
+    return "HtoD" in copy or "H2D" in copy
 
 
 def may_wait_for_collective(operator: str) -> bool:
     return operator.startswith(("c10d::", "_c10d")) or operator == "record_param_comms"
+
+
+def awaits_result(frame: str) -> bool:
+    """Whether JAX may wait for an array in this Python frame."""
+    return frame.endswith((" block_until_ready", " device_get", " _value", " effects_barrier"))

@@ -139,6 +139,11 @@ class Reason(Enum):
         "The gate can fail by its threshold alone, but cannot pass. Record more steps, or give repeated runs.",
     )
     STEPS_ON_ONE_SIDE = "warning", "only some of the traces have steps", "Totals are compared, so lengths must match."
+    DIFFERENT_PROFILERS = (
+        "warning",
+        "the two sides are from different profilers",
+        "Kernels can be compared. Each profiler slows the host in its own way, and so changes steps and gaps.",
+    )
     RUNS_START_TOGETHER = "info", "both runs were moved to start at zero", "Their own files have the real times."
 
     # Recording.

@@ -73,7 +73,10 @@ def report(answers: Answers, title: str, notes: Sequence[Note]) -> Report:
     job, path = answers.job, answers.path
     losses = [note.reason for note in notes if note.severity == "loss"]
     setting = findings.Setting(
-        len({rank.number for rank in job.ranks}), losses, any(piece.has_frames for piece in job.pieces)
+        len({rank.number for rank in job.ranks}),
+        losses,
+        any(piece.has_frames for piece in job.pieces),
+        any(piece.runs_python for piece in job.pieces),
     )
     found, rows = [findings.worded(verdict, setting) for verdict in answers.verdicts], explanation.path_rows(job, path)
     found += [hangs.finding(answers.hang)] if answers.hang else []
@@ -108,7 +111,8 @@ def _verdict(every_row: list[PathRow], has_faults: bool, setting: findings.Setti
     first, unknown = kinds[0], sum(row.share for row in kinds if row.kind == "unknown")
     ranks = {row.rank for row in rows if row.kind == first.kind and 10 * row.total_ns > first.total_ns}
     where = f" on rank {min(ranks)}" if setting.rank_count > 1 and len(ranks) == 1 and first.kind != "unknown" else ""
-    limit = f"limited by {_LIMITS[first.kind]}{where}, which is {percent(first.share)} of its critical path"
+    cause = "the host's own code" if first.kind == "host" and not setting.runs_python else _LIMITS[first.kind]
+    limit = f"limited by {cause}{where}, which is {percent(first.share)} of its critical path"
     limit += " outside flushes" * (len(rows) < len(every_row))
     if has_faults:
         return f"The job is {limit}."

@@ -46,11 +46,14 @@ class Setting:
     rank_count: int
     losses: list[str]
     has_frames: bool
+    runs_python: bool
 
 
 def worded(verdict: Verdict, setting: Setting) -> Finding:
     suspect = verdict.suspect
     words = _WORDING[suspect.fault](suspect)
+    if suspect.fault is Fault.HOST_WORK and not setting.runs_python:
+        words = _host_code(suspect)
     title, evidence = words.title, words.evidence
     if suspect.fault is Fault.STRAGGLER:
         title = title.format(verdict.ranks[0])
@@ -196,6 +199,14 @@ def _small_operators(suspect: Suspect) -> _Words:
     return _Words(
         "launch", "Chains of small operators are nearly all overhead", evidence, advice, "the chains take no time"
     )
+
+
+def _host_code(suspect: Suspect) -> _Words:
+    where = f' in "{_name(suspect.example)}"' if suspect.example else ""
+    evidence = f"{_took(suspect, 'stretch')}, and launched nothing: the program's own code, a sleep, or a wait."
+    advice = "Move it to another thread, or do it less often. Ranges around its parts would show which it is."
+    advice = "It happens once. If it is start-up, record after a warm-up." if suspect.count == 1 else advice
+    return _Words("host", f"The host's code{where} holds up the job", evidence, advice, "they take no time")
 
 
 def _host_work(suspect: Suspect) -> _Words:

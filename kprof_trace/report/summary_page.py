@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from kprof_trace.analysis.devices import DeviceRow
 from kprof_trace.analysis.kernels import KernelRow
 from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, spell_tensor
+from kprof_trace.analysis.slices import SliceRow
 from kprof_trace.analysis.stragglers import OUTSIDE, StragglerRow
 from kprof_trace.analysis.summary import Summary
 from kprof_trace.analysis.totals import GraphRow, StepRow, Total
@@ -53,6 +54,7 @@ def _page(summary: Summary, title: str, order: Order) -> Page:
     by = summary.grouping and By(summary.grouping.by)
     sections: list[Section[Any]] = [
         groups_page.section(summary.groups or [], by, order) if by else _kernels(summary.kernels, order.top or 15),
+        _slices(summary.slices or [], order.top or 15),
         _devices(summary.devices),
         _stragglers(summary.stragglers),
         *resources_page.sections(summary, order.top),
@@ -105,6 +107,16 @@ def _kernels(rows: list[KernelRow], terminal_rows: int) -> Section[KernelRow]:
         Heading("line", lambda row: row.line, is_text=True, on_terminal=False),
     ]
     return marked_section("Kernels", headings, rows, terminal_rows, marks)
+
+
+def _slices(rows: list[SliceRow], terminal_rows: int) -> Section[SliceRow]:
+    headings: list[Heading[SliceRow]] = [
+        Heading("name", lambda row: row.name, is_text=True),
+        Heading("calls", lambda row: row.calls, count),
+        Heading("total ms", lambda row: row.total_ns, milliseconds),
+        Heading("self ms", lambda row: row.self_ns, milliseconds),
+    ]
+    return Section("Slices", headings, rows, terminal_rows)
 
 
 def _devices(rows: list[DeviceRow]) -> Section[DeviceRow]:
@@ -218,6 +230,8 @@ def _headlines(summary: Summary) -> Iterator[str]:
 
 def _work_headline(summary: Summary) -> str:
     totals, is_filtered = summary.totals, summary.matched_by_owner_ns is not None
+    if summary.slices:
+        return "The trace has no kernels or copies that we recognise, so this is its time by the names of its slices."
     if not totals.kernels:
         return "No kernel matches the filter." if is_filtered else "The trace has no kernels or copies."
     amounts = [size(totals.bytes)] if totals.bytes is not None else []

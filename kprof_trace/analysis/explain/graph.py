@@ -60,7 +60,7 @@ class Graph:
         tasks, self._times = self.tasks, [np.array([begin, end], np.int64)]
         collectives = hand_overs.for_collectives(host, tasks)  # first, since it corrects tasks' ends
         self.syncs = Syncs(host, tasks)
-        between = hand_overs.between_threads(host), hand_overs.for_devices_without_launches(host, tasks)
+        between = hand_overs.between_threads(host), hand_overs.for_devices(host, tasks)
         self.needs = Needs.concat([Streams(host, tasks, self.syncs).needs(), self.syncs.needs(), collectives, *between])
         waits = self.needs.take((self.needs.blocked_since >= 0) & (self.needs.blocked_since < self.needs.target))
         self._blocked = waits.blocked_since, waits.target

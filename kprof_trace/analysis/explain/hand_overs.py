@@ -14,6 +14,7 @@ from kprof_trace.analysis.explain.needs import Needs, end_of, start_of
 from kprof_trace.analysis.explain.tasks import Tasks
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Ids, Mask, Rows, groups, pick
+from kprof_trace.model.kinds import Kind
 
 _PAUSE_NS = 200_000  # a thread that is idle for longer may be waiting
 _WAKE_UP_SHARE = 0.25  # of a pause, by which its end and that of what it waited for may differ
@@ -82,16 +83,36 @@ def for_collectives(host: Host, tasks: Tasks) -> Needs:
     return Needs.concat([blocked, _done_by_end_of_step(host, tasks, task[~waited])])
 
 
-def for_devices_without_launches(host: Host, tasks: Tasks) -> Needs:
-    """With no launch in the trace, the main thread is taken to start each task, and to wait for it if it is idle."""
-    task = np.flatnonzero(tasks.device >= 0) if not len(host.part.launches) else np.zeros(0, int)
+def for_devices(host: Host, tasks: Tasks) -> Needs:
+    """With no launch in the trace, the main thread is taken to start each task, and to wait for it if it is idle.
+
+    It is taken to wait, too, where its runtime records launches and no waits.
+    """
+    has_launches = bool(len(host.part.launches))
+    task = np.flatnonzero((tasks.device >= 0) & (host.hides_waits or not has_launches))
     start, end = host.point(host.main, tasks.start[task]), host.point(host.main, tasks.end[task])
     label = causes.label(Cause.UNKNOWN, host.part.pool.intern(causes.NO_EVENT))
-    pause_start, _ = _pause_around(host.idle, end)
+    pause_start, _ = _pause_around(_silences(host, end) if host.hides_waits else host.idle, end)
     is_queued = (tasks.predecessor[task] >= 0) & (pause_start > start)
-    started = Needs.of(start, start_of(task), label, inferred=True).take(~is_queued)
+    if host.hides_waits:  # its caller goes on for a while after a task has begun
+        is_queued &= tasks.start[task] - tasks.end[tasks.predecessor[task]] < _PAUSE_NS
+    started = Needs.of(start, start_of(task), label, inferred=True).take(~is_queued & (not has_launches))
     waited = Needs.of(end_of(task), end, label, inferred=True, blocked_since=np.maximum(pause_start, start))
     return Needs.concat([started, waited.take((pause_start >= 0) & (end > start))])
+
+
+def _silences(host: Host, task_ends: Points) -> Spans:
+    """Return the stretches in which no slice of the main thread begins or ends, and that end as a task does."""
+    events = host.part.events
+    own = np.flatnonzero((host.thread == host.main) & ~events.instant)
+    # A wait is announced by a span of no length, which is no sign of life.
+    own = own[~events.are(Kind.OTHER, own)]
+    signs = np.unique(np.concatenate([*host.spans(own), *host.extents]))
+    signs = signs[host.thread_at(signs) == host.main]
+    start, end, task_ends = signs[:-1], signs[1:], np.sort(task_ends)
+    last = pick(task_ends, np.searchsorted(task_ends, end, "right") - 1)
+    fits = (last > start) & (end - last <= _leeway(start, end))
+    return start[fits], end[fits]
 
 
 def _done_by_end_of_step(host: Host, tasks: Tasks, task: Rows) -> Needs:

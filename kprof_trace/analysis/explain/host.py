@@ -6,13 +6,14 @@ about intervals is asked once for all of them.
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 
 import numpy as np
 
 from kprof_trace.analysis.index import Index
 from kprof_trace.errors import TraceError
-from kprof_trace.knowledge import blocking
+from kprof_trace.knowledge import blocking, runtimes
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, Column, Ids, Rows, Times, distinct, marked, reduce_by
 from kprof_trace.model.kinds import Kind, Trait
@@ -52,6 +53,19 @@ class Host:
         others = part.rows(Kind.OTHER)
         self.flushes: Rows = others[part.map_tracks(lambda track: track.role == Role.STEPS, bool)[events.track[others]]]
         self.rows: Rows = rows[followed[self.thread[rows]]]
+
+    @cached_property
+    def runs_python(self) -> bool:
+        part = self.part
+        if not runtimes.traces_any_language(self.index.rank.producer):
+            return True
+        has_torch = part.pool.find("op_id") >= 0 and len(part.rows(Kind.OPERATOR)) > 0
+        named_so = any(re.search(r"\((python|pt_main)", track.name) for track in part.tracks)
+        return has_torch or named_so or len(part.rows(Kind.PYTHON)) > 0
+
+    @property
+    def hides_waits(self) -> bool:
+        return runtimes.hides_waits(self.index.rank.producer)
 
     def point(self, thread: Ids | int, time: Times | int) -> Points:
         return np.asarray(
@@ -114,6 +128,8 @@ class Host:
             return int(np.bincount(self.thread[steps]).argmax())
         if not len(rows):
             return count
+        if self.hides_waits and len(jitted := part.named(rows, runtimes.calls_jax)):
+            return int(np.bincount(self.thread[jitted]).argmax())
         calls = rows[part.events.are(Kind.OPERATOR, rows) | part.events.have(Trait.STARTS_WORK, rows)]
         calls = calls[self.index.finder.callers.backward_node(calls) < 0]
         if not len(calls):  # workers' ranges are under processes of their own

@@ -57,6 +57,7 @@ class Piece:
     what_if: Change
     matches: list[Counter[str]]  # for each of its patterns
     has_frames: bool
+    runs_python: bool
     offloads: bool
     ending: hangs.Ending
 
@@ -100,7 +101,7 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
         on_threads=Spent.of(
             host.time(stretches.start), host.time(stretches.end), graph.edge_of_stretch[own], numbers[: len(own)]
         ),
-        labels=[_spelled(part, label) for label in labels.tolist()],
+        labels=[_spelled(part, label, host.runs_python) for label in labels.tolist()],
         step_of_edge=graph.step_of_edge(),
         arrivals=graph.arrivals,
         steps=[(step, start, stop) for step, (start, stop) in zip(part.steps, bounds, strict=True)],
@@ -110,13 +111,15 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
         matches=matches,
         offloads=part.offloads,
         ending=hangs.ending_of(part),
+        runs_python=host.runs_python,
         has_frames=bool(len(part.rows(Kind.PYTHON))),
     )
 
 
-def _spelled(part: Part, label: int) -> tuple[Cause, str]:
+def _spelled(part: Part, label: int, is_python: bool) -> tuple[Cause, str]:
     text, number = divmod(label, len(Cause))
     cause, name = Cause(number), part.pool.text(text)
     if cause is Cause.PYTHON:
-        return cause, f"Python in {name}" if name else "Python"
+        code = "Python" if is_python else "host code"
+        return cause, f"{code} in {name}" if name else code
     return cause, "torch.compile" if cause is Cause.COMPILE else name or causes.NO_EVENT

@@ -14,7 +14,7 @@ from kprof_trace.analysis.explain.tasks import Tasks
 from kprof_trace.knowledge import blocking, operators
 from kprof_trace.knowledge.blocking import Waits
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Ids, Mask, Rows, Table, marked, pick, spread
+from kprof_trace.model.columns import NO_ROWS, Ids, Mask, Rows, Table, marked, pick, spread
 from kprof_trace.model.kinds import Kind, Trait
 
 _WAKE_UP_SHARE = 0.2
@@ -63,6 +63,15 @@ def _for_loading_ahead(host: Host, start: Points, end: Points, is_python: Mask) 
     return long[is_wait], loader[is_wait]
 
 
+def _unclear(host: Host) -> Rows:
+    """Where a runtime records no waits, return the main thread's slices in which nothing tells work from waiting."""
+    if not host.hides_waits:
+        return NO_ROWS
+    part = host.part
+    rows = np.concatenate([part.rows(Kind.OTHER), part.named(part.rows(Kind.PYTHON), blocking.awaits_result)])
+    return rows.compress(host.thread[rows] == host.main)
+
+
 def cut(host: Host, tasks: Tasks, syncs: Syncs, called: Rows, blocked: Spans, more_cuts: Points) -> Stretches:
     part, events = host.part, host.part.events
     is_work = marked(part.work.row, len(events))
@@ -71,7 +80,8 @@ def cut(host: Host, tasks: Tasks, syncs: Syncs, called: Rows, blocked: Spans, mo
     counts[np.concatenate([compiling, host.loading])] = True
     rows = host.rows[counts[host.rows] | ~events.are(Kind.OPERATOR, host.rows)]
     start, end = host.spans(rows)
-    cuts = np.unique(np.concatenate([start, end, *host.extents, *blocked, more_cuts]))
+    unclear = _unclear(host)
+    cuts = np.unique(np.concatenate([start, end, *host.extents, *blocked, more_cuts, *host.spans(unclear)]))
     first, last = cuts[:-1], cuts[1:]
     on_thread = inside(host.extents, first)
     first, last = first[on_thread], last[on_thread]
@@ -91,6 +101,11 @@ def cut(host: Host, tasks: Tasks, syncs: Syncs, called: Rows, blocked: Spans, mo
         [Cause.COMPUTE, Cause.DISPATCH, Cause.LAUNCH, Cause.GC],
         Cause.UNKNOWN if host.is_unrecorded or host.is_foreign else Cause.PYTHON,
     )
+    if host.hides_waits:
+        within = innermost(unclear)
+        may_wait = (host.thread_at(first) != host.main) | (not host.runs_python) | (within >= 0)
+        name = np.where((cause == Cause.PYTHON) & (within >= 0), events.name[within], name)
+        cause[may_wait & (cause == Cause.PYTHON)] = Cause.UNKNOWN
     calls = np.flatnonzero(kind == Kind.RUNTIME)
     waits_for = part.map_texts(name[calls], blocking.what_it_waits_for, np.uint8)
     launches = marked(tasks.call[tasks.call >= 0], len(events))[row[calls]] | events.have(Trait.STARTS_WORK, row[calls])

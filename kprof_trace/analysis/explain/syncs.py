@@ -70,7 +70,8 @@ class Syncs:
         ids, start = part.field(Field.LAUNCH_ID, self._event_records).integers(-2), part.events.start
         marker = pick(self._event_records, intervals.latest(ids, start[self._event_records], wanted, start[calls]))
         lane = self.lane_of(calls, Field.AWAITED_STREAM)
-        return np.where((marker >= 0) & (lane >= 0), self._tasks.last_issued(lane, start[marker]), -1), marker >= 0
+        is_known = (marker >= 0) & (part.field(Field.AWAITED_STREAM, record).integers() >= 0)
+        return np.where(is_known & (lane >= 0), self._tasks.last_issued(lane, start[marker]), -1), is_known
 
     @cached_property
     def _event_records(self) -> Rows:

@@ -1,0 +1,47 @@
+"""Time by the names of slices: all that can be said of a trace in which we recognise no work."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from kprof_trace.analysis.index import Index
+from kprof_trace.model.columns import exact_sum, groups, reduce_by
+from kprof_trace.model.kinds import Trait
+
+
+@dataclass(frozen=True)
+class SliceRow:
+    name: str
+    calls: int
+    total_ns: int  # in which a slice of this name is open, summed over tracks
+    self_ns: int  # without the slices inside it
+
+
+class Slices:
+    def __init__(self, wanted: re.Pattern[str]) -> None:
+        self._wanted, self._has_work = wanted, False
+        self._calls: Counter[str] = Counter()
+        self._total_ns: Counter[str] = Counter()
+        self._self_ns: Counter[str] = Counter()
+
+    def add(self, index: Index) -> None:
+        part, events = index.part, index.part.events
+        self._has_work |= len(part.work) > 0
+        if self._has_work:
+            return
+        rows = part.lacking(Trait.IMPLAUSIBLE, np.arange(len(events)))
+        duration, parent = events.duration[rows], part.enclosing(rows)
+        own = np.maximum(duration - reduce_by(np.add, parent[parent >= 0], duration[parent >= 0], len(rows)), 0)
+        for name_id, members in groups(events.name[rows]):
+            if self._wanted.search(name := part.pool.text(name_id)):
+                self._calls[name] += len(members)
+                self._total_ns[name] += exact_sum(events.duration[part.outermost(rows[members])])
+                self._self_ns[name] += exact_sum(own[members])
+
+    def rows(self) -> list[SliceRow] | None:
+        rows = [SliceRow(name, calls, self._total_ns[name], self._self_ns[name]) for name, calls in self._calls.items()]
+        return None if self._has_work else sorted(rows, key=lambda row: (-row.self_ns, -row.total_ns, row.name))
