@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import analysis, conversion, gate_simulation, inputs, recorder, recording
+from benchmarks import analysis, conversion, formats, gate_simulation, inputs, recorder, recording
 from benchmarks.measure import Setup
 
 BENCHMARKS = {
@@ -15,6 +15,9 @@ BENCHMARKS = {
     "scale": conversion.scale,
     "size": conversion.size,
     "builder": conversion.builder,
+    "nsys": formats.nsys,
+    "xspace": formats.xspace,
+    "rocprof": formats.rocprof,
     "operators": recording.operators,
     "training": recorder.training,
     "hold": recorder.hold,

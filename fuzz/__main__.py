@@ -12,7 +12,7 @@ import atheris
 import nanobind
 
 ROOT = Path(__file__).parent.parent
-TARGETS = ("json", "pftrace", "pickle")
+TARGETS = ("json", "pftrace", "pickle", "rocprof", "xspace", "perfetto", "sqlite")
 _SANITIZERS = "-fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all"
 
 
@@ -52,6 +52,7 @@ def main() -> int:
         corpus = options.work / target
         corpus.mkdir(parents=True, exist_ok=True)
         limits = {"max_total_time": options.seconds, "runs": options.runs, "seed": options.seed, "max_len": 6000}
+        limits |= {"max_len": 20_000} if target == "sqlite" else {}
         limits |= {"timeout": 20, "rss_limit_mb": 2500, "malloc_limit_mb": 1200, "print_final_stats": 1}
         flags = [f"-{name}={value}" for name, value in limits.items()] + [f"-artifact_prefix={corpus}-"]
         command = [sys.executable, "-m", "fuzz.instrumented", str(module), target, str(corpus), *flags]

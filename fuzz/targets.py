@@ -1,12 +1,15 @@
-"""What the fuzzers run. Any input must give a TraceError, or a trace that can be written, read back and summarised."""
+"""What the fuzzers run. Any input must give a TraceError, or a trace that can be written, read back and reported on."""
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import json
 import warnings
 import zlib
 from pathlib import Path
+
+import zstandard
 
 import kprof_trace as kp
 from kprof_trace import _native, loading
@@ -14,6 +17,7 @@ from kprof_trace.formats.chrome import writer as chrome_json
 from kprof_trace.formats.pftrace import writer as pftrace
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.formats.written import Written
+from tests.formats import foreign
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "data"
 # In a pftrace input, what follows each of these is deflated into the last part, with a good checksum.
@@ -34,7 +38,10 @@ def run(target: str, data: bytes, folder: Path) -> None:
             return
         path.write_bytes(b"".join(pftrace.encode(timeline, Written())))
         assert sum(len(part.events) for _, part in loading.read(path).load()) == sum(len(part.events) for part in parts)
-        if len(data) % 2:
+        if len(data) % 4 == 3:
+            with contextlib.suppress(kp.TraceError):
+                json.dumps(kp.explain(kp.Trace(timeline)).to_dict(), allow_nan=False)
+        elif len(data) % 2:
             json.loads(b"".join(chrome_json.encode(timeline, Written())), parse_int=str)
         else:
             report = kp.summarize(kp.Trace(timeline), ops=True)
@@ -68,11 +75,27 @@ def _sealed(data: bytes) -> bytes:
 def seeds(target: str, folder: Path) -> list[bytes]:
     if target == "pickle":
         return [(SAMPLES / "tinygrad.pkl").read_bytes()]
+    if target == "rocprof":
+        sheets = (sheet.encode() for sheet in foreign.rocprof_sheets().values())
+        return [foreign.rocprof_json().encode(), *sheets]
+    if target == "xspace":
+        return [foreign.xspace(2), foreign.compiled_xspace()]
+    if target == "perfetto":
+        return [foreign.perfetto_trace(), gzip.decompress((SAMPLES / "foreign" / "torch_2_16.pftrace").read_bytes())]
+    if target == "sqlite":
+        return [foreign.database(foreign.nsys_tables((7, 8))), foreign.database(foreign.rocpd_tables())]
     sources = [(SAMPLES / name).read_bytes() for name in ("kineto.json", "chrome.json")]
     if target == "json":
         ours = kp.load(SAMPLES / "chrome.json").save(folder / "seed.json").read_bytes()
         damaged = b'[{"ph":"X","name":"a "b", c\\u\n","ts":"1.5e3","dur":2,"args":{"x":[inf,"\\ud800\xff"]}},'
-        return [*sources, ours, damaged, gzip.compress(damaged), damaged.decode("latin-1").encode("utf-16")]
+        packed = gzip.compress(damaged), zstandard.compress(damaged), damaged.decode("latin-1").encode("utf-16")
+        return [
+            *sources,
+            ours,
+            damaged,
+            *packed,
+            *(json.dumps(events).encode() for events in foreign.DIALECTS.values()),
+        ]
     found = [(SAMPLES / "version1" / "slimmed.pftrace").read_bytes()]
     for name in ("kineto.json", "chrome.json"):
         whole = kp.load(SAMPLES / name).save(folder / "seed.pftrace").read_bytes()

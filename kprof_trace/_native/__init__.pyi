@@ -128,7 +128,7 @@ class _XSpace(TypedDict):
     damaged: int
     is_cut: bool
 
-def decode_xspace(pool: Pool, content: bytearray, /) -> _XSpace:
+def decode_xspace(pool: Pool, content: bytes, /) -> _XSpace:
     """`xspace/xspace_decoder.h` explains the result. Raises ValueError when the input passes a limit."""
 
 def encode_wall_clock() -> bytes: ...

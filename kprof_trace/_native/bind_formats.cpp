@@ -174,7 +174,7 @@ void bind_packets(nb::module_& module) {
       });
 }
 
-nb::dict xspace_result(Pool& pool, nb::bytearray content) {
+nb::dict xspace_result(Pool& pool, nb::bytes content) {
   const std::string_view bytes(content.c_str(), content.size());
   XSpace space = alone(pool, [&] { return decode_xspace(pool, bytes); });
   auto take = [](auto&... columns) { return nb::make_tuple(to_numpy(std::move(columns))...); };

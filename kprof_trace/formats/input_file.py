@@ -51,7 +51,7 @@ class InputFile:
         except OSError as error:
             raise file_error(self.path, "be read", error) from None
         try:
-            self.stored_bytes = os.fstat(self._file.fileno()).st_size
+            self._stored_bytes = os.fstat(self._file.fileno()).st_size
             magic, raw = _peek(self._raw_chunks(), 4)
             unpack = (
                 self._gunzip if magic.startswith(_GZIP_MAGIC) else self._unzstd if _ZSTD_MAGIC.match(magic) else None
@@ -117,7 +117,7 @@ class InputFile:
     def count_unpacked(self, size: int) -> None:
         """Hold this many more bytes against the limits. A format may have compressed data of its own."""
         self._unpacked += size
-        if max(self._unpacked, self.stored_bytes) > MAX_BYTES:
+        if max(self._unpacked, self._stored_bytes) > MAX_BYTES:
             raise self.error("holds more than the limit of 256 GiB")
         if self._unpacked > max(RATIO_APPLIES_FROM, MAX_RATIO * self._consumed):
             raise self.error(f"decompresses to more than the limit of {MAX_RATIO} times its size")
@@ -127,7 +127,7 @@ class InputFile:
         try:
             while chunk := self._file.read(self._chunk_bytes):
                 self._consumed += len(chunk)
-                progress.report(task, self._consumed, self.stored_bytes)
+                progress.report(task, self._consumed, self._stored_bytes)
                 yield chunk
         except OSError as error:
             raise file_error(self.path, "be read", error) from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _REWRITES = (
-    (re.compile(r"^void |\.kd$| \[clone \.kd\]$|(<unnamed>|\(anonymous namespace\))::|\bconst\b"), ""),
+    (re.compile(r"\bvoid (?=[\w(<])|\.kd$| \[clone \.kd\]$|(<unnamed>|\(anonymous namespace\))::|\bconst\b"), ""),
     (re.compile(r" \(instance (\d+)\)"), r"#\1"),
     (re.compile(r"\btrue\b"), "1"),
     (re.compile(r"\bfalse\b"), "0"),

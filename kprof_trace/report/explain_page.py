@@ -77,6 +77,7 @@ def report(answers: Answers, title: str, notes: Sequence[Note]) -> Report:
         losses,
         any(piece.has_frames for piece in job.pieces),
         any(piece.runs_python for piece in job.pieces),
+        {piece.producer for piece in job.pieces},
     )
     found, rows = [findings.worded(verdict, setting) for verdict in answers.verdicts], explanation.path_rows(job, path)
     found += [hangs.finding(answers.hang)] if answers.hang else []
@@ -116,7 +117,7 @@ def _verdict(every_row: list[PathRow], has_faults: bool, setting: findings.Setti
     limit += " outside flushes" * (len(rows) < len(every_row))
     if has_faults:
         return f"The job is {limit}."
-    hint = " If other threads do its work, record with threads=True." * (first.kind == "unknown")
+    hint = " If other threads do its work, record with threads=True." * (first.kind == "unknown" and setting.is_torchs)
     if setting.losses or unknown > _TOO_UNKNOWN:
         return f"The job is {limit}; too much is missing from the trace to call it healthy." + hint
     if first.kind not in ("compute", "copy"):

@@ -10,9 +10,12 @@ from kprof_trace.analysis.explain.device_faults import GOOD_PERCENT
 from kprof_trace.analysis.explain.suspects import Fault, Suspect
 from kprof_trace.analysis.explain.verdicts import Verdict
 from kprof_trace.knowledge import blocking
+from kprof_trace.knowledge.runtimes import hides_waits, traces_any_language
 from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.report.page import digits
 from kprof_trace.text import clipped, counted, duration, listing, short_kernel_name, size
+
+_FIND_LINE = " Record with stacks=True to see its line."
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class Setting:
     losses: list[str]
     has_frames: bool
     runs_python: bool
+    producers: set[str]
+
+    @property
+    def is_torchs(self) -> bool:
+        """Whether the options of `record()` are a way to learn more."""
+        return not any(map(traces_any_language, self.producers))
 
 
 def worded(verdict: Verdict, setting: Setting) -> Finding:
@@ -54,6 +63,8 @@ def worded(verdict: Verdict, setting: Setting) -> Finding:
     words = _WORDING[suspect.fault](suspect)
     if suspect.fault is Fault.HOST_WORK and not setting.runs_python:
         words = _host_code(suspect)
+    if not setting.is_torchs:
+        words = words._replace(advice=words.advice.removesuffix(_FIND_LINE))
     title, evidence = words.title, words.evidence
     if suspect.fault is Fault.STRAGGLER:
         title = title.format(verdict.ranks[0])
@@ -90,6 +101,8 @@ def _caveats(verdict: Verdict, setting: Setting) -> list[str]:
         found.append(
             "Recording Python frames makes the host much slower, so check this without them." * setting.has_frames
         )
+    if suspect.fault is Fault.HOST_WORK and any(map(hides_waits, setting.producers)):
+        found.append("XLA records no waits, so some of this may be waiting for a result.")
     if suspect.amounts["inferred"]:
         found.append("The trace has no sync records, so which stream it waits for is a guess.")
     if verdict.is_hidden:
@@ -217,7 +230,7 @@ def _host_work(suspect: Suspect) -> _Words:
         return _Words("host", f"{_name(suspect.example)} keeps the host busy", f"{stretches}.", advice, assumes)
     where = f' in "{_name(suspect.example)}"' if suspect.example else ""
     advice = "Move it to another thread or process, or do it less often."
-    advice += "" if suspect.place.line else " Record with stacks=True to see its line."
+    advice += "" if suspect.place.line else _FIND_LINE
     evidence = f"{stretches}, with no operator in them: Python, a sleep, or waiting for a file, a lock or the network."
     return _Words("host", f"Python{where} holds up the job", evidence, advice, assumes)
 

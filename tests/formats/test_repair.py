@@ -180,7 +180,7 @@ def test_damaged_gzip_keeps_what_came_before(tmp_path):
         ("[1, 2, 3]", "has no trace events"),
         ("", "is empty"),
         ("name,time\n", "is not a trace"),
-        (b"\x0a\x04\x40\x01\x50\x01", "did not write"),
+        (b"\x0a\x04\x40\x01\x50\x01", "is a Perfetto trace with no track events"),
         ('[{"ph":"X","args":{"a":' + "[" * 300, "deeper than the limit of 256"),
         ('[{"ph":"X","name":"' + "x" * (65 << 20), "longer than the limit of 64 MiB"),
     ],

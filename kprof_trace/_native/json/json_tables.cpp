@@ -122,6 +122,9 @@ void JsonTables::enter(int node) {
   if (!open_.empty()) open_.back().is_empty = false;
   if (node < 0 || nodes_[node].starts_row < 0) return;
   Table& table = tables[nodes_[node].starts_row];
+  if (table.above < 0 && table.columns[0].size() >= 1'000'000) {
+    throw std::length_error("has more processes than the limit of 1,000,000");
+  }
   for (auto& column : table.columns) column.push_back(kMissing);
   Column<int64_t>& owner = table.columns[0];
   if (table.above >= 0) owner[owner.size() - 1] = static_cast<int64_t>(tables[table.above].columns[0].size()) - 1;

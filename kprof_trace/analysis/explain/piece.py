@@ -58,6 +58,7 @@ class Piece:
     matches: list[Counter[str]]  # for each of its patterns
     has_frames: bool
     runs_python: bool
+    producer: str
     offloads: bool
     ending: hangs.Ending
 
@@ -112,6 +113,7 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
         offloads=part.offloads,
         ending=hangs.ending_of(part),
         runs_python=host.runs_python,
+        producer=host.index.rank.producer,
         has_frames=bool(len(part.rows(Kind.PYTHON))),
     )
 

@@ -20,10 +20,7 @@ from kprof_trace.model.tracks import Role, Track, device_track
 
 _HARDWARE = "Ascend Hardware"
 _REPEATING = ("Overlap Analysis", "HCCL", "Communication")  # these show the hardware's time again
-_TASKS = {
-    re.compile("(EVENT|NOTIFY)_|PROFILING_|STREAM_(ACTIVE|SWITCH)"): Kind.WAIT,
-    re.compile("MEMCPY"): Kind.COPY,
-}
+_NO_WORK = re.compile("(EVENT|NOTIFY)_|PROFILING_|STREAM_(ACTIVE|SWITCH)")  # any other task is a kernel, even a copy
 
 
 class Ascend(RowDialect):
@@ -45,9 +42,7 @@ class Ascend(RowDialect):
     def describe(self, part: Part) -> Part:
         part = super().describe(part)
         kind, tasks, category = part.events.kind, part.rows(Kind.KERNEL), part.events.category
-        kind[tasks] = part.map_names(
-            tasks, lambda name: next((k for p, k in _TASKS.items() if p.match(name)), Kind.KERNEL), np.uint16
-        )
+        kind[part.named(tasks, _NO_WORK.match)] = Kind.WAIT
         # It has no category of its own for ranges.
         torchs = np.flatnonzero((category == part.pool.find("cpu_op")) & (kind == Kind.OTHER))
         kind[torchs] = np.where(part.map_names(torchs, is_operator, bool), Kind.OPERATOR, Kind.RANGE)

@@ -10,7 +10,7 @@ from kprof_trace.formats import named_ranges
 from kprof_trace.formats.assembly import MISSING, TIME_LIMIT, Batch, take, text, whole
 from kprof_trace.formats.nsys.export import ACTIVITY, ID_BITS, ID_MASK, Export, first_known
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Ids
+from kprof_trace.model.columns import Ids, Times
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.reasons import Reason
@@ -41,6 +41,9 @@ class HostTables:
         self._export = export
         self._named: dict[tuple[int, ...], str] = {}  # by the type of the naming row, its process and its ids
         self._thread_name_ids = dict(export.database.rows("ThreadNames", ("globalTid", "nameId")))
+        details = next(export.database.rows("ANALYSIS_DETAILS", ("startTime", "stopTime", "duration")), (0, 0, 0))
+        boot = next(export.database.rows("TARGET_INFO_SESSION_START_TIME", ("systemClockNs",)), (0,))[0]
+        self._session = (*details, max(boot, 0))
 
     def read(self) -> None:
         self._read_names()
@@ -89,7 +92,7 @@ class HostTables:
             self._export.ledger.add(Reason.NOT_IMPORTED, int((~is_range & ~is_mark).sum()), detail="NVTX names")
             if is_range.any():
                 rows = batch if is_range.all() else take(batch, is_range)
-                times = rows["start"], np.where(rows["end"] == MISSING, TIME_LIMIT, rows["end"])
+                times = self._range_times(rows)
                 track = self._threads(process, rows)
                 moves = (rows["endGlobalTid"] != MISSING) & (rows["endGlobalTid"] != rows["globalTid"])
                 track[moves] = into.tracks(lambda _: Track("", "ranges across threads", Role.ASYNC), track[moves])
@@ -99,6 +102,15 @@ class HostTables:
                 name = np.array([into.pool.intern(name) for name in self._texts(rows)])
                 values = self._nvtx_values(process, rows)
                 into.add(Kind.RANGE, (rows["start"], None), name, self._threads(process, rows), values)
+
+    def _range_times(self, rows: Batch) -> tuple[Times, Times]:
+        """A range that never ended has no end, or else is left on the system's clock, far past the session."""
+        start, is_open = rows["start"], rows["end"] == MISSING
+        first, last, length, boot = self._session
+        if 0 < length < boot <= first < last:
+            is_misplaced = (start >= first) & (start <= last)
+            start, is_open = np.where(is_misplaced, start - boot, start), is_open | is_misplaced
+        return start, np.where(is_open, TIME_LIMIT, rows["end"])
 
     def _texts(self, rows: Batch) -> list[str]:
         strings = self._export.strings(rows["textId"])

@@ -66,11 +66,10 @@ def read(file: InputFile) -> Imported:
 
 
 def _decode(file: InputFile, pool: _native.Pool) -> _native._XSpace:
-    content = bytearray()
-    for chunk in file.chunks():
-        content += chunk
-        if max(len(content), file.stored_bytes) > _MAX_BYTES:
+    with file.on_disk() as path:
+        if path.stat().st_size > _MAX_BYTES:
             raise file.error("is larger than an XSpace's limit of 2 GiB")
+        content = path.read_bytes()
     try:
         return _native.decode_xspace(pool, content)
     except ValueError as limit:

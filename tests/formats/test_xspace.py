@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kprof_trace as kp
+from tests.formats.foreign import EPOCH, SECRET, compiled_xspace, message, plane, xspace
+from tests.support import Seen, python, reasons, rows, write
+
+JAX_JOB = """
+    import json, pathlib, time
+    import jax, jax.numpy as jnp
+
+    def loss(w, x):
+        with jax.named_scope("mlp"):
+            with jax.named_scope("up"):
+                hidden = jnp.tanh(x @ w)
+            return (hidden @ w).sum()
+
+    step, w = jax.jit(jax.grad(loss)), jnp.ones((512, 512))
+    step(w, w).block_until_ready()
+    with jax.profiler.trace("logs", create_perfetto_trace=True):
+        for number in range(4):
+            with jax.profiler.StepTraceAnnotation("train", step_num=number):
+                with jax.profiler.TraceAnnotation("phase:Forward"):
+                    jax.block_until_ready(step(w, w))
+                with jax.profiler.TraceAnnotation("report"):
+                    time.sleep(0.25)
+    (path,) = pathlib.Path("logs").rglob("*.xplane.pb")
+    lines = [line for plane in jax.profiler.ProfileData.from_file(str(path)).planes for line in plane.lines]
+    print(json.dumps([(e.name, e.duration_ns, "hlo_op" in dict(e.stats)) for line in lines for e in line.events]))
+"""
+
+
+def test_a_profile_that_jax_records_is_read_as_jax_reads_it(tmp_path):
+    theirs = json.loads(python(tmp_path, JAX_JOB).stdout)
+    trace = kp.load(tmp_path / "logs")
+    seen = Seen(trace.save(tmp_path / "a.pftrace"))
+    assert sorted(one.dur for one in seen.slices) == pytest.approx(sorted(dur for _, dur, _ in theirs), abs=1)
+    kernels = sorted((row["name"], row["duration_ns"]) for row in rows(trace.table("kernels")))
+    assert kernels == sorted((name, round(dur)) for name, dur, is_work in theirs if is_work)
+    assert trace.table("steps")["step"].tolist() == [0, 1, 2, 3] and reasons(trace) == {}
+    (beside,) = (tmp_path / "logs").rglob("*.trace.json.gz")
+    assert sorted(kp.load(beside).table("kernels")["name"]) == [name for name, _ in kernels]
+
+    layers = {tuple(row["path"]): row for row in kp.summarize(trace, by="module").to_dict()["groups"]}
+    up = layers["jit(loss)", "mlp", "up"]
+    assert 0 < up["backward_ns"] < up["total_ns"] < layers["jit(loss)", "mlp"]["total_ns"]
+    # The sleep is a finding, and the wait for the result is not.
+    found = kp.explain(trace).to_dict()
+    assert found["findings"][0]["range"] == "report"
+    assert (
+        sum(row["total_ns"] for row in found["path"] if row["kind"] == "compute") > sum(dur for _, dur in kernels) / 4
+    )
+
+
+def test_only_streams_are_work(tmp_path):
+    trace = kp.load(write(tmp_path / "anything", xspace()))
+    seen = Seen(trace.save(tmp_path / "a.pftrace"))
+    gemm = seen.one("gemm")
+    assert (gemm.ts - EPOCH, gemm.dur, gemm.row[1:]) == (21_000, 50_001, ("GPU 0 · NVIDIA H100 80GB HBM3", "stream 13"))
+    assert (gemm.args["grid"], seen.one("fusion.1").row[-1]) == ("[8,2,1]", "XLA Ops")
+    assert seen.arrow_names == [("cuLaunchKernel", "gemm"), ("cuMemcpyHtoDAsync", "MemcpyH2D")]
+    found = kp.summarize(tmp_path / "a.pftrace").to_dict()
+    assert [(row["name"], row["operator"], row["module"], row["bytes"]) for row in found["kernels"]] == [
+        ("gemm", "fusion.1", "up", None),
+        ("MemcpyH2D", None, None, 4096),
+    ]
+    assert (found["devices"][0]["busy_ns"], [(row["step"], row["kernels"]) for row in found["steps"]]) == (
+        54_001,
+        [(3, 2)],
+    )
+    assert SECRET not in trace.save(tmp_path / "a.json").read_text()
+
+
+def test_a_scope_is_found_in_the_compiled_program(tmp_path):
+    (row,) = rows(kp.load(write(tmp_path / "a.pb", compiled_xspace())).table("kernels"))
+    assert (row["device"], row["operator"], row["module"]) == ("CPU", "dot.1", "mlp")
+
+
+def test_a_tpus_operators_are_its_work_and_a_loop_counts_once(tmp_path):
+    operators = [("while.1", 0, 9000, {}), ("fusion.2", 1000, 3000, {}), ("fusion.2", 5000, 3000, {})]
+    space = plane("/device:TPU:0", {"XLA Ops": operators, "XLA Modules": [("jit_f", 0, 9000, {})]})
+    assert kp.load(write(tmp_path / "a.xplane.pb", space)).table("kernels")["duration_ns"].tolist() == [3, 3]
+
+
+@given(st.integers(0, 10**6))
+def test_a_cut_space_keeps_its_whole_planes(tmp_path_factory, place):
+    whole = xspace(3)
+    second = whole.index(b"/host:CPU")
+    trace = kp.load(
+        write(tmp_path_factory.mktemp("cut") / "a.pb", whole[: second + place % (whole.index(b"Task") - second - 6)])
+    )
+    assert trace.table("kernels")["name"].tolist() == ["gemm"] * 3 and reasons(trace)["cut_short"] == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        message((1, message((1, "dense/MatMul"), (2, "MatMul"), (3, "x")))) * 3,  # a GraphDef
+        message((1, message((1, 1), (2, 2))), (6, "cpu")),  # pprof
+        b"\n\x00\x01\x02" * 50,
+    ],
+)
+def test_other_protobufs_are_not_called_traces(tmp_path, content):
+    with pytest.raises(kp.TraceError, match="is not a trace: expected"):
+        kp.load(write(tmp_path / "a.pb", content))
