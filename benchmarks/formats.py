@@ -78,7 +78,7 @@ def nsys(setup: Setup) -> None:
 
 
 def _write_xspace(path: Path, wanted: int) -> int:
-    """Each plane has a thousand steps of seven events. A later one is of the same device or host."""
+    """It is written in pieces, each with its own planes of the one device and host."""
     pieces = -(-wanted // 7000)
     with path.open("wb") as file:
         file.writelines(foreign.xspace(1000, first=1000 * piece) for piece in range(pieces))

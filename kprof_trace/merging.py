@@ -27,7 +27,7 @@ from kprof_trace.text import valid_unicode
 class _ReadRank:
     """One rank of one input, as a worker hands it back. The lists have an item for each part."""
 
-    rank: Rank
+    rank: Rank  # without its parts, if those are frozen
     frozen: list[bytes] = field(default_factory=list)
     shares: list[Shares] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)  # but for the empty ones
@@ -38,8 +38,9 @@ def merge(
 ) -> Timeline:
     inputs, ledger, spool = each_once(expand_folders(inputs)), Ledger(), Spool()
     members: list[Member] = []
-    jobs = [(given.absolute() if executor and isinstance(given, Path) else given,) for given in inputs]
-    for index, (header, found) in enumerate(map_in_order(_read, jobs, executor)):
+    freezes = executor is not None or len(inputs) > 1  # a single trace fits in memory as it is
+    jobs = [(given.absolute() if executor and isinstance(given, Path) else given, freezes) for given in inputs]
+    for index, (header, found) in enumerate(map_in_order(_read, jobs, executor) if freezes else [_read(*jobs[0])]):
         progress.report("Reading", index + 1, len(inputs))
         given = inputs[index]
         file = valid_unicode(given.name) if isinstance(given, Path) else f"trace {index}"
@@ -50,14 +51,14 @@ def merge(
     return join(members, options or MergeOptions(), ledger)
 
 
-def _read(given: Path | Timeline) -> tuple[Timeline, list[_ReadRank]]:
+def _read(given: Path | Timeline, freezes: bool) -> tuple[Timeline, list[_ReadRank]]:
     """Return a timeline without its ranks, and those. This runs on any worker that can see the file."""
     timeline = loading.read(given) if isinstance(given, Path) else given
     found, patterns = [], collectives.users_patterns()
     for rank in timeline.ranks:
-        read = _ReadRank(replace(rank, parts=()))
+        read = _ReadRank(replace(rank, parts=()) if freezes else rank)
         for part in rank.load():
-            read.frozen.append(freeze(part))
+            read.frozen += [freeze(part)] if freezes else []
             read.shares.append(shares_of(collectives.add_users(part, patterns)))
             read.starts += (part.span() or ())[:1]
         found.append(read)
@@ -74,7 +75,7 @@ def _number_after(earlier: Sequence[Member], found: Sequence[_ReadRank]) -> None
 
 def _member(read: _ReadRank, file: str, folder: str, clock: Clock, own_clock: str, spool: Spool) -> Member:
     """`own_clock` is a name for the clock of this input alone."""
-    rank = replace(read.rank, parts=tuple(map(spool.keep, read.frozen)))
+    rank = replace(read.rank, parts=read.rank.parts or tuple(map(spool.keep, read.frozen)))
     if rank.alignment and rank.alignment.method != AlignmentMethod.NONE:  # it is aligned with the rest of its file
         rank = replace(rank, measured=ClockFit(error_ns=rank.alignment.fit.error_ns, reference=own_clock))
     # Kineto's times come from the system clock even when a file has lost its base, so its files can be compared.

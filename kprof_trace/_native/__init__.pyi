@@ -116,6 +116,9 @@ class PacketDecoder:
     def finish(self) -> tuple[_Columns, _I32]:
         """Return the columns, and the rows of slices that never ended."""
 
+def split_ranges(pool: Pool, texts: Sequence[str], /) -> tuple[_I64, _I64, _I64, _I64]:
+    """Return each one's name, sequence number, operator number and sizes. See `core/torch_ranges.h`."""
+
 class _XSpace(TypedDict):
     events: tuple[_I64, _I64, _U32, _U32, _U32]
     instructions: tuple[_U32, _U32, _U32]

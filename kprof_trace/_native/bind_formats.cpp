@@ -1,10 +1,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/torch_ranges.h"
 #include "json/json_formatter.h"
 #include "json/json_scanner.h"
 #include "json/json_tables.h"
@@ -174,6 +176,21 @@ void bind_packets(nb::module_& module) {
       });
 }
 
+nb::tuple split_ranges(Pool& pool, const std::vector<std::string_view>& texts) {
+  Column<int64_t> names, sequences, numbers, sizes;
+  alone(pool, [&] {
+    for (const std::string_view text : texts) {
+      const TorchRange range(text);
+      names.push_back(pool.texts.intern(range.name));
+      sequences.push_back(range.sequence);
+      numbers.push_back(range.number);
+      sizes.push_back(pool.texts.intern(range.sizes));
+    }
+  });
+  auto take = [](auto&... columns) { return nb::make_tuple(to_numpy(std::move(columns))...); };
+  return take(names, sequences, numbers, sizes);
+}
+
 nb::dict xspace_result(Pool& pool, nb::bytes content) {
   const std::string_view bytes(content.c_str(), content.size());
   XSpace space = alone(pool, [&] { return decode_xspace(pool, bytes); });
@@ -201,6 +218,7 @@ void bind_formats(nb::module_& module) {
   bind_json(module);
   bind_json_tables(module);
   bind_packets(module);
+  module.def("split_ranges", &split_ranges);
   module.def("decode_xspace", &xspace_result);
 }
 

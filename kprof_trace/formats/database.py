@@ -10,6 +10,7 @@ import itertools
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -103,23 +104,40 @@ class Database:
         Where there is no number, `integers` have MISSING. `others` are Python's values, with None for none.
         `among` keeps only the rows with one of these values in the first column.
         """
-        whole, rest = ([name for name in names if name in self.columns(table)] for names in (integers, others))
-        # Any text or blob is greater than any number.
-        cells = [
-            f"case when +{name} < 9.3e18 then cast({name} as integer) else {MISSING} end"
-            for name in map(_quoted, whole)
-        ]
-        query = f"select {', '.join([*cells, *map(_quoted, rest)]) or 'null'} from {_quoted(table)}"
+        filled = self._filled(table, (*integers, *others)) if not among else self.columns(table)
+        whole, rest = ([name for name in names if name in filled] for names in (integers, others))
+        # Any text or blob is greater than any number. One text of all the numbers is far quicker to fetch than they
+        # are.
+        cells = [f"case when +{name} < 9.3e18 then {name} else {MISSING} end" for name in map(_quoted, whole)]
+        packed = f"printf('{'%d,' * len(cells)}0'{''.join(f', {cell}' for cell in cells)})"
+        query = f"select {', '.join([f'cast({packed} as blob)', *map(_quoted, rest)])} from {_quoted(table)}"
         if among:
             query += f" where {cells[0]} in ({','.join(map(str, among))})" if integers[0] in whole else " where 0"
         for rows in self._fetch(query, table) if self.columns(table) else ():
-            count = len(rows)
-            found = {name: np.full(count, MISSING) for name in integers}
-            found |= {name: np.full(count, None) for name in others}
-            flat = list(itertools.chain.from_iterable(rows))
-            for place, name in enumerate([*whole, *rest]):
-                found[name] = np.fromiter(flat[place :: len(rows[0])], found[name].dtype, count)
+            count, (numbers, *values) = (
+                len(rows),
+                (list(map(itemgetter(place), rows)) for place in range(1 + len(rest))),
+            )
+            found = {name: np.full(count, MISSING) for name in integers} | {
+                name: np.full(count, None) for name in others
+            }
+            found |= zip(whole, np.fromstring(b",".join(numbers), np.int64, sep=",").reshape(count, -1).T, strict=False)
+            found |= {name: np.fromiter(own, object, count) for name, own in zip(rest, values, strict=True)}
             yield found
+
+    def _filled(self, table: str, wanted: Sequence[str]) -> set[str]:
+        """Return those of these columns that have any value. Many have none."""
+        present = [name for name in wanted if name in self.columns(table)]
+        if not present:
+            return set()
+        rows = f"select {', '.join(map(_quoted, dict.fromkeys(present)))} from {_quoted(table)} limit {self._most_rows}"
+        try:
+            counts = self._connection.execute(
+                f"select {', '.join(f'count({_quoted(name)})' for name in present)} from ({rows})"
+            )
+            return set(itertools.compress(present, counts.fetchone()))
+        except sqlite3.DatabaseError:
+            return set(present)
 
     def rows(self, table: str, integers: Sequence[str], others: Sequence[str] = ()) -> Iterator[tuple[Any, ...]]:
         for batch in self.batches(table, integers, others):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kprof_trace import _native
 from kprof_trace.formats.assembly import MISSING, Assembler, whole
 from kprof_trace.formats.kineto import meaning, steps
 from kprof_trace.knowledge.operators import COMPILED_KERNEL
@@ -19,12 +20,6 @@ from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 
-_TORCHS = re.compile(
-    r"(?P<name>[^,]*+(?:,(?! (?:seq|op_id|sizes) = )[^,]*+)*+)"
-    r"(?:, seq = (?P<seq>-?\d{1,18}))?(?:, op_id = (?P<op_id>\d{1,18}))?"
-    r"(?:, sizes = (?P<sizes>\[[][\d, ]*\]))?(?:, input_op_ids = [][()\d, -]*)?",
-    re.ASCII,
-)
 # torch writes the ranges of record_function() in the same way as its operators.
 _OPERATOR = re.compile(r"[a-z_]\w*::\w|(record_param_comms|detach_?|\w+Backward\d*)$")
 _STEP = re.compile(r"(train_?)?(step|iter|iteration)[ _#:=-]*[0-9]{1,18}$", re.IGNORECASE)
@@ -33,12 +28,8 @@ _STEP = re.compile(r"(train_?)?(step|iter|iteration)[ _#:=-]*[0-9]{1,18}$", re.I
 def add(
     assembler: Assembler, times: tuple[Times, Times], texts: Sequence[str], track: Ids, values: Mapping[str, Arg]
 ) -> None:
-    pool, count = assembler.pool, len(texts)
-    split = (match.groups() if (match := _TORCHS.fullmatch(text)) else (text, None, None, None) for text in texts)
-    names, *numbers, sizes = zip(*split, strict=True) if count else [()] * 4
-    name = np.fromiter(map(pool.intern, names), np.uint32, count)
-    sequence, number = (np.array([int(cell) if cell else MISSING for cell in cells], np.int64) for cells in numbers)
-    spelled = np.array([pool.intern(cell) if cell else 0 for cell in sizes], np.int64)
+    pool = assembler.pool
+    name, sequence, number, spelled = _native.split_ranges(pool, texts)
     shapes = assembler.texts(lambda listed: _as_json(pool.text(listed)), spelled)
 
     is_torchs = (sequence != MISSING) | (number != MISSING) | (shapes > 0)

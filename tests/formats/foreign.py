@@ -268,7 +268,7 @@ def plane(name, lines, **own):
 
 
 def xspace_lines(copies, first=0):
-    """Return the lines of a GPU and of its host, with so many steps."""
+    """Return the lines of a GPU and of its host, with seven events for each copy, and a step for each hundred."""
     steps = range(first, first + copies)
 
     def each(name, start, length, **values):
@@ -293,7 +293,9 @@ def xspace_lines(copies, first=0):
         "XLA Ops": each("fusion.1", 20_000_400, 50_000_200),
         "Steps": each("3", 5_000_000, 65_000_600),
     }
-    host = [("train", copy * 10**9, 90_000_000, {"step_num": copy + 3, "_r": 1}) for copy in steps]
+    host = [
+        ("train", copy * 10**9, 90_000_000, {} if copy % 100 else {"step_num": copy + 3, "_r": 1}) for copy in steps
+    ]
     host += each("cuLaunchKernel", 10_000_000, 5_000_000, correlation_id=1) + each(
         "cuMemcpyHtoDAsync", 1_000_000, 10**6, correlation_id=2
     )

@@ -18,7 +18,7 @@ ANSWERS = {
     "rocprof/decode_hip_api_trace.csv.gz": [(144, 0, 0, 1857381, 1857381)],
     "rocprof/prefill_kernel_trace.csv.gz": [(1128, 0, 0, 66066571, 66066571)],
     "other/jax_mi300.xplane.pb": [(60, 0, 0, 4000165), *[(25, 0, 0)] * 7],
-    "other/ascend_npu.json.gz": [(276, 0, 0, 1790441)],
+    "other/ascend_npu.json.gz": [(276, 0, 0, 1790457)],  # 1790441 before each is rounded to a nanosecond
     "other/onnxruntime_cpu.json.gz": [(4150, 0, 0, 86053000)],
     "other/nuggets_graph.pftrace": [(110, 1, 1, 628062)],
 }

@@ -9,7 +9,7 @@ import numpy as np
 
 from kprof_trace.formats.assembly import MISSING, Assembler, Batch, take
 from kprof_trace.formats.database import Database
-from kprof_trace.model.columns import Ids, groups
+from kprof_trace.model.columns import Ids, groups, run_starts
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
 
@@ -38,7 +38,7 @@ class Export:
 
     def strings(self, ids: Ids) -> dict[int, str]:
         """Return a mapping that has these ids. One whose string is lost keeps its number."""
-        if wanted := set(np.unique(ids).tolist()).difference(self._strings):
+        if wanted := set(ids[run_starts(ids)].tolist()).difference(self._strings):
             found = self.database.texts("StringIds", "value", wanted)
             self.ledger.add(Reason.MISSING_COLUMN, len(wanted.difference(found)), detail="names in StringIds")
             self._strings |= {key: found.get(key, f"(name {key})") for key in wanted}

@@ -113,8 +113,10 @@ class HostTables:
         return start, np.where(is_open, TIME_LIMIT, rows["end"])
 
     def _texts(self, rows: Batch) -> list[str]:
+        if set(map(type, own_texts := rows["text"].tolist())) == {str}:
+            return list(own_texts)
         strings = self._export.strings(rows["textId"])
-        pairs = zip(rows["text"].tolist(), rows["textId"].tolist(), strict=True)
+        pairs = zip(own_texts, rows["textId"].tolist(), strict=True)
         return [own if isinstance(own, str) else strings[key] for own, key in pairs]
 
     def _nvtx_values(self, process: int, rows: Batch) -> dict[str, Arg]:

@@ -69,9 +69,10 @@ class Xla(RowDialect):
 
     def describe(self, part: Part) -> Part:
         part = self._with_kinds(super().describe(part))
-        part = _on_cpu_device(self._with_owners(_with_details(part)))
-        ids = integers_in(part, "correlation_id", rows := part.rows(Kind.RUNTIME | Kind.DEVICE_WORK))
-        part = launches.describe(part.with_args(rows, {Field.LAUNCH_ID: Arg.of(ids, ids >= 0)}))
+        rows = part.rows(Kind.OPERATOR | Kind.RUNTIME | Kind.DEVICE_WORK)
+        ids = integers_in(part, "correlation_id", rows)
+        added = {Field.LAUNCH_ID: Arg.of(ids, ids >= 0), **_details(part, rows), **self._owners(part, rows)}
+        part = launches.describe(_on_cpu_device(part.with_args(rows, added)))
         numbers = integers_in(part, "step_num", ranges := part.rows(Kind.RANGE))
         part = part.with_traits(ranges[numbers >= 0], Trait.STEP)
         part = steps.with_steps(
@@ -97,8 +98,8 @@ class Xla(RowDialect):
         kind[host[part.arg("correlation_id", host).present]] = Kind.RUNTIME
         return part.with_events(kind=kind)
 
-    def _with_owners(self, part: Part) -> Part:
-        rows, pool = part.rows(Kind.OPERATOR | Kind.DEVICE_WORK), part.pool
+    def _owners(self, part: Part, rows: Rows) -> dict[str, Arg]:
+        pool, is_call = part.pool, part.events.are(Kind.RUNTIME, rows)
         instruction = part.arg("hlo_op", rows).text_ids()
         owner = np.where(instruction > 0, instruction, _tensorflow_types(part, rows))
         # A loop's own slice covers its body, which may run on other threads.
@@ -116,7 +117,7 @@ class Xla(RowDialect):
                 *program,
             )
             scope = np.where(compiled > 0, compiled, scope)
-        return part.with_args(rows, {Field.OWNER: text(owner), Field.SCOPE: text(scope)})
+        return {Field.OWNER: text(owner * ~is_call), Field.SCOPE: text(scope * ~is_call)}
 
     def _scope_in(self, module: str, number: int, instruction: str) -> str:
         """Programs may share a name, and not every event says which it is of."""
@@ -178,9 +179,9 @@ def _stated_scope(*texts: str) -> str:
     return next((path for path in paths if "/" in path), "")
 
 
-def _with_details(part: Part) -> Part:
+def _details(part: Part, rows: Rows) -> dict[str, Arg]:
     """Take what we use out of texts such as "grid:16,1,1 block:512,1,1"."""
-    rows, pool, added = part.rows(Kind.DEVICE_WORK), part.pool, dict[str, Arg]()
+    pool, added = part.pool, dict[str, Arg]()
     for field in (Field.GRID, Field.BLOCK):
 
         def sizes(details: str, key: str = field) -> int:
@@ -196,4 +197,4 @@ def _with_details(part: Part) -> Part:
 
     details = np.maximum(*(part.arg(key, rows).text_ids() for key in ("memcpy_details", "memset_details")))
     moved = part.map_texts(details, size, np.int64)
-    return part.with_args(rows, added | {"bytes": Arg.of(moved, moved > 0)})
+    return added | {"bytes": Arg.of(moved, (moved > 0) & part.events.are(Kind.DEVICE_WORK, rows))}
