@@ -32,6 +32,7 @@ def enriched(imported: Imported) -> Timeline:
     enrichers: dict[tuple[int | None, str], enrich.Enricher] = {}
     shelf, owners, starts = Shelf(), [], list[int]()
     for rank, part in imported.parts:
+        shelf.put_away()
         key = rank.number, rank.label
         ranks[key] = rank
         owners.append(key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -45,7 +46,8 @@ class Assembler:
 
     def __init__(self, ledger: Ledger) -> None:
         self.pool, self._ledger = Pool(), ledger
-        self._tracks, self._events = TrackList(), [Events.of()]
+        self._tracks = TrackList()
+        self._columns: dict[str, bytearray] = defaultdict(bytearray)  # these grow without a copy
 
     def texts(self, spell: Callable[..., str], *columns: Column) -> Ids:
         return map_rows(lambda *cells: self.pool.intern(spell(*cells)), np.uint32, *columns)
@@ -81,12 +83,15 @@ class Assembler:
             self._mark(events, is_timed & is_instant, Reason.UNKNOWN_DURATION)
             self._mark(events, is_timed & (end == TIME_LIMIT), Reason.UNCLOSED_SLICE)
         self._ledger.add(Reason.UNTIMED_EVENT, int((~is_timed).sum()))
-        self._events.append(events if is_timed.all() else events.take(is_timed))
+        for column, cells in (events if is_timed.all() else events.take(is_timed)).columns().items():
+            self._columns[column] += cells.data
 
     def build(self) -> Part:
         """Return the events, and forget them."""
-        pieces, self._events = self._events, [Events.of()]
-        events = Events.concat(pieces)
+        empty = Events.of().columns()
+        events = Events(
+            **{name: np.frombuffer(self._columns.pop(name, bytearray()), empty[name].dtype) for name in empty}
+        )
         if (is_open := events.end == TIME_LIMIT).any():
             events.end[is_open] = events.end.max(where=~is_open, initial=events.start.max())
         return _with_sorted_tracks(Part(self.pool, self._tracks.freeze(), events))
@@ -101,7 +106,8 @@ class Assembler:
 def _with_sorted_tracks(part: Part) -> Part:
     tracks = TrackList(tuple(sorted(part.tracks, key=lambda track: natural_order(f"{track.group} {track.name}"))))
     number = part.map_tracks(tracks.number, np.uint32)
-    return replace(part.with_events(track=number[part.events.track]), tracks=tracks.freeze())
+    part.events.track[:] = number[part.events.track]
+    return replace(part, tracks=tracks.freeze())
 
 
 def devices_of(part: Part) -> list[str]:

@@ -7,6 +7,7 @@ largest part. Only what this process or its own workers pickled is ever unpickle
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickle
 import threading
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from isal import isal_zlib
+from isal import igzip
 
 from kprof_trace.errors import TraceError, file_error
 from kprof_trace.model.part import Part
@@ -94,11 +95,15 @@ class _Stored:
 
 
 def freeze(part: Part) -> bytes:
-    return isal_zlib.compress(pickle.dumps(part, pickle.HIGHEST_PROTOCOL), 1)
+    frozen = io.BytesIO()
+    with igzip.open(frozen, "wb", 1) as file:  # type: ignore[no-untyped-call]
+        pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
+    return frozen.getvalue()
 
 
 def _thaw(blob: Blob) -> Part:
-    part: Part = pickle.loads(isal_zlib.decompress(blob()))
+    with igzip.open(io.BytesIO(blob())) as file:  # type: ignore[no-untyped-call]
+        part: Part = pickle.load(file)
     return part
 
 

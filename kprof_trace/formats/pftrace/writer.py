@@ -21,6 +21,7 @@ from kprof_trace.parallel import Executor, map_in_order
 _CHUNK_BYTES = 400_000  # Perfetto wants a packet under 512 KB
 # libdeflate makes files 12% to 17% smaller than ISA-L's best level does. A small part can afford its level 6.
 _SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 3
+_FEW_RANKS = 2  # side by side, so few would all be in memory at once
 _WORTH_THREADS = 30_000  # events
 
 
@@ -28,8 +29,9 @@ def encode(timeline: Timeline, written: Written, executor: Executor | None = Non
     yield encode_opening(timeline)
     count = len(timeline.ranks)
     jobs = [(rank, RankSlot(index, count, timeline.layout)) for index, rank in enumerate(timeline.ranks)]
-    if count == 1:
-        yield from _encode_rank(*jobs[0], written)
+    if count == 1 or (count <= _FEW_RANKS and executor is None):
+        for job in jobs:
+            yield from _encode_rank(*job, written)
         return
     for done, (encoded, counts) in enumerate(map_in_order(_encode_whole_rank, jobs, executor), 1):
         progress.report("Writing", done, count)
@@ -87,7 +89,7 @@ class RankEncoder:
         """This is a third of a large conversion, so other threads take it on, unless they have other ranks to do."""
         is_large = event_count > _SMALL_PART
         jobs = ((chunk, _LARGE_LEVEL if is_large else _SMALL_LEVEL) for chunk in chunks)
-        if event_count > _WORTH_THREADS and self._slot.count == 1:
+        if event_count > _WORTH_THREADS and self._slot.count <= _FEW_RANKS:
             return map_in_order(_deflated, jobs, None)
         return itertools.starmap(_deflated, jobs)
 

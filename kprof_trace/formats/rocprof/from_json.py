@@ -115,8 +115,10 @@ class _Document:
         return self._pool.text(max(number, 0))
 
     def batches(self, table: str, above: int) -> Iterator[Batch]:
-        rows = self.rows_of[table].get(above, NO_ROWS)
-        return (take(self.tables[table], rows[at : at + _BATCH_ROWS]) for at in range(0, len(rows), _BATCH_ROWS))
+        """Each row is given once. A table is freed with its last."""
+        if (rows := self.rows_of[table].pop(above, None)) is not None:
+            columns = self.tables[table] if self.rows_of[table] else self.tables.pop(table)
+            yield from (take(columns, rows[at : at + _BATCH_ROWS]) for at in range(0, len(rows), _BATCH_ROWS))
 
     def cells(self, table: str, above: int, *columns: str) -> Iterator[tuple[int, ...]]:
         for batch in self.batches(table, above):
