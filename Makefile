@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 WHEELS ?= build/wheels
 GPU_PYTHON ?= 3.12
-GPU_NEEDS := pytest hypothesis scikit-build-core nanobind
+GPU_NEEDS := pytest pytest-rerunfailures hypothesis scikit-build-core nanobind
 BIN := $(VENV)/bin
 NATIVE := $(shell find kprof_trace/_native -name '*.cpp' -o -name '*.h')
 

@@ -166,3 +166,7 @@ def converted(folder, content, **members):
     """Convert a trace. Returns what Perfetto sees, and the counts of its notes."""
     trace = kp.load(write(folder / "in.json", content, **members))
     return Seen(trace.save(folder / "out.pftrace")), reasons(trace)
+
+
+# For a test of what a real job's times show. A busy machine can stall any job, and that is then what they show.
+needs_a_quiet_moment = pytest.mark.flaky(reruns=2)

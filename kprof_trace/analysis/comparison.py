@@ -113,6 +113,9 @@ def compare(before: Sequence[Run], after: Sequence[Run], options: CompareOptions
     if per_step:
         agree_on_warm_up([*before, *after])
     changes = {grouping: _changes(before, after, grouping, per_step, options) for grouping in Grouping}
+    for grouping in (Grouping.OPERATORS, Grouping.ANNOTATIONS) if _profilers(before) != _profilers(after) else ():
+        if not all(len(run.calls(grouping)) for run in (*before, *after)):
+            changes[grouping] = []  # one profiler did not record them, which is no change
     if options.filter.pattern and not any(changes.values()):
         raise TraceError(f"the filter {options.filter.pattern!r} matches no kernel, operator or annotation")
     judged = gate.judge(before, after, per_step, options)

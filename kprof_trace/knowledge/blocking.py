@@ -18,9 +18,13 @@ class Waits(IntEnum):
 
 
 _CALLS = {
-    re.compile(r"Stream_?Synchronize|zeCommand(Queue|ListHost)Synchronize|urQueueFinish"): Waits.STREAM,
-    re.compile(r"Event(Host)?Synchronize|urEventWait"): Waits.EVENT,
-    re.compile(r"(Device|Ctx|Thread)Synchronize|^(cuda|hip|cuMem)(Host)?Free(Host)?(_v2)?$"): Waits.DEVICE,
+    re.compile(
+        r"Stream_?Synchronize|SynchronizeStream|zeCommand(Queue|ListHost)Synchronize|urQueueFinish"
+    ): Waits.STREAM,
+    re.compile(r"Event(Host)?Synchronize|SynchronizeEvent|urEventWait"): Waits.EVENT,
+    re.compile(
+        r"(Device|Ctx|Thread)Synchronize|SynchronizeDevice|^(cuda|hip|cuMem)(Host)?Free(Host)?(_v2)?$"
+    ): Waits.DEVICE,
     re.compile(r"StreamWaitEvent"): Waits.STREAM_ON_EVENT,
     re.compile(r"^(?!.*Async)\w+Memcpy"): Waits.OWN_COPY,
 }

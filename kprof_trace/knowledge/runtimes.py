@@ -53,3 +53,8 @@ def hides_waits(producer: str) -> bool:
 
 def calls_jax(range_name: str) -> bool:
     return range_name.startswith("PjitFunction")
+
+
+def calls_back(operator: str) -> bool:
+    """Whether this operator of XLA's runs the user's Python."""
+    return operator.startswith(("pure_callback", "io_callback", "debug_callback"))

@@ -46,7 +46,11 @@ class Reason(Enum):
     METADATA_DROPPED = "info", "top-level entries too large to carry over", "The source file still has them."
     NOT_IMPORTED = "info", "records of sorts that we do not draw", "The source file still has them."
     REPEATED_RECORD = "info", "records that repeat another", "Each call or kernel is drawn once."
-    MISSING_COLUMN = "warning", "tables or columns that the file lacks", "The records are kept without them."
+    MISSING_COLUMN = (
+        "warning",
+        "tables or columns that the file lacks",
+        "The records are kept, but any device, rank or launch that rests on those is unknown or wrong.",
+    )
 
     # Faults of the capture itself.
     LAUNCH_WITHOUT_RECORD = (

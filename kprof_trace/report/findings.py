@@ -15,6 +15,10 @@ from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.report.page import digits
 from kprof_trace.text import clipped, counted, duration, listing, short_kernel_name, size
 
+_WITHOUT_TORCH = {
+    Fault.COMPILE: "A long job pays this once, so record after a warm-up.",
+    Fault.RECOMPILE: "Keep shapes, types and static arguments the same: pad inputs to a few sizes.",
+}
 _FIND_LINE = " Record with stacks=True to see its line."
 
 
@@ -64,7 +68,7 @@ def worded(verdict: Verdict, setting: Setting) -> Finding:
     if suspect.fault is Fault.HOST_WORK and not setting.runs_python:
         words = _host_code(suspect)
     if not setting.is_torchs:
-        words = words._replace(advice=words.advice.removesuffix(_FIND_LINE))
+        words = words._replace(advice=_WITHOUT_TORCH.get(suspect.fault, words.advice.removesuffix(_FIND_LINE)))
     title, evidence = words.title, words.evidence
     if suspect.fault is Fault.STRAGGLER:
         title = title.format(verdict.ranks[0])

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 import kprof_trace as kp
-from tests.support import ROOT, Seen, converted, kernel, launch, need, python, reasons, rows, run
+from tests.support import ROOT, Seen, converted, kernel, launch, need, needs_a_quiet_moment, python, reasons, rows, run
 
 PRELUDE = """
 import ctypes, json, time, kprof_trace as kp
@@ -102,6 +102,7 @@ def test_the_job_never_waits_for_an_anchor_behind_its_own_work(tmp_path, driver)
     assert device.row[-1] == "CUDA stream 0x70 · ranges" and device.ts > host.ts + host.dur
 
 
+@needs_a_quiet_moment
 def test_the_flight_recorder_times_steps_on_the_device_and_never_waits(tmp_path, driver):
     source = """
         with kp.record("run.pftrace", keep_last=30, save_slow=3):

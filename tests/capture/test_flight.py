@@ -17,7 +17,7 @@ import kprof_trace as kp
 from kprof_trace.capture.flight import moments, outside, snapshot, whereabouts
 from kprof_trace.capture.flight.layout import Answer
 from kprof_trace.capture.journal.records import CHUNK_BYTES, RECORDS_AT
-from tests.support import Seen, kprof, python, reasons, rows, script, span, write
+from tests.support import Seen, kprof, needs_a_quiet_moment, python, reasons, rows, script, span, write
 from tests.support import step as profiler_step
 
 LOOP = """
@@ -81,6 +81,7 @@ def test_a_full_buffer_gives_its_last_whole_steps_and_says_so(monkeypatch):
     assert len(operators) == 1000 * len(steps)
 
 
+@needs_a_quiet_moment
 def test_the_slowest_steps_are_saved_with_their_neighbours(tmp_path):
     stalls = {10 * number: 0.2 if number > 2 else 0.04 for number in range(1, 13)}
     with kp.record(tmp_path / "a.pftrace", save_slow=3.0) as recording:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kprof_trace as kp
-from tests.support import Seen, python
+from tests.support import Seen, needs_a_quiet_moment, python
 
 
 class Block(nn.Module):
@@ -42,6 +42,7 @@ def groups(trace, by):
     return {row["name"]: row for row in kp.summarize(trace, by=by).to_dict()["groups"]}
 
 
+@needs_a_quiet_moment
 def test_a_fat_layer_leads_by_module(tmp_path):
     model, plain = Net(), vars(nn.Module)["_call_impl"]
     with kp.record(tmp_path / "a.pftrace", modules=True, flush_every=2), kp.annotate("epoch"):

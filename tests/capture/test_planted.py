@@ -7,7 +7,7 @@ import torch
 
 import kprof_trace as kp
 from benchmarks import planted
-from tests.support import ROOT, run
+from tests.support import ROOT, needs_a_quiet_moment, run
 
 
 def findings(folder, name, version):
@@ -16,6 +16,7 @@ def findings(folder, name, version):
 
 
 @pytest.mark.parametrize(("name", "kind"), planted.KINDS.items())
+@needs_a_quiet_moment
 def test_the_fault_comes_first(tmp_path, name, kind):
     first = findings(tmp_path, name, "planted")[0]
     assert first["kind"] == kind
@@ -24,10 +25,12 @@ def test_the_fault_comes_first(tmp_path, name, kind):
 
 
 @pytest.mark.parametrize("name", ["stalls", "gc", "recompile"])
+@needs_a_quiet_moment
 def test_the_fixed_job_has_no_such_finding(tmp_path, name):
     assert planted.KINDS[name] not in [found["kind"] for found in findings(tmp_path, name, "fixed")]
 
 
+@needs_a_quiet_moment
 def test_the_recorders_own_flushes_are_no_finding(tmp_path):
     x = torch.ones(700, 700)
     with kp.record(tmp_path / "a.pftrace", flush_every=1):

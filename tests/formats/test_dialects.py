@@ -52,6 +52,11 @@ def test_onnx_runtime_on_a_cpu(tmp_path):
     ]
 
 
+def test_onnx_runtimes_runs_are_no_steps_when_they_overlap(tmp_path):
+    events = [*DIALECTS["onnxruntime"], span("model_run", 50, 90, "Session", tid=42)]
+    assert load(tmp_path, events).table("steps")["step"].tolist() == []
+
+
 def test_onnx_runtimes_nodes_on_a_gpu_are_no_kernels(tmp_path):
     events = [span("a_kernel_time", 10, 20, "Node", op_name="Conv", provider="CUDAExecutionProvider")]
     trace = load(tmp_path, events)
@@ -64,6 +69,7 @@ def test_ascend(tmp_path):
     trace = load(tmp_path, DIALECTS["ascend"])
     assert kernels(trace) == [("NPU", "aclnnMm_MatMul", 30, "aten::mm")]
     assert kp.summarize(trace).to_dict()["devices"][0]["busy_ns"] == 30_000
+    assert {row["name"]: row["total_ns"] for row in kp.explain(trace).to_dict()["path"]}["Dequeue@aclnnMm"] == 8000
 
 
 def test_torch_without_kineto(tmp_path):

@@ -114,11 +114,13 @@ def test_whatever_tables_and_columns_are_missing_each_kernel_is_kept_or_counted(
 def test_a_cut_file_keeps_the_rows_before_the_cut(tmp_path):
     tables = nsys_tables()
     first = tables.pop(KERNELS)[0]
-    whole = database(tables | {KERNELS: [first | {"start": n * 10, "end": n * 10 + 5} for n in range(3000)]})
+    whole = database(tables | {KERNELS: [first | {"start": n * 10, "end": n * 10 + 5} for n in range(1, 3000)]})
     trace = kp.load(write(tmp_path / "cut.sqlite", whole[: len(whole) * 3 // 4]))
     starts = trace.table("kernels")["start_ns"] - EPOCH
     assert (
-        len(starts) > 1500 and starts.tolist() == list(range(0, 10 * len(starts), 10)) and "cut_short" in reasons(trace)
+        len(starts) > 1500
+        and starts.tolist() == list(range(10, 10 * len(starts) + 1, 10))
+        and "cut_short" in reasons(trace)
     )
 
 
@@ -176,3 +178,15 @@ def test_a_kernel_is_compared_with_kinetos_though_its_name_is_spelled_otherwise(
         (40_000, 50_000)
     ]
     assert "different_profilers" in [note["reason"] for note in found["notes"]]
+
+
+def test_a_kernel_whose_time_was_lost_is_counted_and_not_drawn(tmp_path):
+    tables = nsys_tables()
+    tables[KERNELS][0]["start"] = 0
+    trace = load(tmp_path, tables)
+    assert (trace.table("kernels")["duration_ns"].tolist(), reasons(trace)["untimed_event"]) == ([90_000], 1)
+
+
+def test_operators_that_one_profiler_lacks_are_not_called_removed(tmp_path):
+    other = write(tmp_path / "kineto.json", [kernel("gemm", 20, 50)])
+    assert kp.compare(load(tmp_path, nsys_tables()), other).to_dict()["operators"] == []

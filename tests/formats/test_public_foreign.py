@@ -73,3 +73,8 @@ def test_kernels_of_nsight_and_of_kineto_are_matched():
     assert all(
         any(word in name for name in shared) for word in ("rsqrt_kernel", "pow_tensor_scalar", "gpu_kernel_impl_nocast")
     )
+
+
+def test_a_host_that_is_silent_until_a_graph_ends_waited_for_it():
+    path = kp.explain(public("foreign/rocprof/prefill_kernel_trace.csv.gz")).to_dict()["path"]
+    assert sum(row["total_ns"] for row in path if row["kind"] == "compute") > 60e6

@@ -65,6 +65,8 @@ def test_a_run_counts_once_in_however_many_files_it_is(tmp_path):
         {"change": lambda text: text.encode("utf-16"), "delimiter": "\t"},
         {"change": lambda text: f"sep=;\r\n{text};;;;\r\n\r\n".encode(), "delimiter": ";"},
         {"change": lambda text: gzip.compress(text.encode()), "lineterminator": "\r"},
+        {"change": lambda text: ("Run 3\n\n" + text.replace("_Id", " ID").replace("Kernel_N", "kernel n")).encode()},
+        {"change": lambda text: text.replace("gemm<1, ", "gemm<1,\u00a0").replace("hipL", " hipL").encode()},
         {"spell": "{:,}".format},
         {"spell": lambda time: f"{time:,.2f}".translate(str.maketrans(",.", ".,")), "delimiter": ";"},
         {"spell": "{}.0".format},
@@ -82,8 +84,9 @@ def test_rounded_timestamps_are_refused(tmp_path, spell):
         kp.load(sheets(tmp_path, spell=spell)[0])
 
 
-def test_timestamps_past_a_spreadsheets_fifteen_digits_are_refused(tmp_path):
-    lines = [f"HIP,hipMalloc,1,1,{n},{10**16 + 700 * n},{10**16 + 700 * n + 100}" for n in range(4)]
+@pytest.mark.parametrize(("first", "apart", "length"), [(10**16, 700, 100), (907549 * 10**8, 10**8, 0)])
+def test_rounded_timestamps_that_look_whole_are_refused(tmp_path, first, apart, length):
+    lines = [f"HIP,hipMalloc,1,1,{n},{first + apart * n},{first + apart * n + length}" for n in range(4)]
     header = "Domain,Function,Process_Id,Thread_Id,Correlation_Id,Start_Timestamp,End_Timestamp"
     with pytest.raises(kp.TraceError, match="its timestamps were rounded"):
         kp.load(write(tmp_path / "calls.csv", "\n".join([header, *lines])))

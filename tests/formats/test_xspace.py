@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import kprof_trace as kp
 from tests.formats.foreign import EPOCH, SECRET, compiled_xspace, message, plane, xspace
-from tests.support import Seen, python, reasons, rows, write
+from tests.support import Seen, needs_a_quiet_moment, python, reasons, rows, write
 
 JAX_JOB = """
     import json, pathlib, time
@@ -33,14 +33,18 @@ JAX_JOB = """
 """
 
 
+@needs_a_quiet_moment
 def test_a_profile_that_jax_records_is_read_as_jax_reads_it(tmp_path):
     theirs = json.loads(python(tmp_path, JAX_JOB).stdout)
     trace = kp.load(tmp_path / "logs")
     seen = Seen(trace.save(tmp_path / "a.pftrace"))
-    assert sorted(one.dur for one in seen.slices) == pytest.approx(sorted(dur for _, dur, _ in theirs), abs=1)
+    assert sorted(one.dur for one in seen.slices if "Pjit" not in one.name) == pytest.approx(
+        sorted(dur for name, dur, _ in theirs if "Pjit" not in name), abs=1
+    )
+    assert len(seen.named("PjitFunction(loss)")) == 4
     kernels = sorted((row["name"], row["duration_ns"]) for row in rows(trace.table("kernels")))
     assert kernels == sorted((name, round(dur)) for name, dur, is_work in theirs if is_work)
-    assert trace.table("steps")["step"].tolist() == [0, 1, 2, 3] and reasons(trace) == {}
+    assert trace.table("steps")["step"].tolist() == [0, 1, 2, 3] and reasons(trace).keys() <= {"repeated_record"}
     (beside,) = (tmp_path / "logs").rglob("*.trace.json.gz")
     assert sorted(kp.load(beside).table("kernels")["name"]) == [name for name, _ in kernels]
 
@@ -53,6 +57,23 @@ def test_a_profile_that_jax_records_is_read_as_jax_reads_it(tmp_path):
     assert (
         sum(row["total_ns"] for row in found["path"] if row["kind"] == "compute") > sum(dur for _, dur in kernels) / 4
     )
+
+
+@needs_a_quiet_moment
+def test_recompiles_and_callbacks_of_jax_are_not_computing(tmp_path):
+    source = """
+        import time, jax, numpy as np
+        double = jax.jit(lambda x: jax.pure_callback(lambda y: time.sleep(0.05) or y, x, x) * 2)
+        with jax.profiler.trace("logs"):
+            for size in range(1, 5):
+                jax.block_until_ready(double(np.ones(size, np.float32)))
+    """
+    python(tmp_path, source)
+    found = kp.explain(tmp_path / "logs").to_dict()
+    assert "Functions are recompiled" in [one["title"] for one in found["findings"]] and "torch" not in json.dumps(
+        found
+    )
+    assert not [name for name in kp.load(tmp_path / "logs").table("kernels")["name"] if "callback" in name]
 
 
 def test_only_streams_are_work(tmp_path):

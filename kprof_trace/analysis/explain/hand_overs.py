@@ -89,10 +89,10 @@ def for_devices(host: Host, tasks: Tasks) -> Needs:
     It is taken to wait, too, where its runtime records launches and no waits.
     """
     has_launches = bool(len(host.part.launches))
-    task = np.flatnonzero((tasks.device >= 0) & (host.hides_waits or not has_launches))
+    task = np.flatnonzero((tasks.device >= 0) & ((tasks.call >= 0) & host.lacks_waits | (not has_launches)))
     start, end = host.point(host.main, tasks.start[task]), host.point(host.main, tasks.end[task])
     label = causes.label(Cause.UNKNOWN, host.part.pool.intern(causes.NO_EVENT))
-    pause_start, _ = _pause_around(_silences(host, end) if host.hides_waits else host.idle, end)
+    pause_start, _ = _pause_around(_silences(host, end) if host.lacks_waits else host.idle, end)
     is_queued = (tasks.predecessor[task] >= 0) & (pause_start > start)
     if host.hides_waits:  # its caller goes on for a while after a task has begun
         is_queued &= tasks.start[task] - tasks.end[tasks.predecessor[task]] < _PAUSE_NS

@@ -67,6 +67,14 @@ class Host:
     def hides_waits(self) -> bool:
         return runtimes.hides_waits(self.index.rank.producer)
 
+    @cached_property
+    def lacks_waits(self) -> bool:
+        """Whether the trace cannot show that the host waits for a device. Some profilers record only chosen calls."""
+        if self.hides_waits or not runtimes.traces_any_language(self.index.rank.producer):
+            return self.hides_waits
+        calls = self.of_kinds(Kind.RUNTIME)
+        return len(calls) > 0 and not len(self.part.named(calls, blocking.what_it_waits_for))
+
     def point(self, thread: Ids | int, time: Times | int) -> Points:
         return np.asarray(
             np.asarray(thread, np.int64) * self._width + (np.clip(time, self._begin, self._end) - self._begin)

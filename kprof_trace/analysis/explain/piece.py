@@ -18,7 +18,6 @@ from kprof_trace.analysis.index import Index
 from kprof_trace.analysis.roofline import Peaks
 from kprof_trace.model.columns import FOREVER, Ids, Rows, Table, Times, column
 from kprof_trace.model.kinds import Kind, Trait
-from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Rank
 from kprof_trace.model.tracks import Role
@@ -102,7 +101,7 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
         on_threads=Spent.of(
             host.time(stretches.start), host.time(stretches.end), graph.edge_of_stretch[own], numbers[: len(own)]
         ),
-        labels=[_spelled(part, label, host.runs_python) for label in labels.tolist()],
+        labels=[_spelled(host, label) for label in labels.tolist()],
         step_of_edge=graph.step_of_edge(),
         arrivals=graph.arrivals,
         steps=[(step, start, stop) for step, (start, stop) in zip(part.steps, bounds, strict=True)],
@@ -118,10 +117,10 @@ def _of_part(index: Index, rows: Rows, since: int, last_ends: dict[str, int], op
     )
 
 
-def _spelled(part: Part, label: int, is_python: bool) -> tuple[Cause, str]:
+def _spelled(host: Host, label: int) -> tuple[Cause, str]:
     text, number = divmod(label, len(Cause))
-    cause, name = Cause(number), part.pool.text(text)
+    cause, name = Cause(number), host.part.pool.text(text)
     if cause is Cause.PYTHON:
-        code = "Python" if is_python else "host code"
+        code = "Python" if host.runs_python else "host code"
         return cause, f"{code} in {name}" if name else code
-    return cause, "torch.compile" if cause is Cause.COMPILE else name or causes.NO_EVENT
+    return cause, "torch.compile" if cause is Cause.COMPILE and not host.hides_waits else name or causes.NO_EVENT

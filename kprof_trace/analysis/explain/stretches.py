@@ -11,7 +11,7 @@ from kprof_trace.analysis.explain.causes import Cause
 from kprof_trace.analysis.explain.host import Host, Points, Spans
 from kprof_trace.analysis.explain.syncs import Syncs
 from kprof_trace.analysis.explain.tasks import Tasks
-from kprof_trace.knowledge import blocking, operators
+from kprof_trace.knowledge import blocking, operators, runtimes
 from kprof_trace.knowledge.blocking import Waits
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import NO_ROWS, Ids, Mask, Rows, Table, marked, pick, spread
@@ -104,7 +104,8 @@ def cut(host: Host, tasks: Tasks, syncs: Syncs, called: Rows, blocked: Spans, mo
     if host.hides_waits:
         within = innermost(unclear)
         may_wait = (host.thread_at(first) != host.main) | (not host.runs_python) | (within >= 0)
-        name = np.where((cause == Cause.PYTHON) & (within >= 0), events.name[within], name)
+        may_wait &= ~part.map_texts(name, runtimes.calls_back, bool)
+        name = np.where(may_wait & (cause == Cause.PYTHON) & (within >= 0), events.name[within], name)
         cause[may_wait & (cause == Cause.PYTHON)] = Cause.UNKNOWN
     calls = np.flatnonzero(kind == Kind.RUNTIME)
     waits_for = part.map_texts(name[calls], blocking.what_it_waits_for, np.uint8)

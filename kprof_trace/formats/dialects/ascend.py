@@ -7,12 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from kprof_trace.formats.assembly import text
 from kprof_trace.formats.chrome.rows import RowDialect
 from kprof_trace.formats.chrome.tracks import whole_number
 from kprof_trace.formats.kineto import meaning, steps
 from kprof_trace.formats.named_ranges import is_operator
-from kprof_trace.model import intervals
-from kprof_trace.model.columns import pick
+from kprof_trace.knowledge.blocking import what_it_waits_for
+from kprof_trace.knowledge.operators import is_called
+from kprof_trace.model.columns import spread
+from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Launches
@@ -30,7 +33,7 @@ class Ascend(RowDialect):
         return any(_HARDWARE in name for name in self.process_names)
 
     def host_process(self, process: str, title: str) -> str:
-        return "" if process == "Python" else title
+        return "" if process in ("Python", "CANN") else title
 
     def device_row(self, process: str, thread: str, tid: str) -> Track | None:
         device = label[0] if (label := re.search(r"NPU \d+$", process)) else "NPU"
@@ -45,27 +48,31 @@ class Ascend(RowDialect):
         kind[part.named(tasks, _NO_WORK.match)] = Kind.WAIT
         # It has no category of its own for ranges.
         torchs = np.flatnonzero((category == part.pool.find("cpu_op")) & (kind == Kind.OTHER))
-        kind[torchs] = np.where(part.map_names(torchs, is_operator, bool), Kind.OPERATOR, Kind.RANGE)
-        kind[(category == part.pool.find("enqueue")) & (kind == Kind.OTHER)] = Kind.RUNTIME
+        kind[torchs] = np.where(
+            part.map_names(torchs, lambda name: is_operator(name) or name.startswith("aclnn"), bool),
+            Kind.OPERATOR,
+            Kind.RANGE,
+        )
+        kind[(category == part.pool.find("dequeue")) & (kind == Kind.OTHER)] = Kind.RUNTIME
         kind[(category == part.pool.find("python_function")) & (kind == Kind.OTHER)] = Kind.PYTHON
+        kind[part.named(part.rows(Kind.OTHER), what_it_waits_for)] = Kind.RUNTIME
         part = steps.with_steps(meaning.describe(part), self.scanned.ledger)
         return self.finished(replace(part, offloads=True))
 
     def link(self, part: Part) -> Part:
-        """An arrow leads from an operator to its task. The operator's first entry in the task queue is the launch."""
+        """An arrow leads from an operator to its task, and another from the call that really launched it.
+
+        That call is on a thread that works through a queue, and is often the limit. Without it, the operator stands in.
+        """
         events, arrows = part.events, part.arrows
-        arrows = arrows.take(events.are(Kind.OPERATOR | Kind.RANGE | Kind.RUNTIME, arrows.source))
-        arrows = arrows.take(events.are(Kind.DEVICE_WORK, arrows.target))
-        arrows = arrows.take(np.unique(arrows.target, return_index=True)[1])
-        entries, source = part.rows(Kind.RUNTIME), arrows.source
-        entry = pick(
-            entries,
-            intervals.earliest(
-                events.track[entries], events.start[entries], events.track[source], events.start[source]
-            ),
-        )
-        is_inside = (entry >= 0) & (events.start[entry] <= events.end[source])
-        return replace(part, launches=Launches.of(arrows.target, np.where(is_inside, entry, source)))
+        arrows = arrows.take(events.are(Kind.DEVICE_WORK, arrows.target) & ~events.are(Kind.ON_DEVICE, arrows.source))
+        asked = arrows.take(events.are(Kind.OPERATOR | Kind.RANGE, arrows.source))
+        owner = part.holding(part.named(part.rows(Kind.OPERATOR), is_called), asked.source)
+        part = part.with_args(asked.target, {Field.OWNER: text(np.where(owner >= 0, events.name[owner], 0))})
+        call = spread(asked.target, asked.source, len(events))
+        dequeue = part.holding(np.flatnonzero(events.category == part.pool.find("dequeue")), arrows.source)
+        call[arrows.target[dequeue >= 0]] = dequeue[dequeue >= 0]
+        return replace(part, launches=Launches.of(np.flatnonzero(call >= 0), call[call >= 0]))
 
 
 DIALECT = Ascend

@@ -54,6 +54,8 @@ class OnnxRuntime(RowDialect):
         if offloads and not len(kernels):
             self.scanned.ledger.add(Reason.NO_DEVICE_RECORDS, detail="nodes ran on another provider than the CPU's")
         runs = part.in_time_order(part.named(part.rows(Kind.RANGE), "model_run".__eq__))
+        if (part.events.start[runs[1:]] < part.events.end[runs[:-1]]).any():
+            runs = runs[:0]  # a step owns all that happens during it, so runs side by side are none
         numbers = {row: number for number, row in enumerate(runs.tolist())}
         part = steps.with_steps(part.with_traits(runs, Trait.STEP), self.scanned.ledger, numbers)
         return self.finished(replace(part, offloads=offloads))

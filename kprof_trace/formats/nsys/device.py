@@ -43,6 +43,7 @@ class DeviceTables:
             contexts, firsts = np.unique(rows["contextId"], return_index=True)
             devices = zip(contexts.tolist(), rows["deviceId"][firsts].tolist(), strict=True)
             self._device_of_context |= {(process, context): device for context, device in devices if context >= 0}
+            rows["start"] = np.where(rows["start"] == 0, MISSING, rows["start"])  # CUPTI's sign for a time that it lost
             yield process, self._export.processes[process], rows
 
     def _kernels(self) -> None:

@@ -20,7 +20,9 @@ _RESULTS_NAME = re.compile(rf"(?P<run>.*)(?P<kind>results\.(db|json|pftrace)){CO
 _BEST_FIRST = ("results.db", "results.json", *(f"{kind}.csv" for kind in CSV_KINDS), "results.pftrace")
 
 _JSON = re.compile(r'\s*\{\s*"rocprofiler-sdk-tool"')
-_CSV = re.compile(r"(\s*sep=.\s*|\s*)[^\n{]*?\b(?P<sign>Start_Timestamp|Logical_Node_Id)\b")
+# A spreadsheet's user may have put a title above the header, or spelled it another way.
+CSV_HEADER = re.compile(r"(?=.*[,;\t]).*\b(start[ _]timestamp|(?P<agents>logical[ _]node[ _]id))\b", re.IGNORECASE)
+LINES_SEARCHED = 20
 
 
 def _recognise(file: InputFile) -> Match:
@@ -29,10 +31,12 @@ def _recognise(file: InputFile) -> Match:
     text = file.head_text()[:4096]
     if _JSON.match(text):
         return Match.YES
-    if not (header := _CSV.match(text)):
+    lines = text.splitlines()[:LINES_SEARCHED] if not text.lstrip().startswith(("{", "[")) else []
+    if not (header := next(filter(None, map(CSV_HEADER.match, lines)), None)):
         return Match.NO
-    is_trace = header["sign"] == "Start_Timestamp" and "Correlation_Id" in text and "Counter_Name" not in text
-    return Match.YES if is_trace else Match.POSSIBLE if "_Id" in text else Match.NO
+    if not re.search("correlation.id|agent.type", header.string, re.IGNORECASE):
+        return Match.NO
+    return Match.POSSIBLE if header["agents"] or "Counter_Name" in header.string else Match.YES
 
 
 def _read(file: InputFile) -> Imported:

@@ -99,7 +99,7 @@ class _Run:
                 "agent": self._agent_ids(cells.texts("Agent_Id")),
                 "stream": cells.integers("Stream_Id"),
                 "queue": cells.integers("Queue_Id"),
-                "lds": cells.integers("LDS_Block_Size", "Group_Segment_Size"),
+                "lds": cells.integers("Lds_Block_Size", "Group_Segment_Size"),
                 "scratch": cells.integers("Scratch_Size", "Private_Segment_Size"),
                 **{name: cells.integers(f"Grid_Size_{name[-1].upper()}") for name in GRID},
                 **{name: cells.integers(f"Workgroup_Size_{name[-1].upper()}") for name in BLOCK},

@@ -55,7 +55,8 @@ class Process:
         }
         name = self.into.texts(lambda name: self.into.pool.text(name).removesuffix(".kd"), rows["name"])
         track = self.into.tracks(self._stream, rows["agent"], rows["stream"], rows["queue"])
-        self.into.add(Kind.KERNEL, (rows["start"], rows["end"]), name, track, values)
+        start = np.where(rows["start"] == 0, MISSING, rows["start"])  # no kernel runs as the machine boots
+        self.into.add(Kind.KERNEL, (start, rows["end"]), name, track, values)
 
     def add_copies(self, rows: Batch) -> None:
         """These have `name`, which says the direction, `source`, `target`, `stream` and `bytes`."""

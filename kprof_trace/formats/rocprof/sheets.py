@@ -15,6 +15,7 @@ import numpy as np
 
 from kprof_trace.formats.assembly import MISSING
 from kprof_trace.formats.input_file import InputFile
+from kprof_trace.formats.rocprof import CSV_HEADER, LINES_SEARCHED
 from kprof_trace.model.columns import Column
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
@@ -23,6 +24,7 @@ _BATCH_ROWS = 1 << 13
 _MAX_LINE = 1 << 20
 _GROUPED = re.compile(r"\d{1,3}([,.'’ \u00a0\u202f])\d{3}(?:\1\d{3})*(?P<decimals>(?!\1)[.,]0*)?")
 _DECIMAL = re.compile(r"\d{1,19}(?:[.,]\d{0,30})?(?:E\+?\d{1,2})?", re.IGNORECASE)
+_SUM = re.compile(r"\s*(grand |sub)?(total|sum)\b", re.IGNORECASE)
 _SPREADSHEET_DIGITS = 15
 _LEAST_TIMES = 6  # so many end in 0 by chance once in a million
 
@@ -44,11 +46,11 @@ def opened(file: InputFile, ledger: Ledger) -> Iterator[Sheet]:
 class Sheet:
     def __init__(self, lines: Iterator[str], file: InputFile, ledger: Ledger) -> None:
         self._file, self._ledger = file, ledger
-        header = next((line for line in lines if line.strip() and not line.lstrip().startswith("sep=")), "")
+        header = next(filter(CSV_HEADER.match, itertools.islice(lines, LINES_SEARCHED)), "")
         rows = csv.reader(
             itertools.chain([header], lines), delimiter=max(",;\t", key=header.count), skipinitialspace=True
         )
-        self.header = [name.strip() for name in next(rows, [])]
+        self.header = ["_".join(name.replace("_", " ").title().split()) for name in next(rows, [])]
         self._rows = filter(any, rows)
 
     def expect(self, columns: Sequence[str]) -> None:
@@ -63,7 +65,9 @@ class Sheet:
             is_cut = len(rows) < _BATCH_ROWS and len(rows[-1]) < len(self.header)
             self._ledger.add(Reason.CUT_SHORT, is_cut, detail=self._file.path.name)
             self._ledger.add(Reason.UNREADABLE_EVENT, len(rows) - len(whole) - is_cut, detail=self._file.path.name)
-            if whole:
+            records = [row for row in whole if not _SUM.match(row[0])]
+            self._ledger.add(Reason.NOT_AN_EVENT, len(whole) - len(records), detail="rows of totals")
+            if whole := records:
                 yield Cells(dict(zip(self.header, zip(*whole, strict=True), strict=True)), len(whole), self._file)
 
 
@@ -73,10 +77,15 @@ class Cells:
 
     def texts(self, *names: str) -> Sequence[str]:
         """Return the first of these columns that there is."""
+        cells = self._cells(names)
+        clean = {cell: cell.replace("\u00a0", " ").strip() for cell in set(cells)}
+        return [clean[cell] for cell in cells]
+
+    def _cells(self, names: Sequence[str]) -> Sequence[str]:
         return next((self._columns[name] for name in names if name in self._columns), [""] * self.count)
 
     def integers(self, *names: str) -> Column:
-        cells = self.texts(*names)
+        cells = self._cells(names)
         try:
             return np.fromiter(map(int, cells), np.int64, self.count)
         except (ValueError, OverflowError):
@@ -90,7 +99,8 @@ class Cells:
         may_be_rounded = "e" in example.lower() or (
             len(known) >= _LEAST_TIMES and known.min() >= 10**_SPREADSHEET_DIGITS
         )
-        if len(known) and may_be_rounded and not (known % 10).any():
+        is_coarse = len(known) >= _LEAST_TIMES and not (known % 10**6).any() and (start == end).any()
+        if is_coarse or (len(known) and may_be_rounded and not (known % 10).any()):
             raise self._file.error(
                 f"its timestamps were rounded, as a spreadsheet does: one is {example[:30]}. Use the file that "
                 "rocprofv3 wrote"

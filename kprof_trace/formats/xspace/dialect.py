@@ -13,13 +13,14 @@ from kprof_trace.formats.assembly import text
 from kprof_trace.formats.chrome.rows import RowDialect, integers_in
 from kprof_trace.formats.chrome.scan import Scan
 from kprof_trace.formats.kineto import meaning, steps
-from kprof_trace.knowledge.runtimes import calls_jax
+from kprof_trace.knowledge.runtimes import calls_back, calls_jax
 from kprof_trace.model import args
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Ids, Rows, map_rows
+from kprof_trace.model.columns import Ids, Rows, count_earlier_equals, map_rows, marked, pick
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
+from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tracks import Role, Track, TrackList, device_track
 
 _SIGN = re.compile(r"/(host:CPU|(device:)?(?i:[GCT]PU):\d)")
@@ -51,6 +52,17 @@ class Xla(RowDialect):
 
     def normalise(self) -> None:
         self._with_streams = {device_of(name) for name in self.process_names if _OLD_STREAM.search(name)}
+        if self.scanned.arrows is None:
+            self._drop_repeated_calls()
+
+    def _drop_repeated_calls(self) -> None:
+        """JAX writes each call of a jitted function twice, one inside the other."""
+        part = Part(self.scanned.pool, events=self.scanned.complete)
+        calls = part.named(np.arange(len(part.events)), calls_jax)
+        outer = pick(calls, part.enclosing(calls))
+        repeats = calls[(outer >= 0) & (part.events.name[outer] == part.events.name[calls])]
+        self.scanned.ledger.add(Reason.REPEATED_RECORD, len(repeats), detail="calls of jitted functions")
+        self.scanned.complete = part.events.take(~marked(repeats, len(part.events))) if len(repeats) else part.events
 
     def host_process(self, process: str, title: str) -> str:
         return "" if "/host:CPU" in process else process or title
@@ -73,6 +85,7 @@ class Xla(RowDialect):
         ids = integers_in(part, "correlation_id", rows)
         added = {Field.LAUNCH_ID: Arg.of(ids, ids >= 0), **_details(part, rows), **self._owners(part, rows)}
         part = launches.describe(_on_cpu_device(part.with_args(rows, added)))
+        part = _with_compilations(part)
         numbers = integers_in(part, "step_num", ranges := part.rows(Kind.RANGE))
         part = part.with_traits(ranges[numbers >= 0], Trait.STEP)
         part = steps.with_steps(
@@ -95,6 +108,7 @@ class Xla(RowDialect):
         is_jax = part.pool.find("hlo_op") >= 0 and len(part.named(host, calls_jax))
         is_operator = part.arg("hlo_op", host).present | ((_tensorflow_types(part, host) > 0) & (not is_jax))
         kind[host[is_operator]] = Kind.OPERATOR
+        kind[part.named(host[is_operator], calls_back)] = Kind.RANGE
         kind[host[part.arg("correlation_id", host).present]] = Kind.RUNTIME
         return part.with_events(kind=kind)
 
@@ -129,6 +143,22 @@ class Xla(RowDialect):
 
 
 DIALECT = Xla
+
+
+def _with_compilations(part: Part) -> Part:
+    """A call in which XLA compiles is nearly all tracing, lowering and compiling."""
+    ranges = part.rows(Kind.RANGE)
+    compiling = part.named(ranges, lambda name: name.startswith("backend_compile"))
+    calls = part.holding(part.named(ranges, calls_jax), compiling)
+    rows = part.in_time_order(np.unique(np.where(calls >= 0, calls, compiling)))
+    function = part.map_names(
+        rows, lambda name: part.pool.intern(name.partition("(")[2][:-1] if calls_jax(name) else ""), np.int64
+    )
+    is_again = (count_earlier_equals(function) > 0) & (function > 0)
+    reason = text(is_again * part.pool.intern("other shapes, types or static arguments"))
+    return part.with_traits(rows, Trait.COMPILING).with_args(
+        rows, {Field.FUNCTION: text(function), Field.RECOMPILE_REASON: reason}
+    )
 
 
 def _on_cpu_device(part: Part) -> Part:

@@ -49,7 +49,7 @@ def read(file: InputFile) -> Imported:
         raise file.error(f"is an XSpace with no events ({losses[0]})" if losses else "is an XSpace with no events")
 
     planes = [(pool.text(title), args.unpack(pool, stats)) for title, stats in found["planes"]]
-    threads = [(str(plane), str(number)) for plane, number, _ in found["lines"]]
+    threads = [(str(plane), str(number % 2**32)) for plane, number, _ in found["lines"]]
     names = {(str(plane), ""): title for plane, (title, _) in enumerate(planes)}
     names |= {thread: pool.text(title) for thread, (_, _, title) in zip(threads, found["lines"], strict=True)}
     members = {"host_name": args.to_json(pool.text(found["hosts"][0]))} if found["hosts"] else {}

@@ -25,7 +25,8 @@ def assign(part: Part) -> Part:
     rows = np.concatenate([device_work, cpu_kernels])
     device_owners = spread(np.flatnonzero(launched), launching_operators(part, computing, calls[launched]), len(calls))
     owners = np.concatenate([device_owners, cpu_kernels])
-    work = Work.of(rows, names(part, rows, owners), owners)
+    name = names(part, rows, owners)
+    work = Work.of(rows, name, np.where((owners < 0) & (name > 0), rows, owners))
 
     graphs = part.having(Trait.COMPILED_GRAPH, part.rows(Kind.RANGE | Kind.OPERATOR))
     graph = part.holding(graphs, np.concatenate([calls[launched], cpu_kernels]))
