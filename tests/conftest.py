@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 
@@ -15,6 +16,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Inductor would otherwise compile and run a probe for each instruction set that the CPU reports.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# A shell ignores SIGINT in what it runs in the background, and the jobs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["COLUMNS"] = "100"  # reports follow the terminal
 
 

@@ -134,7 +134,7 @@ def test_starting_and_stopping_under_busy_threads_and_forks(tmp_path):
                 if turn % 8 == 0 and not os.fork():
                     x.cos(), os._exit(0)
             assert list(recording.trace.table("kernels")["name"]).count("aten::cos") == 1
-        done.set()
+        done.set(), [thread.join() for thread in threads]
         print([os.wait()[1] for _ in range(5)])
     """
     assert python(tmp_path, source).stdout == "[0, 0, 0, 0, 0]\n"

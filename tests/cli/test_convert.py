@@ -28,7 +28,7 @@ def test_the_result_goes_to_stdout_and_notes_to_stderr(tmp_path):
         (["good.json", "-o", "good.json"], "good.json: is also an input"),
         (["good.json", "-o", "link.pftrace"], "link.pftrace: is also an input"),
         (["good.json", "-o", "nowhere/a.pftrace"], "nowhere/a.pftrace: cannot be written"),
-        (["good.json", "-o", "a.csv"], "use .pftrace, .json or .json.gz"),
+        (["good.json", "-o", "a.csv"], "use .pftrace, .json, .json.gz or .json.zst"),
     ],
 )
 def test_bad_input_exits_2_and_changes_nothing(tmp_path, arguments, message):

@@ -92,6 +92,12 @@ def test_rounded_timestamps_that_look_whole_are_refused(tmp_path, first, apart, 
         kp.load(write(tmp_path / "calls.csv", "\n".join([header, *lines])))
 
 
+def test_a_column_that_was_deleted_is_noted(tmp_path):
+    trace = kp.load(sheets(tmp_path, lambda text: text.replace("Thread_Id", "Other").encode())[0])
+    assert spans(trace) == SPANS and "missing_column" in reasons(trace)
+    assert "Thread_Id" in str(trace.notes[0])
+
+
 def test_counters_are_no_kernels(tmp_path):
     text = "Correlation_Id,Dispatch_Id,Kernel_Name,Counter_Name,Start_Timestamp,End_Timestamp\n1,1,gemm,SQ_WAVES,1,2\n"
     with pytest.raises(kp.TraceError, match="holds rocprofv3's counters"):

@@ -38,13 +38,11 @@ def test_a_profile_that_jax_records_is_read_as_jax_reads_it(tmp_path):
     theirs = json.loads(python(tmp_path, JAX_JOB).stdout)
     trace = kp.load(tmp_path / "logs")
     seen = Seen(trace.save(tmp_path / "a.pftrace"))
-    assert sorted(one.dur for one in seen.slices if "Pjit" not in one.name) == pytest.approx(
-        sorted(dur for name, dur, _ in theirs if "Pjit" not in name), abs=1
-    )
-    assert len(seen.named("PjitFunction(loss)")) == 4
+    assert sorted(one.dur for one in seen.slices) == pytest.approx(sorted(dur for _, dur, _ in theirs), abs=1)
+    assert list(trace.table("ranges")["name"]).count("PjitFunction(loss)") == 4
     kernels = sorted((row["name"], row["duration_ns"]) for row in rows(trace.table("kernels")))
     assert kernels == sorted((name, round(dur)) for name, dur, is_work in theirs if is_work)
-    assert trace.table("steps")["step"].tolist() == [0, 1, 2, 3] and reasons(trace).keys() <= {"repeated_record"}
+    assert trace.table("steps")["step"].tolist() == [0, 1, 2, 3] and not reasons(trace)
     (beside,) = (tmp_path / "logs").rglob("*.trace.json.gz")
     assert sorted(kp.load(beside).table("kernels")["name"]) == [name for name, _ in kernels]
 

@@ -16,11 +16,10 @@ from kprof_trace.formats.kineto import meaning, steps
 from kprof_trace.knowledge.runtimes import calls_back, calls_jax
 from kprof_trace.model import args
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Ids, Rows, count_earlier_equals, map_rows, marked, pick
+from kprof_trace.model.columns import Ids, Rows, count_earlier_equals, map_rows, pick
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
-from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tracks import Role, Track, TrackList, device_track
 
 _SIGN = re.compile(r"/(host:CPU|(device:)?(?i:[GCT]PU):\d)")
@@ -52,17 +51,6 @@ class Xla(RowDialect):
 
     def normalise(self) -> None:
         self._with_streams = {device_of(name) for name in self.process_names if _OLD_STREAM.search(name)}
-        if self.scanned.arrows is None:
-            self._drop_repeated_calls()
-
-    def _drop_repeated_calls(self) -> None:
-        """JAX writes each call of a jitted function twice, one inside the other."""
-        part = Part(self.scanned.pool, events=self.scanned.complete)
-        calls = part.named(np.arange(len(part.events)), calls_jax)
-        outer = pick(calls, part.enclosing(calls))
-        repeats = calls[(outer >= 0) & (part.events.name[outer] == part.events.name[calls])]
-        self.scanned.ledger.add(Reason.REPEATED_RECORD, len(repeats), detail="calls of jitted functions")
-        self.scanned.complete = part.events.take(~marked(repeats, len(part.events))) if len(repeats) else part.events
 
     def host_process(self, process: str, title: str) -> str:
         return "" if "/host:CPU" in process else process or title
@@ -105,11 +93,15 @@ class Xla(RowDialect):
         host = np.flatnonzero(on_thread & ~part.events.instant)
         kind[host] = part.map_names(host, _kind_on_host, np.uint16)
         # The profiler takes any range with a colon for one of TensorFlow's operators, so JAX has none.
-        is_jax = part.pool.find("hlo_op") >= 0 and len(part.named(host, calls_jax))
+        calls = part.named(host, calls_jax)
+        is_jax = part.pool.find("hlo_op") >= 0 and len(calls)
         is_operator = part.arg("hlo_op", host).present | ((_tensorflow_types(part, host) > 0) & (not is_jax))
         kind[host[is_operator]] = Kind.OPERATOR
         kind[part.named(host[is_operator], calls_back)] = Kind.RANGE
         kind[host[part.arg("correlation_id", host).present]] = Kind.RUNTIME
+        # JAX writes each call of a jitted function twice, one inside the other. The inner is shown, and counts nowhere.
+        outer = pick(calls, part.enclosing(calls))
+        kind[calls[(outer >= 0) & (part.events.name[outer] == part.events.name[calls])]] = Kind.OTHER
         return part.with_events(kind=kind)
 
     def _owners(self, part: Part, rows: Rows) -> dict[str, Arg]:
