@@ -11,6 +11,8 @@ def _names(text: str) -> frozenset[str]:
 
 
 COMPILED_KERNEL = re.compile(r"cpp_|triton_|graph_\d+_")
+# With a wrapper in C++, a compiled graph calls an operator's kernel through one of these, past the dispatcher.
+_SHIM = re.compile(r"aoti_torch_(?:cpu|cuda|xpu|mps)_(\w+?)(?:_out)?")
 SAVES_FOR_BACKWARD = ("aten::detach", "detach")  # inside a product, only a checkpoint's hook calls these
 
 # Names are without "aten::" and without the underscore of an in-place form.
@@ -86,11 +88,15 @@ class Activity(IntEnum):
 
 def base_name(name: str) -> str:
     """Return an ATen operator's name as the sets above have it, and the empty text for any other."""
+    if shim := _SHIM.fullmatch(name):
+        return shim[1]
     return name.removeprefix("aten::").removesuffix("_") if name.startswith("aten::") else ""
 
 
 def activity_of(name: str) -> Activity:
     base = base_name(name)
+    if _SHIM.fullmatch(name):
+        return Activity.MAYBE
     if COMPILED_KERNEL.match(name) or base in _WHOLE or ATTENTION.match(base):
         return Activity.WHOLE
     if name in _PYTHON_DISPATCH:
@@ -109,15 +115,29 @@ def allocates_only_for_meta(operator: str, allocation: str) -> bool:
     return base_name(operator) in _META_ALLOCATES[base_name(allocation)]
 
 
+def is_generated(name: str) -> bool:
+    """Whether a compiler made this kernel, or this call of a library's."""
+    return bool(COMPILED_KERNEL.match(name) or _SHIM.fullmatch(name))
+
+
 def is_called(name: str) -> bool:
     """Whether a program would call this, and it is no wrapper of autograd's or a compiler's."""
-    return bool(COMPILED_KERNEL.match(name)) or ("::" in name and not name.startswith(("autograd::", "torch::")))
+    return is_generated(name) or ("::" in name and not name.startswith(("autograd::", "torch::")))
 
 
 def is_fusible(name: str) -> bool:
     """Whether a compiler would make one kernel of this and its like."""
     base = base_name(name)
     return base in UNARY | BINARY | TERNARY | {"copy", "cat", "fill", "mean", "sum"} and "softmax" not in base
+
+
+def computes_nothing(name: str) -> bool:
+    """Whether an operator only allocates, or answers a question."""
+    return base_name(name) in _NO_WORK - VIEWS - COPIES
+
+
+def is_compiled_graph(name: str) -> bool:
+    return name.startswith("## Call CompiledFxGraph")
 
 
 def is_view(name: str) -> bool:

@@ -60,6 +60,28 @@ class Field(StrEnum):
     OP_INPUTS = "op inputs"
     OP_OUTPUTS = "op outputs"
     OP_SCALARS = "op scalars"
+    KERNEL_ARGUMENTS = "kernel arguments"  # of a generated kernel: a JSON list, with the tensor behind each
+
+    # What `mirror` adds to each.
+    MIRRORED = "mirrored"  # a value of `Mirrored`
+    MIRROR_REASON = "not mirrored because"
+    MIRROR_NS = "mirror ns"
+    AGAIN_NS = "torch again ns"
+    MIRROR_ERROR = "mirror error"
+    MIRROR_KERNELS = "mirror kernels"  # a JSON list
+
+    # Of a compiled kernel. Its source, its IR and its time alone are on instants that have its name and id.
+    KERNEL_ID = "kernel id"
+    SOURCE = "kernel source"
+    IR = "kernel ir"
+    ISOLATED = "kernel alone"
+
+
+class Mirrored(StrEnum):
+    AGREES = "agrees"
+    DIFFERS = "mismatch"
+    TIMED = "random, so not compared"
+    NO = "no"
 
 
 INPUT_FIELDS = (Field.INPUT_SHAPES, Field.INPUT_DTYPES, Field.INPUT_STRIDES, Field.INPUT_VALUES)

@@ -230,6 +230,17 @@ class Reason(Enum):
         "operators that our recorder could not keep",
         "Memory was short, or their inputs could not be read.",
     )
+    PAUSES_CUT_OUT = (
+        "info",
+        "time in which we held the job, to mirror, print or copy",
+        "It is cut out of the timeline. An operator that follows a pause meets cold caches, and so is slower.",
+    )
+    OPERATOR_NOT_REACHED = "warning", "the job has no operator of the number given to only", "--live shows the numbers."
+    KERNEL_NOT_ISOLATED = (
+        "warning",
+        "kernels that were not timed alone",
+        "The pattern must match a kernel of Inductor or tinygrad. KPROF_ISOLATE_MB bounds the copies of their inputs.",
+    )
     TORCH_FEATURE_MISSING = (
         "warning",
         "private torch features that this version lacks",

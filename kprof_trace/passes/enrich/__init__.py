@@ -20,6 +20,7 @@ from kprof_trace.passes.enrich import (
     device_ranges,
     implausible,
     launch_arrows,
+    mirrored,
     owners,
     pacing,
     replays,
@@ -34,6 +35,7 @@ class Enricher:
         self._replay_numbers = replay_numbers or itertools.count()
         self._ledger = ledger
         self._offloads = False
+        self._mirror = mirrored.Drawer()
 
     def enrich(self, part: Part, since: int | None = None) -> Part:
         """`since` is when the part's capture began, if some of its ranges began before that."""
@@ -46,7 +48,8 @@ class Enricher:
         part = costs.estimate(_with_work(part), ledger)
         part = replays.draw(part, self._replay_numbers)
         part = concat([part, device_ranges.draw(part, since), bandwidth.draw(part)])
-        return replace(launch_arrows.draw(steps.assign(part), ledger), settled=True)
+        part = self._mirror.draw(steps.assign(part), ledger)
+        return replace(launch_arrows.draw(part, ledger), settled=True)
 
 
 def settle(part: Part) -> Part:
