@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kprof_trace.analysis.index import Index, indexes
-from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, entries_by_row, spell_tensor
+from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, entries_by_row, spell_layout, spell_tensor
 from kprof_trace.errors import TraceError
 from kprof_trace.knowledge.operators import family_of
 from kprof_trace.model import intervals
@@ -24,7 +24,7 @@ _PYTHON_NUMBERS = ("float64", "int64", "bool", "complex128")  # torch wraps them
 @dataclass
 class Node:
     name: str
-    kind: str  # load, elementwise, reduce, matmul, view, copy or other
+    kind: str  # load, elementwise, reduce, matmul, view, copy or other; in a kernel also store and control
     label: str  # "#3" for an operator
     result: str = ""  # shapes and dtypes; for graph events, the device
     duration_ns: int | None = None
@@ -70,7 +70,7 @@ class _Tensors:
             if not tensor["shape"] and tensor.get("dtype") in _PYTHON_NUMBERS:
                 return []
             self.record(tensor, len(self._nodes), is_written=True)
-            self._nodes.append(Node("input", "load", f"t{tensor['tensor']}", spell_tensor(tensor)))
+            self._nodes.append(Node("input", "load", f"t{tensor['tensor']}", _with_layout(tensor)))
         writer = self._last_writer[storage]
         maker = self._maker.get((tensor["tensor"], storage), writer)
         return [maker, max(maker, writer)]
@@ -93,9 +93,13 @@ def _add_operators(nodes: list[Node], index: Index, inside: Mask) -> None:
         for tensor in entry.outputs:
             tensors.record(tensor, len(nodes), is_written=not is_view)
         kind = "view" if is_view else family_of(entry.name) or ("other" if entry.inputs else "load")
-        result = listing(map(spell_tensor, entry.outputs), 2) if entry.outputs else ""
+        result = listing(map(_with_layout, entry.outputs), 2) if entry.outputs else ""
         time = _time(entry, index.part.offloads)
         nodes.append(Node(entry.name, kind, f"#{entry.op}", result, time, list(dict.fromkeys(sources))))
+
+
+def _with_layout(tensor: TensorFacts) -> str:
+    return f"{spell_tensor(tensor)} {spell_layout(tensor)}".rstrip()
 
 
 def _is_view(inputs: list[TensorFacts], outputs: list[TensorFacts]) -> bool:
@@ -104,7 +108,7 @@ def _is_view(inputs: list[TensorFacts], outputs: list[TensorFacts]) -> bool:
 
 
 def _time(entry: LogEntry, offloads: bool) -> int:
-    on_device = sum(kernel.duration_ns for kernel in entry.kernels) if offloads else 0
+    on_device = sum(kernel.duration_ns or 0 for kernel in entry.kernels) if offloads else 0
     return on_device or entry.duration_ns
 
 

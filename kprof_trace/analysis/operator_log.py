@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from kprof_trace.model.fields import INPUT_FIELDS, Field
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Rank
-from kprof_trace.passes.enrich import operators
+from kprof_trace.passes.enrich import mirrored, operators
 from kprof_trace.text import short_kernel_name
 
 # "shape" and "dtype". With `ops=True` also "device", and the identities "tensor" and "storage".
@@ -30,7 +31,18 @@ class LoggedKernel:
     name: str
     grid: Any
     block: Any
-    duration_ns: int
+    duration_ns: int | None
+    # Each has "name" and "is_result", and a tensor's facts or else a "value". A library's kernel has none.
+    arguments: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class LoggedMirror:
+    verdict: str
+    reason: str | None
+    error: float | None
+    torch_again_ns: int | None
+    kernels: list[LoggedKernel]
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,8 @@ class LogEntry:
     outputs: list[TensorFacts] | None
     scalars: dict[str, Any] | None
     kernels: list[LoggedKernel]
+    mirror: LoggedMirror | None = None
+    is_lone_kernel: bool = False
 
 
 class OperatorLog:
@@ -58,8 +72,9 @@ class OperatorLog:
     def add(self, index: Index) -> None:
         if index.rank is not self._rank:
             self._rank, self._count = index.rank, 0
-        for entry in entries_by_row(index, self._count).values():
-            self._count += 1
+        entries = entries_by_row(index, self._count).values()
+        self._count += len(entries)
+        for entry in sorted([*entries, *_lone_kernels(index)], key=lambda entry: entry.start_ns):
             if any(map(self._wanted.search, [entry.name, *(kernel.name for kernel in entry.kernels)])):
                 self._entries.append(entry)
 
@@ -79,8 +94,31 @@ def entries_by_row(index: Index, first_number: int = 0) -> dict[int, LogEntry]:
     return {row: _entry(index, row, number, launched[row]) for number, row in enumerate(rows.tolist(), first_number)}
 
 
+def lone_kernel(
+    rank: int, number: int, name: str, start: int, duration: int | None, values: Mapping[str, Any]
+) -> LogEntry:
+    """tinygrad has no operators, so its kernels stand for themselves, and have numbers of their own."""
+    kernel = LoggedKernel(name, None, None, duration, _arguments(values.get(Field.KERNEL_ARGUMENTS)))
+    return LogEntry(rank, number, name, start, duration or 0, None, None, None, [kernel], is_lone_kernel=True)
+
+
+def _lone_kernels(index: Index) -> Iterator[LogEntry]:
+    part, rows = index.part, index.part.rows(Kind.KERNEL)
+    rows = rows[part.field(Field.KERNEL_ARGUMENTS, rows).present]
+    for row, number in zip(rows.tolist(), part.field(Field.OP_NUMBER, rows).integers().tolist(), strict=True):
+        times = int(part.events.start[row]), _duration(part, row)
+        values = args.unpack(part.pool, part.events.args[row])
+        yield lone_kernel(index.rank.number or 0, number, part.name(row), *times, values)
+
+
 def spell_tensor(tensor: TensorFacts) -> str:
     return f"{tensor.get('dtype', '')}{tensor['shape']}".replace(" ", "")
+
+
+def spell_layout(tensor: TensorFacts) -> str:
+    """Empty for one that is contiguous, and at the start of its storage."""
+    strides = f"strides {str(tensor['strides']).replace(' ', '')}" if "strides" in tensor else ""
+    return strides + (f" offset {tensor['offset']}" if tensor.get("offset") else "")
 
 
 def _logged(part: Part, launch_calls: Rows) -> Rows:
@@ -114,12 +152,8 @@ def _entry(index: Index, row: int, number: int, kernels: list[LoggedKernel]) -> 
     entry = LogEntry(
         index.rank.number or 0, number, part.name(row), start, _duration(part, row), None, None, None, kernels
     )
-    own_number, inputs, outputs, scalars = map(
-        values.get, (Field.OP_NUMBER, Field.OP_INPUTS, Field.OP_OUTPUTS, Field.OP_SCALARS)
-    )
-    if _are_tensors(inputs) and _are_tensors(outputs) and isinstance(scalars, dict):
-        number = own_number if isinstance(own_number, int) else number
-        return replace(entry, op=number, inputs=inputs, outputs=outputs, scalars=scalars)
+    if (entry := with_details(entry, values)).outputs is not None:
+        return entry
     *described, concrete = (values.get(part.key_of(field)) for field in INPUT_FIELDS)
     if found := tensors.parse_inputs(*described):
         entry = replace(
@@ -128,6 +162,35 @@ def _entry(index: Index, row: int, number: int, kernels: list[LoggedKernel]) -> 
     if isinstance(concrete, list):
         entry = replace(entry, scalars={str(place): value for place, value in enumerate(concrete) if value})
     return entry
+
+
+def with_details(entry: LogEntry, values: Mapping[str, Any]) -> LogEntry:
+    """Add what our recording put among an operator's arguments."""
+    number, inputs, outputs, scalars = map(
+        values.get, (Field.OP_NUMBER, Field.OP_INPUTS, Field.OP_OUTPUTS, Field.OP_SCALARS)
+    )
+    entry = replace(entry, op=number if isinstance(number, int) else entry.op, mirror=mirror_in(values))
+    if arguments := _arguments(values.get(Field.KERNEL_ARGUMENTS)):
+        entry = replace(entry, kernels=[replace(kernel, arguments=arguments) for kernel in entry.kernels])
+    if _are_tensors(inputs) and _are_tensors(outputs) and isinstance(scalars, dict):
+        return replace(entry, inputs=inputs, outputs=outputs, scalars=scalars)
+    return entry
+
+
+def mirror_in(values: Mapping[str, Any]) -> LoggedMirror | None:
+    if not isinstance(verdict := values.get(Field.MIRRORED), str):
+        return None
+    error, reason, again = map(values.get, (Field.MIRROR_ERROR, Field.MIRROR_REASON, Field.AGAIN_NS))
+    kernels = [
+        LoggedKernel(kernel["name"], None, None, kernel["duration_ns"], _arguments(kernel.get("arguments")))
+        for kernel in mirrored.kernels_in(values.get(Field.MIRROR_KERNELS))
+    ]
+    error = float(error) if isinstance(error, int | float) else None
+    return LoggedMirror(verdict, reason and str(reason), error, again if isinstance(again, int) else None, kernels)
+
+
+def _arguments(value: Any) -> list[dict[str, Any]] | None:
+    return value if isinstance(value, list) and all(isinstance(one, dict) and "name" in one for one in value) else None
 
 
 def _are_tensors(value: Any) -> bool:

@@ -33,7 +33,7 @@ class Slices:
         self._has_work |= len(part.work) > 0
         if self._has_work:
             return
-        rows = part.lacking(Trait.IMPLAUSIBLE, np.arange(len(events)))
+        rows = part.lacking(Trait.IMPLAUSIBLE | Trait.ASIDE, np.arange(len(events)))
         duration, parent = events.duration[rows], part.enclosing(rows)
         own = np.maximum(duration - reduce_by(np.add, parent[parent >= 0], duration[parent >= 0], len(rows)), 0)
         for name_id, members in groups(events.name[rows]):

@@ -10,8 +10,10 @@ from kprof_trace.analysis.compilation import CompilationRow, Compilations, Graph
 from kprof_trace.analysis.devices import DeviceRow, DeviceTimes
 from kprof_trace.analysis.groups import Coverage, GroupRow, Groups
 from kprof_trace.analysis.index import indexes
+from kprof_trace.analysis.isolation import IsolatedGraphRow, IsolatedRow, Isolation
 from kprof_trace.analysis.kernels import KernelRow, Kernels
 from kprof_trace.analysis.memory import Memory, MemoryOwnerRow, MemoryRow
+from kprof_trace.analysis.mirror import MirroredOperators, MirrorRow
 from kprof_trace.analysis.operator_log import LogEntry, OperatorLog
 from kprof_trace.analysis.roofline import Peaks
 from kprof_trace.analysis.rows import NoteRow, note_rows
@@ -51,6 +53,9 @@ class Summary:
     notes: list[NoteRow]
     ops: list[LogEntry] | None
     matched_by_owner_ns: int | None
+    mirror: list[MirrorRow]
+    isolated: list[IsolatedRow]
+    isolated_graphs: list[IsolatedGraphRow]
     slices: list[SliceRow] | None  # of a trace with no work that we recognise
 
 
@@ -60,10 +65,23 @@ def summarize(timeline: Timeline, options: SummaryOptions) -> Summary:
     stragglers, collectives = Stragglers(timeline), Collectives(wanted)
     memory, compilations = Memory(options.by), Compilations()
     groups = Groups(options.by, wanted, peaks) if options.by else None
-    slices = Slices(wanted)
+    slices, mirror, isolated = Slices(wanted), MirroredOperators(wanted), Isolation(wanted, peaks)
     log = OperatorLog(wanted) if options.ops else None
     for index in indexes(timeline, options.communication):
-        for analysis in (totals, devices, kernels, groups, stragglers, collectives, memory, compilations, slices, log):
+        for analysis in (
+            totals,
+            devices,
+            kernels,
+            groups,
+            stragglers,
+            collectives,
+            memory,
+            compilations,
+            slices,
+            mirror,
+            isolated,
+            log,
+        ):
             if analysis is not None:
                 analysis.add(index)
     memory_rows, memory_owners = memory.rows()
@@ -84,5 +102,8 @@ def summarize(timeline: Timeline, options: SummaryOptions) -> Summary:
         notes=note_rows(timeline.notes),
         ops=log.rows() if log else None,
         matched_by_owner_ns=totals.matched_by_owner_ns if wanted.pattern else None,
+        mirror=mirror.rows(),
+        isolated=isolated.rows(),
+        isolated_graphs=isolated.graphs(),
         slices=slices.rows(),
     )

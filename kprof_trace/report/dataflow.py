@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kprof_trace.analysis.dataflow import Node
 from kprof_trace.errors import TraceError
-from kprof_trace.text import clipped, duration, printable, short_kernel_name
+from kprof_trace.text import clipped, counted, duration, printable, short_kernel_name
 
 if TYPE_CHECKING:
     import graphviz
@@ -20,6 +20,8 @@ COLOURS = {
     "matmul": "#bcd7ff",
     "view": "#d9f7e3",
     "copy": "#e6d4ff",
+    "store": "#c4f0f0",
+    "control": "#ffffff",
     "other": "#e8e8e8",
 }
 MAX_SVG_NODES = 3000  # Graphviz takes minutes beyond this
@@ -28,19 +30,40 @@ _MAX_TREE_DEPTH = 10
 
 def _facts(node: Node) -> list[str]:
     time = "" if node.duration_ns is None else duration(node.duration_ns)
-    facts = f"{node.label} {clipped(short_kernel_name(node.name), 80)}", node.result, time
+    name = short_kernel_name(node.name) if node.label.startswith("#") else node.name
+    facts = f"{node.label} {clipped(name, 80)}".lstrip(), node.result, time
     return [printable(fact) for fact in facts if fact]
+
+
+def counts(nodes: list[Node]) -> str:
+    """Count the nodes by kind. A tensor that comes from outside is no operator."""
+    kinds = Counter(node.kind for node in nodes if node.name != "input")
+    by_kind = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+    return f"{counted(kinds.total(), 'operator')}: {by_kind}"
+
+
+def _escaped(text: str) -> str:
+    """Graphviz reads entities such as "&lt;" even in a plain label."""
+    import graphviz
+
+    return str(graphviz.escape(printable(text).replace("&", "&amp;")))
 
 
 def _graph(nodes: list[Node]) -> graphviz.Digraph:
     import graphviz
 
     style = {"shape": "box", "style": "filled,rounded", "fontname": "Helvetica", "fontsize": "11"}
-    graph = graphviz.Digraph("dataflow", node_attr=style)
+    graph = graphviz.Digraph(
+        "dataflow", node_attr=style, graph_attr={"label": _escaped(counts(nodes)), "fontname": "Helvetica"}
+    )
     for index, node in enumerate(nodes):
-        # Graphviz reads entities such as "&lt;" even in a plain label.
-        label = r"\n".join(graphviz.escape(fact.replace("&", "&amp;")) for fact in _facts(node))
-        graph.node(f"n{index}", graphviz.nohtml(label), fillcolor=COLOURS[node.kind], tooltip=node.kind)
+        label = r"\n".join(_escaped(fact) for fact in _facts(node))
+        graph.node(
+            f"n{index}",
+            graphviz.nohtml(label),
+            fillcolor=COLOURS.get(node.kind, COLOURS["other"]),
+            tooltip=_escaped(node.kind),
+        )
     graph.edges((f"n{source}", f"n{index}") for index, node in enumerate(nodes) for source in node.inputs)
     return graph
 
@@ -83,4 +106,4 @@ def tree(nodes: list[Node]) -> str:
     while roots:
         if (root := roots.popleft()) not in shown:
             written += lines(root, "", "", 0)
-    return "\n".join(written) + "\n"
+    return "\n".join([*written, "", counts(nodes)]) + "\n"

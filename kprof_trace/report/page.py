@@ -65,6 +65,7 @@ class Page:
     notes: Sequence[NoteRow]
     listing: Sequence[str] = field(default_factory=list)  # lines that go before the notes
     items: Sequence[Item] = ()  # these follow the headlines
+    keeps_lines: bool = False  # whether the listing's lines stay whole on a narrow terminal
 
 
 def marked_section(

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from kprof_trace.analysis.devices import DeviceRow
 from kprof_trace.analysis.kernels import KernelRow
-from kprof_trace.analysis.operator_log import LogEntry, TensorFacts, spell_tensor
 from kprof_trace.analysis.slices import SliceRow
 from kprof_trace.analysis.stragglers import OUTSIDE, StragglerRow
 from kprof_trace.analysis.summary import Summary
 from kprof_trace.analysis.totals import GraphRow, StepRow, Total
 from kprof_trace.choices import By
 from kprof_trace.model.timeline import Device
-from kprof_trace.report import groups_page, resources_page
+from kprof_trace.report import groups_page, inside_page, operator_lines, resources_page
 from kprof_trace.report.base import Report
 from kprof_trace.report.ordering import Order
 from kprof_trace.report.page import (
@@ -54,6 +53,7 @@ def _page(summary: Summary, title: str, order: Order) -> Page:
     by = summary.grouping and By(summary.grouping.by)
     sections: list[Section[Any]] = [
         groups_page.section(summary.groups or [], by, order) if by else _kernels(summary.kernels, order.top or 15),
+        *inside_page.sections(summary, order.top),
         _slices(summary.slices or [], order.top or 15),
         _devices(summary.devices),
         _stragglers(summary.stragglers),
@@ -61,7 +61,7 @@ def _page(summary: Summary, title: str, order: Order) -> Page:
         _graphs(summary.graphs),
         _steps(summary.steps),
     ]
-    lines = [] if summary.ops is None else list(_operator_lines(summary.ops))
+    lines = [] if summary.ops is None else list(operator_lines.of_log(summary.ops))
     return Page("Summary", [_subject(summary, title), *_headlines(summary)], sections, summary.notes, lines)
 
 
@@ -226,6 +226,7 @@ def _headlines(summary: Summary) -> Iterator[str]:
             sentence += f" In all, it spends {duration(late.cause_ns)} more than they do {where}."
         yield sentence
     yield from resources_page.headlines(summary)
+    yield from inside_page.headlines(summary)
 
 
 def _work_headline(summary: Summary) -> str:
@@ -258,28 +259,3 @@ def _step_headline(all_steps: Sequence[StepRow]) -> str:
     if len(steps) < len(all_steps):
         sentence += " The last step is left out, because the profiler stopped during it."
     return sentence
-
-
-def _operator_lines(entries: list[LogEntry]) -> Iterator[str]:
-    yield "Operators" if entries else "Operators: none"
-    has_several_ranks = len({entry.rank for entry in entries}) > 1
-    for entry in entries:
-        values = [*map(_tensor, entry.inputs or ()), *_scalars(entry.scalars or {})]
-        results = " -> " + ", ".join(map(_tensor, entry.outputs)) if entry.outputs else ""
-        number = f"{entry.rank}#{entry.op}" if has_several_ranks else f"#{entry.op}"
-        yield f"{number:>7} {duration(entry.duration_ns):>8}  {entry.name}({', '.join(values)}){results}"
-        for kernel in entry.kernels:
-            if kernel.name != entry.name:
-                sizes = {"grid": kernel.grid, "block": kernel.block}
-                shape = "".join(f"  {key} {value}".replace(", ", ",") for key, value in sizes.items() if value)
-                yield f"{duration(kernel.duration_ns):>16}    └ {clipped(kernel.name, max(77 - len(shape), 20))}{shape}"
-
-
-def _tensor(tensor: TensorFacts) -> str:
-    identity = f"t{tensor['tensor']}:" if "tensor" in tensor else ""
-    device = f"@{tensor['device']}" if tensor.get("device", "cpu") != "cpu" else ""
-    return identity + spell_tensor(tensor) + device
-
-
-def _scalars(scalars: Mapping[str, Any]) -> list[str]:
-    return [str(value) if name.isdigit() else f"{name}={value}" for name, value in scalars.items()]

@@ -36,7 +36,7 @@ def render(page: Page) -> str:
             for item in page.items
         ),
         *(list(_section(console, section)) for section in page.sections if section.rows),
-        [_clipped(line, width) for line in page.listing],
+        [printable(line) if page.keeps_lines else _clipped(line, width) for line in page.listing],
         ["Notes", *(line for note in _notes(page) or ["none"] for line in _wrapped(console, note, _INDENT))],
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)

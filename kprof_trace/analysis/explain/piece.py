@@ -67,7 +67,7 @@ def of_rank(rank: Rank, options: ExplainOptions) -> list[Piece]:
     for part in rank.load():
         # An earlier explanation's own rows are no part of the job.
         drawn = part.map_tracks(lambda track: track.role == Role.EXPLANATION, bool)[part.events.track]
-        rows = np.flatnonzero(~part.events.instant & ~part.events.have(Trait.IMPLAUSIBLE) & ~drawn)
+        rows = np.flatnonzero(~part.events.instant & ~part.events.have(Trait.IMPLAUSIBLE | Trait.ASIDE) & ~drawn)
         if len(rows):
             index = Index(rank, collectives.add_users(part, options.communication))
             pieces.append(_of_part(index, rows, since, last_ends, options))

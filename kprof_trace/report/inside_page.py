@@ -1,0 +1,110 @@
+"""What a summary says of mirrored operators, and of kernels that were timed alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kprof_trace.analysis.isolation import IsolatedGraphRow, IsolatedRow
+from kprof_trace.analysis.mirror import MirrorRow
+from kprof_trace.analysis.summary import Summary
+from kprof_trace.report.page import Heading, Section, count, digits, giga, milliseconds
+from kprof_trace.text import counted, duration, listing
+
+
+class _Reason(NamedTuple):
+    text: str
+    calls: int
+    operators: str
+
+
+def headlines(summary: Summary) -> Iterator[str]:
+    if rows := summary.mirror:
+        mirrored, calls = sum(row.mirrored for row in rows), sum(row.calls for row in rows)
+        theirs, ours = (
+            duration(sum(getattr(row, side) or 0 for row in rows)) for side in ("torch_again_ns", "tinygrad_ns")
+        )
+        sentence = f"tinygrad mirrored {mirrored:,} of {counted(calls, 'operator call')}"
+        sentence += f", in {ours} against torch's {theirs}." if mirrored else "."
+        if wrong := [row for row in rows if row.mismatches]:
+            where = listing((f"{row.operator} (#{row.worst_op})" for row in wrong), 3)
+            sentence += f" MISMATCH in {counted(sum(row.mismatches for row in wrong), 'call')}: {where}."
+        elif any(row.max_error is not None for row in rows):
+            sentence += " All the results that were compared agree."
+        yield sentence
+
+
+def sections(summary: Summary, top: int | None) -> list[Section[Any]]:
+    return [
+        _mirror(summary.mirror, top or 15),
+        _reasons(summary.mirror),
+        isolated(summary.isolated, top or 15),
+        _graphs(summary.isolated_graphs),
+    ]
+
+
+def _mirror(rows: list[MirrorRow], terminal_rows: int) -> Section[MirrorRow]:
+    def remark(row: MirrorRow) -> str:
+        return f"{row.mismatches:,} MISMATCH" if row.mismatches else "random" * bool(row.not_compared)
+
+    headings: list[Heading[MirrorRow]] = [
+        Heading("operator", lambda row: row.operator, is_text=True),
+        Heading("calls", lambda row: row.calls, count),
+        Heading("mirrored", lambda row: row.mirrored, count),
+        Heading("in job ms", lambda row: row.torch_ns, milliseconds),
+        Heading("torch ms", lambda row: row.torch_again_ns, milliseconds),
+        Heading("tinygrad ms", lambda row: row.tinygrad_ns, milliseconds),
+        Heading("max error", lambda row: row.max_error, "{:.1e}".format),
+        Heading("", remark, is_text=True),
+    ]
+    shown = [row for row in rows if row.mirrored]
+    legend = "torch and tinygrad each have the best of a few runs. The job's own call met cold caches."
+    return Section("Mirror", headings, shown, terminal_rows, legend, lambda row: bool(row.mismatches))
+
+
+def _reasons(rows: list[MirrorRow]) -> Section[_Reason]:
+    operators: dict[str, dict[str, int]] = defaultdict(dict)
+    for row in rows:
+        for reason, calls in row.not_mirrored.items():
+            operators[reason][row.operator] = calls
+    found = [_Reason(reason, sum(own.values()), listing(own, 3)) for reason, own in operators.items()]
+    headings: list[Heading[_Reason]] = [
+        Heading("because", lambda row: row.text, is_text=True),
+        Heading("calls", lambda row: row.calls, count),
+        Heading("operators", lambda row: row.operators, is_text=True),
+    ]
+    return Section("Not mirrored", headings, sorted(found, key=lambda row: -row.calls), 10)
+
+
+def isolated(rows: list[IsolatedRow], terminal_rows: int) -> Section[IsolatedRow]:
+    headings: list[Heading[IsolatedRow]] = [
+        Heading("kernel", lambda row: row.name, is_text=True),
+        Heading("", lambda row: "!" * row.is_slow, is_text=True),
+        Heading("calls", lambda row: row.calls, count),
+        *_times(),
+        Heading("of limit", lambda row: row.percent_of_limit, lambda value: f"{digits(value)}%"),
+        Heading("limit", lambda row: row.limit, is_text=True),
+    ]
+    legend = "Times are of one call. The limit is the device's peak bandwidth, or else a plain copy of as many bytes."
+    legend += " ! is far below it, and so is either slow or bound by its arithmetic." * any(row.is_slow for row in rows)
+    return Section("Kernels alone", headings, rows, terminal_rows, legend, lambda row: row.is_slow)
+
+
+def _graphs(rows: list[IsolatedGraphRow]) -> Section[IsolatedGraphRow]:
+    headings: list[Heading[IsolatedGraphRow]] = [
+        Heading("graph", lambda row: rows.index(row) + 1, count),
+        Heading("kernels", lambda row: row.kernels, count),
+        *_times(),
+    ]
+    sources = " ".join(f"Graph {number} is from {row.file}." for number, row in enumerate(rows, 1))
+    return Section("Graphs alone", headings, rows, len(rows), sources)
+
+
+def _times() -> list[Heading[Any]]:
+    return [
+        Heading("job ms", lambda row: row.job_ns, milliseconds),
+        Heading("alone ms", lambda row: row.alone_ns, milliseconds),
+        Heading("GB", lambda row: row.bytes, giga),
+        Heading("GB/s", lambda row: row.bytes_per_s, giga),
+    ]
