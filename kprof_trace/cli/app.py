@@ -16,6 +16,7 @@ COMMANDS = {
     "explain": ("explain", "explain"),
     "compare": ("compare", "compare"),
     "graph": ("reports", "graph"),
+    "kernel": ("kernel", "kernel"),
     "open": ("open", "open_trace"),
     "dump": ("flight", "dump"),
     "recover": ("flight", "recover"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +16,7 @@ from kprof_trace.errors import TraceError
 from kprof_trace.text import printable
 
 if TYPE_CHECKING:
+    from kprof_trace.analysis.dataflow import Node
     from kprof_trace.report.base import Report
 
 Filter = Annotated[str | None, Option("--filter", metavar="REGEX", help="Count only the names or owners that match.")]
@@ -82,6 +84,18 @@ def show(report: Report, as_json: bool, html: Path | None) -> None:
     print(base.as_json(report) if as_json else report)
 
 
+def drawing_for(output: Path | None, source: Path) -> Callable[[list[Node]], str]:
+    from kprof_trace.report import dataflow
+
+    if output is None:
+        return dataflow.tree
+    formats = {".svg": dataflow.svg, ".dot": dataflow.dot, ".gv": dataflow.dot, ".txt": dataflow.tree}
+    if output.suffix not in formats:
+        raise TraceError(f"{output}: cannot tell the format from the suffix: use .svg, .dot or .txt")
+    shared.check_output(output, [source])
+    return formats[output.suffix]
+
+
 def graph(
     source: Annotated[Path, Argument(metavar="IN", help="A recording with ops=True, or graph events.", readable=False)],
     output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="A .svg, .dot or .txt file.")] = None,
@@ -93,17 +107,12 @@ def graph(
     from kprof_trace import trace
     from kprof_trace.analysis import dataflow
     from kprof_trace.formats.output_file import write_atomically
-    from kprof_trace.report import dataflow as drawing
 
-    formats = {".svg": drawing.svg, ".dot": drawing.dot, ".gv": drawing.dot, ".txt": drawing.tree}
-    if output is not None:
-        if output.suffix not in formats:
-            raise TraceError(f"{output}: cannot tell the format from the suffix: use .svg, .dot or .txt")
-        shared.check_output(output, [source])
+    draw = drawing_for(output, source)
     timeline = trace.as_one([source])
     try:
         nodes = dataflow.build(Cuts(steps=steps, ranks=ranks).apply(timeline), range_name)
-        text = formats[output.suffix if output else ".txt"](nodes)
+        text = draw(nodes)
     except TraceError as error:
         raise TraceError(f"{source}: {error}") from None
     tell_notes(note for note in timeline.notes if note.severity != "info")

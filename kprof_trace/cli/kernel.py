@@ -1,0 +1,44 @@
+"""`kprof kernel`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kprof_trace.cli import reports, shared
+from kprof_trace.cli.console import progress_bar, tell
+from kprof_trace.errors import TraceError
+
+
+def kernel(
+    source: Annotated[Path, Argument(metavar="TRACE", readable=False)],
+    name: Annotated[str, Argument(metavar="NAME", help="The kernel's name, or a part of it.")],
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="OUT", help="Draw its IR: .svg, .dot or .txt.")
+    ] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Show one kernel: its calls and rates, its source, what was fused into it, and its IR."""
+    from kprof_trace import trace
+    from kprof_trace.analysis import one_kernel
+    from kprof_trace.analysis.roofline import Peaks
+    from kprof_trace.formats.output_file import write_atomically
+    from kprof_trace.report import kernel_page
+
+    draw = reports.drawing_for(output, source)
+    with progress_bar():
+        timeline = trace.as_one([source])
+    try:
+        found = one_kernel.find(timeline, name, Peaks())
+        drawn = next((one for one in found.kernels if one.ir), None)
+        if output and not drawn:
+            raise TraceError(kernel_page.NO_CODE)
+        picture = draw(drawn.ir or []) if output and drawn else ""
+    except TraceError as error:
+        raise TraceError(f"{source}: {error}") from None
+    if output and drawn:
+        write_atomically(output, [picture.encode()])
+        tell(f"wrote {output}: {drawn.ir_title}" + f", of kernel {drawn.id}" * (len(found.kernels) > 1))
+    reports.show(kernel_page.report(found, timeline.notes), as_json, None)
