@@ -36,6 +36,11 @@ def record(
     flush_every: int | None = None,
     keep_last: int | str | None = None,
     save_slow: float | None = None,
+    mirror: str | None = None,
+    live: bool = False,
+    only: int | None = None,
+    isolate: str | None = None,
+    kernel_code: bool = False,
     all_ranks: bool = False,
     enabled: bool = True,
 ) -> Recording:
@@ -53,6 +58,11 @@ def record(
         ops=ops,
         threads=threads,
         sources=chosen,
+        mirror=mirror,
+        live=live,
+        only=only,
+        isolate=isolate,
+        kernel_code=kernel_code,
     )
     return Recording(target, partial(new_session, target, options, window, all_ranks=all_ranks))
 
@@ -81,7 +91,8 @@ def _flight_sources(context: Context, keep: Keep, path: Path | None) -> Sources:
     from kprof_trace.capture.flight.source import FlightSource
 
     options = context.options
-    heavy = [name for name in ("stacks", "modules", "memory", "ops") if getattr(options, name)]
+    heavy = [name for name in ("mirror", "only", "isolate") if getattr(options, name) is not None]
+    heavy += [name for name in ("live", "kernel_code", "stacks", "modules", "memory", "ops") if getattr(options, name)]
     if heavy or options.engine == Engine.KINETO:
         raise TraceError(f"keep_last and save_slow cannot be combined with {heavy[0] if heavy else 'Kineto'}")
     if keep.slow and path is None:

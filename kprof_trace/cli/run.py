@@ -44,6 +44,15 @@ def run(
     modules: Annotated[bool, Option("--modules", help="Record each module's calls, by its path.")] = False,
     memory: Annotated[bool, Option("--memory", help="Record allocations.")] = False,
     ops: Annotated[bool, Option("--ops", help="Log every operator's inputs and outputs.")] = False,
+    mirror: Annotated[
+        str | None, Option(metavar="tinygrad", help="Run each operator again there, and compare.")
+    ] = None,
+    live: Annotated[bool, Option("--live", help="Print each operator as it runs.")] = False,
+    only: Annotated[int | None, Option(metavar="N", help="Record and mirror only the operator of this number.")] = None,
+    isolate: Annotated[
+        str | None, Option(metavar="REGEX", help="Time these compiled kernels alone, at the end.")
+    ] = None,
+    kernel_code: Annotated[bool, Option("--kernel-code", help="Keep compiled kernels' source and IR.")] = False,
     threads: Annotated[bool, Option("--threads", help="Record operators on all threads.")] = False,
     sources: Annotated[list[str] | None, Option(metavar="LIST", help="Only these: torch,tinygrad,cuda.")] = None,
     summary: Annotated[bool, Option("--summary", help="Print the summary at the end.")] = False,
@@ -75,6 +84,11 @@ def run(
         modules=modules,
         memory=memory,
         ops=ops,
+        mirror=mirror and mirror.lower(),
+        live=live,
+        only=only,
+        isolate=isolate,
+        kernel_code=kernel_code,
         threads=threads or timed,  # a timer's thread can start and stop only a profiler of all threads
         sources=checked_sources(shared.split(sources)),
     )

@@ -10,6 +10,10 @@ from kprof_trace.text import printable
 
 
 def say(message: str) -> None:
+    show(f"kprof_trace: {message}")
+
+
+def show(line: str) -> None:
     with handlers.deferred(), contextlib.suppress(Exception):  # a closed or full stderr must not break the job
-        sys.stderr.write(f"kprof_trace: {printable(message)}\n")
+        sys.stderr.write(f"{printable(line)}\n")
         sys.stderr.flush()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,10 +24,32 @@ class RecordOptions:
     sources: tuple[str, ...]
     modules: bool = False
     engine: str = Engine.AUTO
+    mirror: str | None = None
+    live: bool = False
+    only: int | None = None
+    isolate: str | None = None
+    kernel_code: bool = False
 
     def __post_init__(self) -> None:
         if self.engine == Engine.NATIVE and (self.stacks or self.memory):
             raise TraceError("stacks and memory need Kineto, and cannot be combined with the native engine")
+        if self.mirror not in (None, "tinygrad"):
+            raise TraceError(f"mirror: there is no runtime {self.mirror!r}; the only one is tinygrad")
+        if self.only is not None and (type(self.only) is not int or self.only < 0):
+            raise TraceError(f"only: {self.only!r} is not the number of an operator")
+        try:
+            re.compile(self.isolate or "")
+        except (re.error, TypeError) as error:
+            raise TraceError(f"isolate: {self.isolate!r} is no regular expression: {error}") from None
+        object.__setattr__(self, "ops", self.ops or self.watches_operators)  # they all go by the log's numbers
+
+    @property
+    def watches_operators(self) -> bool:
+        return self.mirror is not None or self.live or self.only is not None
+
+    @property
+    def looks_into_kernels(self) -> bool:
+        return self.kernel_code or self.isolate is not None
 
 
 def checked_sources(sources: Iterable[str] | str | None) -> tuple[str, ...]:

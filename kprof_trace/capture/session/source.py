@@ -7,16 +7,20 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kprof_trace.capture.session.host_clock import HostClock
 from kprof_trace.capture.session.options import RecordOptions
+from kprof_trace.capture.session.pauses import Pauses
 from kprof_trace.capture.session.raw_files import RawFiles
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Device
 from kprof_trace.model.tracks import Track, thread_track
 from kprof_trace.text import valid_unicode
+
+if TYPE_CHECKING:
+    from kprof_trace.capture.session.kernel_source import KernelSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,8 @@ class Context:
     devices: dict[str, Device] = field(default_factory=dict)
     thread_names: dict[int, str] = field(default_factory=dict)  # by tid; the first name seen stays
     raw_files: RawFiles = field(default_factory=RawFiles)
+    pauses: Pauses = field(default_factory=Pauses)
+    kernels: KernelSource = field(init=False, repr=False)  # the sources set this
     replay_numbers: Iterator[int] = field(default_factory=itertools.count)
     # Keeps saves and signals out, for what a source does when the job calls it. The session sets this.
     exclusive: Callable[[], AbstractContextManager[None]] = nullcontext

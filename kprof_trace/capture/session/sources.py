@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -17,11 +17,14 @@ from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.imports import ImportWatcher
 from kprof_trace.capture.session.event_source import EventSource
 from kprof_trace.capture.session.host_source import Host, HostSource
+from kprof_trace.capture.session.kernel_source import KernelSource
 from kprof_trace.capture.session.line_source import LineSource
 from kprof_trace.capture.session.options import RUNTIMES
 from kprof_trace.capture.session.source import Context, Source, Stop
 from kprof_trace.capture.session.stack_source import StackSource
 from kprof_trace.capture.session.worker_source import WorkerSource
+from kprof_trace.errors import RecordingError
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
 from kprof_trace.passes.enrich import Enricher, origins
@@ -41,9 +44,11 @@ class Sources:
         self._makers: Mapping[str, _Maker] = only[1] if only else {name: partial(_create, name) for name in RUNTIMES}
         self.events = None if only else EventSource(context)
         self._running: dict[str, Source] = {"host": self.host}
+        context.kernels = KernelSource(context)
         if self.events:
             before = {"stacks": StackSource(context), "lines": LineSource(context)}
             self._running = {**before, "host": self.host, "workers": WorkerSource(context), "events": self.events}
+            self._running |= {"kernels": context.kernels} if context.options.looks_into_kernels else {}
         self._enricher = Enricher(context.ledger, context.replay_numbers)
         self._imports = ImportWatcher()
         self._is_collecting = self._is_watching = False
@@ -56,6 +61,8 @@ class Sources:
     def check(self) -> None:
         """Raise RecordingError if another profiler is in the way, or the engine that was asked for cannot be had."""
         options = self.context.options
+        if options.mirror and importlib.util.find_spec("tinygrad") is None:
+            raise RecordingError("mirror needs tinygrad: install kprof_trace with its tinygrad extra")
         if "torch" in options.sources and sys.modules.get("torch") is not None:
             _module_of("torch").check(options, may_use_kineto=self.events is not None)
         self.host.check()
@@ -87,13 +94,25 @@ class Sources:
             self._sample_clock()
             self._is_collecting = False
             self._each(lambda source: source.stop(why))
+            if why.is_last and (held := self.context.pauses.total_ns):
+                self.context.ledger.add(Reason.PAUSES_CUT_OUT, detail=duration(held))
 
     def take(self) -> Callable[[], Part]:
         """Return a function that gives all that was collected since `start`, as one enriched part."""
         taken = {name: rest for name in list(self._running) for rest in self._call([name], lambda own: own.take())}
-        since = int(self.context.clock.from_raw(np.array([self._since]))[0])
+        since = self.context.clock.from_raw(np.array([self._since]))
         # A range that is still open will be saved with a later part, but this one's work is in it too.
         outlasting = [source.outlasting for source in self._running.values() if len(source.outlasting.events)]
+
+        without_pauses = self.context.pauses.remover(self.context.clock.from_raw)
+
+        def as_if_unpaused(part: Part) -> Part:
+            if not without_pauses:
+                return part
+            part = part.retimed(without_pauses)
+            # A collection of garbage within a pause was ours, and has no length now.
+            is_unwanted = (part.events.duration == 0) | (self.context.options.only is not None)
+            return part.take(np.flatnonzero(~(part.events.are(Kind.GC) & is_unwanted)))
 
         def convert() -> Part:
             parts = []
@@ -103,8 +122,9 @@ class Sources:
                 except Exception as error:
                     handlers.reraise_if_the_jobs(error)
                     self._note(name, error)
-            part = self._enricher.enrich(concat(sorted([*parts, Part()], key=lambda part: -len(part.events))), since)
-            return origins.settle(part, concat(outlasting)) if outlasting else part
+            part = as_if_unpaused(concat(sorted([*parts, Part()], key=lambda part: -len(part.events))))
+            part = self._enricher.enrich(part, int(without_pauses(since)[0] if without_pauses else since[0]))
+            return origins.settle(part, as_if_unpaused(concat(outlasting))) if outlasting else part
 
         return convert
 
