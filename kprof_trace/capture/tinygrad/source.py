@@ -16,6 +16,7 @@ from tinygrad.engine import realize
 from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.session.source import Context, Source, Stop
+from kprof_trace.capture.tinygrad.inspector import Inspector
 from kprof_trace.formats.tinygrad.profile import Profile, Span, parse, plain_name
 from kprof_trace.formats.tinygrad.reader import HOST_TIMED, ProfileDrawer, backend, is_copy, note_untimed, split_lane
 from kprof_trace.model.fields import Field, Mark
@@ -36,6 +37,7 @@ class _Launch:
     keys: tuple[str, str]  # of the call and of its program: backends stamp one or the other
     bytes: int
     flops: int
+    facts: dict[str, Any]  # more arguments for its kernel
 
 
 def create(context: Context) -> Source:
@@ -75,13 +77,16 @@ class TinygradSource(Source):
         self._events: list[Any] = []
         self._lengths: list[int] = []
         self._shown: set[str] = set()
-        self._since = 0
+        self._since, self._is_calibrating = 0, False
         self._launch_id = _FIRST_LAUNCH_ID
+        self._inspector = Inspector(context) if context.options.ops or context.options.looks_into_kernels else None
 
     def start(self) -> None:
         if not self._lengths:
             self._lengths = [len(events) for events in _event_lists()]
             self._patches.wrap(realize, "track_stats", self._on_call)
+            if self._inspector:
+                self._inspector.attach(self._patches)
             self._patches.set(device.Buffer, "profile_events", self._memory)
             helpers.PROFILE.value = self._was_profiling or 1
         self._since = time.perf_counter_ns()
@@ -98,7 +103,9 @@ class TinygradSource(Source):
                 self._graphs.popitem()[1].collect_timestamps()
         self._events = self._take_events()
         if self._events and why.may_wait:
+            self._is_calibrating = True
             self._events += self._calibrate(opened)
+            self._is_calibrating = False
 
     def read(self) -> Part:
         context = self.context
@@ -158,14 +165,16 @@ class TinygradSource(Source):
 
     def _on_call(self, original: Callable[..., Any], execution: Any, call: Any, started: Any, *rest: Any) -> Any:
         try:
-            self._log_launches(execution.var_vals, call, int(started * 1000))
+            if not (self._inspector and self._inspector.is_copying):
+                self._log_launches(execution, call, int(started * 1000))
         except Exception as error:
             handlers.reraise_if_the_jobs(error)
             if not self.context.ledger.count(Reason.SOURCE_FAILED):
                 self.context.ledger.add(Reason.SOURCE_FAILED, detail=f"tinygrad's estimates: {error!r}")
         return original(execution, call, started, *rest)
 
-    def _log_launches(self, variables: dict[str, int], call: Any, started: int) -> None:
+    def _log_launches(self, execution: Any, call: Any, started: int) -> None:
+        variables = execution.var_vals
         tid = self.context.name_thread(threading.current_thread())
         kernels = realize.get_call_kernels(call)
         if call.src[0].arg == "graph":
@@ -173,14 +182,19 @@ class TinygradSource(Source):
             runtime = realize.get_graph_runtime(call.src[0])
             if hasattr(runtime, "collect_timestamps"):
                 self._graphs[id(runtime)] = runtime
-        for name, kernel, *_ in kernels:  # releases after 0.14 add a third item
+        labels = [plain_name(_name_of(kernel)) for _, kernel, *_ in kernels]
+        inspected: list[dict[str, Any]] = [{}] * len(kernels)
+        if self._inspector and not self._is_calibrating:
+            computing = [None if is_copy(label) else own[1] for label, own in zip(labels, kernels, strict=True)]
+            inspected = self._inspector.on_run(call, computing, execution)
+        # Releases after 0.14 add a third item.
+        for (name, kernel, *_), label, facts in zip(kernels, labels, inspected, strict=True):
             program, estimates = kernel.src[0], realize.estimate_uop(kernel)
-            label = plain_name(_name_of(kernel))
             size, flops = (int(realize.sym_infer(amount, variables)) for amount in (estimates.mem, estimates.ops))
             if label == "copy":
                 size //= 2  # a copy that runs as a kernel counts its bytes twice, as read and as written
             self._launches.append(
-                _Launch(started, tid, name, label, (kernel.key.hex(), program.key.hex()), size, flops)
+                _Launch(started, tid, name, label, (kernel.key.hex(), program.key.hex()), size, flops, facts)
             )
 
     def _match_launches(self, profile: Profile, launches: list[_Launch], drawer: ProfileDrawer) -> None:
@@ -211,7 +225,7 @@ class TinygradSource(Source):
         if is_copy(span.name):
             span.size = span.size or launch.bytes or None
         else:
-            span.args |= {"bytes": launch.bytes, "flops": launch.flops, Mark.ESTIMATED: "by tinygrad"}
+            span.args |= {"bytes": launch.bytes, "flops": launch.flops, Mark.ESTIMATED: "by tinygrad", **launch.facts}
         track = self.context.track_of(launch.tid)
         values = {"name": span.name, "device": launch.device, Field.LAUNCH_ID: self._launch_id}
         span.launch_row = drawer.builder.add(
