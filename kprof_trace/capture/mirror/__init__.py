@@ -1,0 +1,1 @@
+"""Runs torch's operators again in tinygrad, and compares the results."""
