@@ -27,4 +27,8 @@ def recorder(options: RecordOptions) -> ctypes.PyDLL | str:
     except build.BuildError as error:
         if options.engine == Engine.NATIVE:
             raise RecordingError(f"engine='native' cannot be used, because {error}") from None
+        if options.watches_operators:
+            raise RecordingError(
+                f"mirror, live and only need our recorder, which cannot be used, because {error}"
+            ) from None
         return str(error)

@@ -22,7 +22,7 @@ from kprof_trace.text import clipped
 
 _CORE = Path(_native.__file__).parent
 _SOURCES = [
-    *(Path(__file__).with_name(name) for name in ("recorder.cpp", "spelling.h")),
+    *(Path(__file__).with_name(name) for name in ("recorder.cpp", "spelling.h", "watch.h")),
     *(_CORE / "record" / name for name in ("clock.h", "journal.h", "stores.h")),
 ]
 _TORCH = Path(torch.__file__).parent
@@ -69,6 +69,7 @@ def _flags() -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-isystem", str(_TORCH / "include")),
         *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltorch_cpu", "-lc10"),
+        *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),  # Python has some of its symbols
         *shlex.split(os.environ.get("KPROF_CXXFLAGS", "")),
     ]
 

@@ -3,6 +3,7 @@
 
 #include "record/stores.h"
 #include "spelling.h"
+#include "watch.h"
 
 namespace kprof {
 namespace {
@@ -103,11 +104,12 @@ at::RecordFunctionCallback event_callback(int options) {
 }
 
 template <class Values>
-void write_values(const at::RecordFunction& call, const Values& values, journal::Phase phase) {
+void write_values(const at::RecordFunction& call, const char* name, const char* overload, const Values& values,
+                  journal::Phase phase) {
   while_recording<kValues>(call, [&](auto write) {
     std::string text = "[";
-    for (const char* name : {call.name(), call.overload_name()}) {
-      add_string(text, phase == journal::kBegin ? name : "");
+    for (const char* word : {name, overload}) {
+      add_string(text, word);
       text += ',';
     }
     add_list(text, values, [&](const c10::IValue& value) { add_logged(text, value); });
@@ -120,10 +122,12 @@ void write_values(const at::RecordFunction& call, const Values& values, journal:
 at::RecordFunctionCallback values_callback() {
   at::RecordFunctionCallback callback(
       [](const at::RecordFunction& call) {
-        write_values(call, call.inputs(), journal::kBegin);
+        write_values(call, call.name(), call.overload_name(), call.inputs(), journal::kBegin);
         return std::unique_ptr<at::ObserverContext>();
       },
-      [](const at::RecordFunction& call, at::ObserverContext*) { write_values(call, call.outputs(), journal::kEnd); });
+      [](const at::RecordFunction& call, at::ObserverContext*) {
+        write_values(call, "", "", call.outputs(), journal::kEnd);
+      });
   return callback.needsInputs(true).needsOutputs(true).needsIds(true).scopes({at::RecordScope::FUNCTION});
 }
 
@@ -156,6 +160,24 @@ void kprof_start(int channel, int options, journal::Ring* ring) {
 uint64_t kprof_drain(int channel, void (*read)(void* chunk, uint32_t first, uint32_t stop)) {
   logs[channel].heap.drain(read);
   return logs[channel].lost.exchange(0);
+}
+
+// Takes a function, which the caller keeps alive, or null to stop. Start this after the logs, so that it can read them.
+void kprof_watch(_object* listener) {
+  static at::CallbackHandle callback = 0;
+  if (callback) at::removeCallback(std::exchange(callback, 0));
+  watch::listener = listener;
+  if (!listener) return;
+  at::RecordFunctionCallback both(watch::begin, watch::end);
+  both.needsInputs(true).needsOutputs(true).needsIds(true).scopes({at::RecordScope::FUNCTION});
+  callback = at::addGlobalCallback(both);
+}
+
+// Tells the log of values about a tensor that no operator made, and whose address may thus have been another's.
+void kprof_made(const char* name, c10::TensorImpl* tensor) {
+  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  const c10::IValue value = at::Tensor(Pointer::reclaim_copy(tensor));
+  write_values(at::RecordFunction(), name, "", c10::ArrayRef(value), journal::kBegin);
 }
 
 // Opens a scope for Python. An input is a tensor's address if its tag is 't', an integer for 'i', and else unknown.

@@ -216,6 +216,13 @@ inline void add_logged(std::string& out, const c10::IValue& value) {
   add_string(out, tensor.dtype().name());
   out += ",\"device\":";
   add_string(out, tensor.device().str());
+  const bool has_strides = tensor.layout() == at::kStrided && !tensor.is_nested() && !self->is_python_dispatch() &&
+                           !self->has_symbolic_sizes_strides();
+  if (has_strides && (!tensor.is_contiguous() || tensor.storage_offset())) {
+    out += ",\"strides\":";
+    add_sizes(out, tensor.strides());
+    out += ",\"offset\":" + std::to_string(tensor.storage_offset());
+  }
   out += '}';
 }
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,10 @@ from kprof_trace.capture.session.source import Context
 from kprof_trace.capture.torch.native.log import Channel, Log
 from kprof_trace.knowledge import operators
 from kprof_trace.knowledge.tensors import dtype_name
-from kprof_trace.model.args import JSON, Arg, parse_json, to_json
+from kprof_trace.model import args
+from kprof_trace.model.args import parse_json
 from kprof_trace.model.fields import Field
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 
@@ -29,9 +30,13 @@ _IDENTITIES = ("tensor", "storage")
 _TAKES_FOREIGN_TENSOR = "aten::lift_fresh"  # such as one from NumPy, which no operator made
 
 
+_MADE, _VIEWED = "kprof::made", "kprof::viewed"  # by a compiled graph, which does that without operators
+
+
 class _Signature(NamedTuple):
     names: list[str]
     written: list[int]
+    parameters: Sequence[str] = ()  # of a generated kernel
 
 
 class _Call(NamedTuple):
@@ -43,6 +48,8 @@ class _Call(NamedTuple):
 
 class OperatorValues:
     def __init__(self, context: Context, library: ctypes.PyDLL) -> None:
+        self.kernel_facts: dict[str, dict[str, Any]] = {}  # of the compiled kernel that ran last under each name
+        self._library, self._calls = library, dict[int, _Call]()
         self._context, self._log = context, Log(library, Channel.VALUES)
         self._numbers: dict[tuple[str, int], int] = {}  # of what is at each address now
         self._numbered = self._count = 0  # tensors and storages; operators
@@ -50,46 +57,75 @@ class OperatorValues:
     def close(self) -> None:
         self._log.stop()
 
-    def take(self) -> Callable[[Part], Part]:
-        """Return a function that adds the values so far to their operators."""
+    def add_new(self, tensor: Any, is_view: bool) -> None:
+        self._library.kprof_made((_VIEWED if is_view else _MADE).encode(), ctypes.c_void_p(tensor._cdata))
+
+    def take(self, extras: dict[int, dict[str, Any]] | None = None) -> Callable[[Part], Part]:
+        """Return a function that adds the values so far to their operators.
+
+        `extras` are more arguments, by the ids of calls. If they are given, only those calls are logged.
+        """
+        drained, (calls, self._calls) = self._drain(), (self._calls, {})
+        return lambda part: self._describe(part, self._decode(*drained, calls), extras)
+
+    def of_call(self, id: int, name: str) -> dict[str, Any]:
+        """Return the log's arguments for a call that has just ended."""
+        call = self._decode(*self._drain(), self._calls).get(id)
+        signature = call and self._signature(name, call, self.kernel_facts.get(name, {}))
+        return _logged(signature, call) if call and signature else {}
+
+    def numbers_in(self, id: int) -> tuple[list[int], list[int]]:
+        """After `of_call`, return the numbers of the tensors that a call was given, and of those that it returned."""
+        call = self._calls.get(id, _Call("", [], [], 0))
+        return [one["tensor"] for one in _tensors(call.inputs)], [one["tensor"] for one in _tensors(call.outputs)]
+
+    def _drain(self) -> tuple[Records, list[bytes]]:
         texts: Texts = {}
         records, lost = self._log.drain(texts)
         self._context.ledger.add(Reason.OPERATORS_LOST, lost)
-        return lambda part: self._describe(part, self._calls(records, list(texts)))
+        return records, list(texts)
 
-    def _describe(self, part: Part, calls: dict[int, _Call]) -> Part:
+    def _signature(self, name: str, call: _Call, facts: Mapping[str, Any]) -> _Signature | None:
+        if not operators.is_generated(name):
+            return signature_of(name, call.overload, _device_type(call))
+        written, parameters = (str(facts.get(key, "")).split(",") for key in ("written inputs", "parameters"))
+        return _Signature([], [int(index) for index in written if index], list(filter(None, parameters)))
+
+    def _describe(self, part: Part, calls: dict[int, _Call], extras: dict[int, dict[str, Any]] | None) -> Part:
         """Number the operators that a dispatch mode would see, and the compiled kernels, and add their values."""
         rows = part.rows(Kind.OPERATOR)
-        by_row: dict[int, tuple[_Signature, _Call]] = {}
-        stated = part.map_texts(part.arg("written inputs", rows).text_ids(), str)
-        for row, id, written in zip(
-            rows.tolist(), part.arg("Record function id", rows).integers().tolist(), stated, strict=True
-        ):
-            if call := calls.get(id):
-                if operators.COMPILED_KERNEL.match(name := part.name(row)):
-                    by_row[row] = _Signature([], [int(index) for index in written.split(",") if index]), call
-                elif signature := _signature(name, call.overload, _device_type(call)):
-                    by_row[row] = signature, call
+        rows = rows[part.holding(part.having(Trait.COMPILING, part.rows(Kind.OPERATOR | Kind.RANGE)), rows) < 0]
+        by_row: dict[int, tuple[int, _Signature]] = {}
+        for row, id in zip(rows.tolist(), part.arg("Record function id", rows).integers().tolist(), strict=True):
+            if id in calls and (extras is None or id in extras):
+                name, facts = part.name(row), dict[str, Any]()
+                if operators.COMPILED_KERNEL.match(name):  # a Triton kernel makes its own slice, without our facts
+                    facts = self.kernel_facts.get(name, {}) | args.unpack(part.pool, part.events.args[row])
+                if signature := self._signature(name, calls[id], facts):
+                    by_row[row] = id, signature
         logged = part.in_time_order(part.outermost(np.array(list(by_row), int)))
-        texts = [[part.pool.intern(to_json(value)) for value in _values(*by_row[row])] for row in logged.tolist()]
-        fields = (Field.OP_INPUTS, Field.OP_OUTPUTS, Field.OP_SCALARS)
-        columns = {
-            field.value: Arg.of(np.array([own[place] for own in texts], np.int64), True, JSON)
-            for place, field in enumerate(fields)
-        }
+        added = [
+            {Field.OP_NUMBER: number, **_logged(signature, calls[id]), **(extras or {}).get(id, {})}
+            for number, (id, signature) in enumerate(map(by_row.__getitem__, logged.tolist()), self._count)
+        ]
         self._count += len(logged)
-        return part.with_args(
-            logged, {Field.OP_NUMBER: Arg.of(np.arange(self._count - len(logged), self._count)), **columns}
+        handles = part.events.args.copy()
+        handles[logged] = part.pool.join(
+            handles[logged], np.array([args.pack(part.pool, values) for values in added], np.uint32)
         )
+        return part.with_events(args=handles)
 
-    def _calls(self, records: Records, texts: list[bytes]) -> dict[int, _Call]:
-        """Return the calls by their ids, with numbers for their tensors in place of addresses."""
-        records, calls = records.take(np.argsort(records.time, kind="stable")), dict[int, _Call]()
+    def _decode(self, records: Records, texts: list[bytes], calls: dict[int, _Call]) -> dict[int, _Call]:
+        """Add to the calls, which are by their ids, with numbers for their tensors in place of addresses."""
+        records = records.take(np.argsort(records.time, kind="stable"))
         for id, text, phase in zip(
             records.sequence.tolist(), records.text.tolist(), records.phase.tolist(), strict=True
         ):
             name, overload, values = parse_json(texts[text].decode(errors="replace"))
-            if phase == Phase.BEGIN:
+            if name in (_MADE, _VIEWED):
+                for key in _IDENTITIES if name == _MADE else ["tensor"]:
+                    self._numbers.pop((key, values[0][key]), None)
+            elif phase == Phase.BEGIN:
                 self._number(values, set() if name == _TAKES_FOREIGN_TENSOR else None, self._numbered)
                 calls[id] = _Call(overload, values, [], self._numbered)
             elif call := calls.get(id):
@@ -126,7 +162,7 @@ def _device_type(call: _Call) -> str:
 
 
 @functools.lru_cache(4096)
-def _signature(name: str, overload: str, device_type: str) -> _Signature | None:
+def signature_of(name: str, overload: str, device_type: str) -> _Signature | None:
     """None for what is no operator, or on this device is only a way of calling others."""
     if name.startswith("profiler::"):
         return None
@@ -142,6 +178,22 @@ def _signature(name: str, overload: str, device_type: str) -> _Signature | None:
     return None if composite and not own else _Signature([argument.name for argument in arguments], written)
 
 
+def _logged(signature: _Signature, call: _Call) -> dict[str, Any]:
+    fields = (Field.OP_INPUTS, Field.OP_OUTPUTS, Field.OP_SCALARS)
+    found: dict[str, Any] = dict(zip(fields, _values(signature, call), strict=True))
+    if signature.parameters:
+        found[Field.KERNEL_ARGUMENTS] = [
+            {"name": name, "is_result": place in signature.written}
+            | (
+                {key: value[key] for key in ("tensor", "shape", "dtype")}
+                if isinstance(value, dict)
+                else {"value": value}
+            )
+            for place, (name, value) in enumerate(zip(signature.parameters, call.inputs, strict=False))
+        ]
+    return found
+
+
 def _values(signature: _Signature, call: _Call) -> tuple[list[Any], list[Any], dict[str, Any]]:
     """Return the input tensors, the output tensors and the other arguments. What it writes to is an output."""
     read, made, scalars = [], list(_tensors(call.outputs)), {}
@@ -151,7 +203,11 @@ def _values(signature: _Signature, call: _Call) -> tuple[list[Any], list[Any], d
             own = {tensor["tensor"] for tensor in tensors}
             made = [tensor for tensor in made if tensor["tensor"] not in own] + [t | {"written": True} for t in tensors]
         # A generated kernel's output holds nothing yet.
-        if signature.names or index not in signature.written:
+        if (
+            signature.names
+            or index not in signature.written
+            or "in_out" in "".join(signature.parameters[index : index + 1])
+        ):
             read += tensors
         if not tensors and value not in ([], None):
             scalars[signature.names[index] if index < len(signature.names) else str(index)] = value
