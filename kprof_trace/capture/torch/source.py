@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from kprof_trace.capture.session.options import RecordOptions
 from kprof_trace.capture.session.source import Context, Source, Stop
@@ -18,6 +19,9 @@ from kprof_trace.capture.torch.native.values import OperatorValues
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
 
+if TYPE_CHECKING:
+    from kprof_trace.capture.torch.inspection import Inspection
+
 
 def create(context: Context) -> Source:
     return TorchSource(context)
@@ -25,6 +29,8 @@ def create(context: Context) -> Source:
 
 def check(options: RecordOptions, may_use_kineto: bool) -> None:
     """Raise RecordingError if the engine that was asked for cannot be had, or another profiler is in Kineto's way."""
+    if options.watches_operators:
+        engines.recorder(options)
     has_native = engines.wants_native(options) and not isinstance(engines.recorder(options), str)
     if may_use_kineto and not has_native:
         kineto_source.refuse_nesting()
@@ -42,6 +48,8 @@ class TorchSource(Source):
         self._kineto = KinetoSource(context, devices_only=self._is_native)
         self._operators: NativeOperators | None = None
         self._values: OperatorValues | None = None
+        self._inspection: Inspection | None = None
+        self._is_last = False
         self._compiler: CompilerWatch | None = None
         self._closing = contextlib.ExitStack()
 
@@ -65,9 +73,14 @@ class TorchSource(Source):
         self._closing.callback(self._compiler.close)
         if library and self._is_native:
             self._operators = self._closing.enter_context(contextlib.closing(NativeOperators(context, library)))
-        self._closing.callback(InductorKernels(context).close)
         if library and context.options.ops:
             self._values = self._closing.enter_context(contextlib.closing(OperatorValues(context, library)))
+        self._closing.callback(InductorKernels(context, self._values).close)
+        if library and self._values and context.options.watches_operators:
+            from kprof_trace.capture.torch import inspection
+
+            self._inspection = inspection.Inspection(context, library, self._values)
+            self._closing.callback(self._inspection.close)
 
     def can_stop(self) -> bool:
         return self._kineto.can_stop()
@@ -78,6 +91,9 @@ class TorchSource(Source):
     def stop(self, why: Stop) -> None:
         for thread in threading.enumerate():
             self.context.name_thread(thread)
+        self._is_last = why.is_last
+        if self._inspection and why.is_last:
+            self._inspection.close()
         self._kineto.stop(why)
         if self._operators:
             self._operators.stop(why)
@@ -87,14 +103,16 @@ class TorchSource(Source):
     def take(self) -> Callable[[], Part]:
         from_kineto, own = self._kineto.take(), self._operators.read() if self._operators else None
         self.outlasting = self._operators.outlasting if self._operators else Part()
-        add_values = self._values.take() if self._values else None
+        inspected = self._inspection.take(self._is_last) if self._inspection else None
+        add_values = self._values.take(inspected) if self._values else None
 
         def convert() -> Part:
             part = from_kineto()
             if own is not None:
                 part = concat([own, part]) if len(part.events) else own
             part = self._compiler.describe(part) if self._compiler else part
-            return add_values(part) if add_values else part
+            part = add_values(part) if add_values else part
+            return self._inspection.restricted(part) if self._inspection else part
 
         return convert
 

@@ -1,0 +1,130 @@
+"""What the module that Inductor generated says of its kernels: their parameters, source and FX nodes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from kprof_trace.knowledge.operators import family_of, is_view
+
+_DEFINITION = re.compile(
+    r"^((?:cpp|triton)_\w+) = async_compile\.\w+\((\[.*?\]|'\w+'), r?'''(.*?)'''", re.MULTILINE | re.DOTALL
+)
+_REMARK = "# kprof_trace: "
+_FX_NODE = re.compile(
+    r'^\s+(\w+)(?:: "([^"\]]*\])[^"]*")? = (?:torch\.ops\.)?([\w.]+)[(\[](.*?)[)\]](?:;.*)?$', re.MULTILINE
+)
+_FX_INPUT = re.compile(r'(\w+): "([^"\]]*\])')
+_LIBRARY_CALL = re.compile(r"\b(?:extern_kernels|torch\.ops\.\w+)\.(\w+)")
+
+
+@dataclass(frozen=True)
+class Definition:
+    source: str = ""
+    parameters: tuple[str, ...] = ()
+    written: tuple[int, ...] = ()
+
+
+def definitions(text: str) -> dict[str, Definition]:
+    found = {}
+    for name, types, source in _DEFINITION.findall(text):
+        if name.startswith("cpp_"):
+            declared = source[source.rfind('extern "C"') :].partition("(")[2].partition(")")[0].split(",")
+            parameters = tuple(re.split(r"[\s*&]+", parameter.strip())[-1] for parameter in declared)
+            written = (place for place, kind in enumerate(types.split(",")) if "*" in kind and "const" not in kind)
+        else:
+            declared = source.partition(f"def {name}(")[2].partition(")")[0].split(",")
+            parameters = tuple(parameter.partition(":")[0].strip() for parameter in declared)
+            written = (place for place, parameter in enumerate(parameters) if "out_ptr" in parameter)
+        found[name] = Definition(source.strip("\n"), parameters, tuple(written))
+    return found
+
+
+def remark(kernel: str, scheduled: Iterable[Any]) -> str:
+    """Return a comment that names a kernel's FX nodes. It goes into the generated module, and so into its cache."""
+    buffers = (own.node for node in scheduled if hasattr(node, "get_nodes") for own in node.get_nodes())
+    origins = {
+        origin for buffer in buffers for origin in getattr(buffer, "origins", ()) if origin.op == "call_function"
+    }
+    written = {str(origin.meta.get("original_aten") or origin.target) for origin in origins}
+    return _REMARK + json.dumps([kernel, sorted(origin.name for origin in origins), sorted(written)])
+
+
+def code(name: str, module_text: str, file: str, graph_text: str) -> dict[str, Any]:
+    """`graph_text` is the FX graph that the module was compiled from, as torch prints it."""
+    defined = definitions(module_text)
+    graph = {match[1]: match for match in _FX_NODE.finditer(graph_text)}
+    remarks = (json.loads(line) for line in re.findall(f"^{_REMARK}(.*)", module_text, re.MULTILINE))
+    stated = next((rest for kernel, *rest in remarks if kernel == name), None)
+    if stated:
+        # A node with several results is read through nodes that only pick one.
+        own = [node for node, match in graph.items() if node in stated[0] or match[3] in stated[0]]
+        title = "FX nodes"
+        operators = list(dict.fromkeys(map(_operator_name, stated[1])))
+    else:
+        own, title = _inferred_nodes(name, list(defined), graph, module_text)
+        operators = []
+    facts = {"runtime": "inductor", "source": defined.get(name, Definition()).source, "file": file}
+    return facts | {"operators": operators, "title": title, "nodes": _nodes(own, graph, graph_text)}
+
+
+def _inferred_nodes(
+    name: str, kernels: list[str], graph: dict[str, re.Match[str]], module_text: str
+) -> tuple[list[str], str]:
+    """Calls into libraries cut a graph into stages. If there are as many as kernels, each is taken to be one."""
+    libraries = set(_LIBRARY_CALL.findall(module_text.partition("def call(")[2]))
+    depth: dict[str, int] = {}
+    stages: dict[int, list[str]] = {}
+    for node, match in graph.items():
+        operator = _operator_name(match[3])
+        is_library = operator.partition("::")[2] in libraries
+        depth[node] = max((depth[source] for source in _sources(match, depth.__contains__)), default=0) + is_library
+        if not is_library and "::" in operator and not is_view(operator):
+            stages.setdefault(depth[node], []).append(node)
+    if len(stages) != len(kernels):
+        return list(graph), "FX nodes of its whole graph, since it is not known which are this kernel's"
+    return stages[sorted(stages)[kernels.index(name)]], "FX nodes, inferred from its place in its graph"
+
+
+def _sources(node: re.Match[str], exists: Callable[[str], bool]) -> list[str]:
+    return list(
+        dict.fromkeys(
+            filter(exists, re.findall(r"[A-Za-z_]\w*", f"{node[3]} {node[4]}" if "." not in node[3] else node[4]))
+        )
+    )
+
+
+def _operator_name(target: str) -> str:
+    """Turn "aten.mul.Tensor" into "aten::mul"."""
+    return "::".join(target.split(".")[:2])
+
+
+def _nodes(own: list[str], graph: dict[str, re.Match[str]], graph_text: str) -> list[dict[str, Any]]:
+    """What a node reads from outside the kernel is an input."""
+    shapes = dict(_FX_INPUT.findall(graph_text))
+    places: dict[str, int] = {}
+    nodes: list[dict[str, Any]] = []
+
+    def add(label: str, name: str, kind: str, inputs: list[int]) -> None:
+        places[label] = len(nodes)
+        nodes.append(
+            {
+                "label": label,
+                "name": name,
+                "kind": kind,
+                "result": shapes.get(label, "").replace(" ", ""),
+                "inputs": inputs,
+            }
+        )
+
+    for node in own:
+        sources = _sources(graph[node], lambda word: word in shapes or word in graph)
+        for source in (source for source in sources if source not in places):
+            add(source, "input", "load", [])
+        operator = _operator_name(graph[node][3]) if "." in graph[node][3] else "getitem"
+        kind = "view" if is_view(operator) else family_of(operator.replace("prims::", "aten::")) or "other"
+        add(node, operator, kind, [places[source] for source in sources])
+    return nodes

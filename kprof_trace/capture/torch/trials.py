@@ -1,0 +1,85 @@
+"""Copies a compiled kernel's inputs, so that it can be run alone later."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from kprof_trace.capture.session.kernel_source import Timer, Trial
+
+
+class Copies:
+    """Tensors that share memory still do. A generated kernel may read all over a storage, so each is copied whole."""
+
+    def __init__(self, arguments: Sequence[Any], changed: Sequence[int]) -> None:
+        """`changed` are the places of those that the kernel both reads and writes."""
+        self._arguments = arguments
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        self._storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+        self._changed = {arguments[place].untyped_storage().data_ptr() for place in changed}
+        # As in the job's own figures, a kernel is taken to go over each argument once.
+        self._moved = sum(tensor.nbytes for tensor in [*tensors, *(arguments[place] for place in changed)])
+        self._device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+    @property
+    def bytes(self) -> int:
+        return sum(storage.nbytes() * (1 + (key in self._changed)) for key, storage in self._storages.items())
+
+    def trial(self, kernel: Callable[..., Any], name: str, kernel_id: str, file: str) -> Trial:
+        """Make the copies. Each run starts from the same values."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), _unrecorded():
+            own = {key: storage.clone() for key, storage in self._storages.items()}
+            spare = [(own[key], own[key].clone()) for key in self._changed]
+            arguments = [_on(own, value) if isinstance(value, torch.Tensor) else value for value in self._arguments]
+        device = self._device
+
+        def run() -> float:
+            for storage, values in spare:
+                storage.copy_(values)
+            return time_on(device, lambda: kernel(*arguments))
+
+        return Trial(name, kernel_id, file, str(device), self._moved, run, partial(_copier, device))
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
+def _on(storages: dict[int, Any], tensor: Any) -> Any:
+    storage = storages[tensor.untyped_storage().data_ptr()]
+    made = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return made.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _copier(device: Any, total: int) -> Timer:
+    source, target = (torch.ones(max(total // 8, 1), dtype=torch.float32, device=device) for _ in range(2))
+    return lambda: time_on(device, lambda: target.copy_(source))
+
+
+def wait_for_device() -> None:
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()
+
+
+def time_on(device: Any, action: Callable[[], object]) -> float:
+    if device.type == "cpu":
+        since = time.perf_counter_ns()
+        action()
+        return time.perf_counter_ns() - since
+    with torch.accelerator.device_index(device.index):
+        start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+        start.record()
+        action()
+        end.record()
+        end.synchronize()
+    return 1e6 * float(start.elapsedtime_on(end))
