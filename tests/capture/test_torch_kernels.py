@@ -120,16 +120,17 @@ def test_an_aotinductor_package_shows_its_kernels(tmp_path):
     source = """
         import torch, kprof_trace as kp
         class Model(torch.nn.Module):
-            def forward(self, x): return x.sin() * x
-        program, settings = torch.export.export(Model(), (torch.ones(99),)), {"cpp.enable_kernel_profile": True}
+            def forward(self, x): return (x.sin() * x) @ x
+        program, settings = torch.export.export(Model(), (torch.ones(9, 9),)), {"cpp.enable_kernel_profile": True}
         settings |= {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
         package = torch._inductor.aoti_compile_and_package(program, inductor_configs=settings)
         model = torch._inductor.aoti_load_package(package)
         with kp.record("run.pftrace"):
-            model(torch.ones(99))
+            model(torch.ones(9, 9))
     """
     python(tmp_path, source, timeout=600)
-    assert [name for name in kp.load(tmp_path / "run.pftrace").table("kernels")["name"] if "cpp_fused_mul_sin" in name]
+    *_, fused, product = kp.load(tmp_path / "run.pftrace").table("kernels")["name"]
+    assert "cpp_fused_mul_sin" in fused and product == "aoti_torch_cpu_mm_out"
 
 
 def test_the_log_holds_what_a_dispatch_mode_sees_once_each():
@@ -206,6 +207,15 @@ def test_a_graph_can_be_limited_and_reused_memory_makes_no_edge(tmp_path):
     assert "the ranges are: " in kprof("graph", recording.path, "--range", "other", status=2).stderr
 
 
+def test_the_graph_has_the_layout_of_views_and_counts_by_kind(tmp_path):
+    x = torch.ones(4, 6)
+    with kp.record(tmp_path / "run.pftrace", ops=True):
+        x[1:, 2::2].t().sum(0)
+    tree = kprof("graph", tmp_path / "run.pftrace").stdout
+    assert "aten::t  float32[2,3] strides [2,6] offset 8 " in tree and "aten::sum  float32[3]  " in tree
+    assert tree.endswith("4 operators: 3 view, 1 reduce\n")
+
+
 def test_graph_events_are_drawn_and_names_stay_text(tmp_path):
     need("dot")
     name = 'a"]; x -> y [label="\\N &amp;'
@@ -215,6 +225,7 @@ def test_graph_events_are_drawn_and_names_stay_text(tmp_path):
 
     drawn = ElementTree.parse(tmp_path / "out.svg")
     assert [text.text for text in drawn.findall(".//{*}text")] == [
+        "2 operators: 1 other, 1 copy",
         f"#0.0 {name}",
         "A",
         "5 ns",
