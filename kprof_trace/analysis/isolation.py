@@ -19,6 +19,7 @@ from kprof_trace.model.kinds import Trait
 from kprof_trace.model.part import Part
 
 _SLOW_PERCENT = 30
+_TOO_FAST_PERCENT = 400  # only reading can double a copy's rate, and a cache can pass a peak
 _LEAST_JUDGED_NS = 20_000  # a shorter kernel's time is mostly that of a call
 
 
@@ -31,10 +32,10 @@ class IsolatedRow:
     alone_ns: int
     runs: int
     bytes: int
-    bytes_per_s: float
+    bytes_per_s: float | None  # None if it is too fast to have gone over all its arguments, as a gather is
     limit_bytes_per_s: float
     limit: str  # "peak", or "copy" for a plain copy of as many bytes
-    percent_of_limit: float
+    percent_of_limit: float | None
     is_slow: bool
 
 
@@ -47,7 +48,7 @@ class IsolatedGraphRow:
     job_ns: int | None
     alone_ns: int
     bytes: int
-    bytes_per_s: float
+    bytes_per_s: float | None
 
 
 def asides(part: Part, field: Field) -> list[tuple[str, dict[str, Any]]]:
@@ -98,10 +99,10 @@ class Isolation:
                     alone_ns=alone["ns"],
                     runs=alone["runs"],
                     bytes=size,
-                    bytes_per_s=rate,
+                    bytes_per_s=rate if percent < _TOO_FAST_PERCENT else None,
                     limit_bytes_per_s=limit,
                     limit="peak" if peak else "copy",
-                    percent_of_limit=percent,
+                    percent_of_limit=percent if percent < _TOO_FAST_PERCENT else None,
                     is_slow=percent < _SLOW_PERCENT and alone["ns"] >= _LEAST_JUDGED_NS,
                 )
             )
@@ -115,5 +116,6 @@ class Isolation:
         for file, rows in by_file.items():
             alone, size = sum(row.alone_ns for row in rows), sum(row.bytes for row in rows)
             in_job = sum(row.job_ns or 0 for row in rows) if all(row.calls for row in rows) else None
-            found.append(IsolatedGraphRow(file, len(rows), in_job, alone, size, 1e9 * size / max(alone, 1)))
+            rate = 1e9 * size / max(alone, 1) if all(row.bytes_per_s is not None for row in rows) else None
+            found.append(IsolatedGraphRow(file, len(rows), in_job, alone, size, rate))
         return sorted(found, key=lambda row: -row.alone_ns)

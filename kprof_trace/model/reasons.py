@@ -233,7 +233,12 @@ class Reason(Enum):
     PAUSES_CUT_OUT = (
         "info",
         "time in which we held the job, to mirror, print or copy",
-        "It is cut out of the timeline. An operator that follows a pause meets cold caches, and so is slower.",
+        "It is cut out of the timeline, on every thread.",
+    )
+    OPERATORS_DISTURBED = (
+        "warning",
+        "the job was held around its operators, which makes them slower",
+        "For its true times, record without mirror, live and only.",
     )
     OPERATOR_NOT_REACHED = "warning", "the job has no operator of the number given to only", "--live shows the numbers."
     KERNEL_NOT_ISOLATED = (

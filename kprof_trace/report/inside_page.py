@@ -86,8 +86,10 @@ def isolated(rows: list[IsolatedRow], terminal_rows: int) -> Section[IsolatedRow
         Heading("of limit", lambda row: row.percent_of_limit, lambda value: f"{digits(value)}%"),
         Heading("limit", lambda row: row.limit, is_text=True),
     ]
-    legend = "Times are of one call. The limit is the device's peak bandwidth, or else a plain copy of as many bytes."
+    legend = "Times are of one call, and GB is the size of its arguments. "
+    legend += "The limit is the device's peak bandwidth, or else a plain copy of as many bytes."
     legend += " ! is far below it, and so is either slow or bound by its arithmetic." * any(row.is_slow for row in rows)
+    legend += " One with no rate was too fast to have gone over them all." * any(not row.bytes_per_s for row in rows)
     return Section("Kernels alone", headings, rows, terminal_rows, legend, lambda row: row.is_slow)
 
 

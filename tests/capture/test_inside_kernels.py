@@ -50,11 +50,11 @@ def test_kernels_are_timed_alone_and_stay_out_of_the_jobs_figures(path):
     for row in summary["isolated"]:
         assert (row["calls"], row["bytes"], row["limit"]) == (3, BYTES, "copy")
         assert row["job_ns"] == sorted(one.dur for one in seen.named(row["name"]) if one.dur)[1]
-        assert row["bytes_per_s"] == pytest.approx(1e9 * BYTES / row["alone_ns"])
     (file,) = (row["file"] for row in summary["isolated_graphs"] if row["file"] != "tinygrad")
     assert file.endswith(".py") and file in "".join(str(kp.summarize(path)).split())
     against_peak = kp.summarize(path, peak_bytes_per_s=1e15).to_dict()["isolated"]
     assert {row["limit"] for row in against_peak} == {"peak"}
+    assert all(row["percent_of_limit"] == pytest.approx(1e-4 * BYTES / row["alone_ns"]) for row in against_peak)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,23 @@ def test_copies_are_bounded_and_a_kernel_that_works_in_place_changes_nothing(tmp
     ]
 
 
+def test_a_kernel_that_moves_its_own_index_stays_in_bounds_and_has_no_rate(tmp_path):
+    need("g++")
+    source = """
+        import torch, kprof_trace as kp
+        @torch.compile
+        def append(cache, place, value):
+            cache[place] = value
+            place.add_(1)
+        with kp.record(isolate="") as recording:
+            append(torch.zeros(4, 2**21)[:, :8], torch.tensor([0]), torch.ones(1, 8))
+            torch.compile(lambda table, rows: table[rows] * 2)(torch.ones(2**20, 8), torch.tensor([3]))
+        rows = sorted(kp.summarize(recording.trace).to_dict()["isolated"], key=lambda row: row["bytes"])
+        print(len(rows), rows[-1]["bytes_per_s"], *(note.reason for note in recording.trace.notes))
+    """
+    assert python(tmp_path, source, timeout=600).stdout == "2 None pauses_cut_out\n"
+
+
 def test_a_jits_replays_keep_their_arguments_and_results(tmp_path):
     need("clang")
     source = """
@@ -129,7 +146,7 @@ def test_a_jits_replays_keep_their_arguments_and_results(tmp_path):
     """
     done = python(tmp_path, source, env={"HCQ2": "1", "DEV": "CPU"})
     results, buffers, notes = done.stdout.splitlines()
-    assert (results, notes) == ("[2.0, 6.0, 12.0, 20.0]", "pauses_cut_out")
+    assert (results, notes) == ("[2.0, 6.0, 12.0, 20.0]", "operators_disturbed pauses_cut_out")
     doubling, adding, storing = (json.loads(buffers)[first::3] for first in range(3))
     assert len({x for _, x in doubling}) == 4 and len({w for w, _ in storing}) == 1
     assert [doubled for doubled, _ in doubling] == [doubled for _, _, doubled in adding]

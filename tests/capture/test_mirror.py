@@ -53,8 +53,9 @@ def test_a_residual_net_is_mirrored_whole_with_an_arrow_to_each_kernel(tmp_path)
     # The job's own figures have none of that, and none of the seconds of compiling.
     assert {name.partition("::")[0] for name in trace.table("kernels")["name"]} == {"aten"}
     assert not [one for one in seen.named("garbage collection") if not one.dur]
-    (note,) = trace.notes
-    assert note.reason == "pauses_cut_out"
+    warning, note = trace.notes
+    assert (warning.reason, note.reason) == ("operators_disturbed", "pauses_cut_out")
+    assert "operators_disturbed" in str(kp.compare(trace, trace))
     assert kp.explain(trace).to_dict()["span_ns"] < 1e9 * float(note.detail.removesuffix(" s")) / 2
 
 
@@ -106,10 +107,24 @@ def test_a_wrong_entry_in_the_table_is_a_mismatch(monkeypatch, operator, wrong, 
     assert "MISMATCH in 1 call: aten::mm (#1)" in " ".join(str(kp.summarize(recording.trace)).split())
 
 
-def test_a_sum_that_cancels_is_no_mismatch():
-    x = torch.randn(2048).sort().values
+def test_rounding_is_no_mismatch():
+    x, y, angles = torch.randn(2048).sort().values, torch.randn(4, 64, requires_grad=True), torch.arange(32768.0)
     x -= x.mean()
-    assert_all_agree(mirrored(x.sum), 1e-4)
+    small = x * 1e-5
+    found = mirrored(lambda: (x.sum(), y.softmax(1).sum().backward(), angles.cos(), small.erf(), small.sinh()))
+    assert_all_agree(found, 1e-4)
+
+
+def test_our_own_python_and_warnings_are_not_the_jobs(tmp_path):
+    source = """import warnings, torch, kprof_trace as kp
+x = torch.ones(1, 8)
+with warnings.catch_warnings(record=True, action="always") as caught, kp.record(mirror="tinygrad", stacks=True) as run:
+    x.neg()
+    x.var(0)
+print(len(caught), *run.trace.table("kernels")["line"], len(run.trace.table("events")["name"]) < 5000, sep="\\n")
+"""
+    warned, first, second, is_small = python(tmp_path, source).stdout.splitlines()
+    assert (warned, is_small) == ("1", "True") and "job.py(4)" in first and "job.py(5)" in second
 
 
 def test_what_cannot_be_mirrored_is_counted_with_its_reason():
@@ -201,6 +216,9 @@ def test_numbers_go_on_across_flushes_and_one_past_the_end_is_noted(tmp_path):
         ({"mirror": "jax"}, "the only one is tinygrad"),
         ({"only": -1}, "not the number"),
         ({"isolate": "("}, "no regular expression"),
+        ({"isolate": False}, "no regular expression"),
+        ({"mirror": "tinygrad", "memory": True}, "would count as the job's"),
+        ({"mirror": "tinygrad", "sources": "tinygrad"}, "must include torch"),
         ({"mirror": "tinygrad", "keep_last": 3}, "mirror"),
     ],
 )

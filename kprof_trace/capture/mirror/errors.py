@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,27 +14,42 @@ from kprof_trace.capture.mirror import again
 
 # Of a result's size. tinygrad approximates some functions to a float32's precision, whatever the type.
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_ADDS_UP = re.compile(r"sum|mean|dot|mm|mv|conv|avg_pool|norm|softmax_backward|attention|embedding_dense")
+_ADDS_UP = re.compile(r"sum|mean|dot|mm|mv|conv|avg_pool|norm|attention|embedding_dense")
+_NUDGE = 2e-6  # some last bits of a float32
 _OF_TERMS = 1e-5  # how far a sum may be off, as a share of what it would be with no negative terms
 
 
 def judge(operator: Any, arguments: Sequence[Any], pairs: dict[int, tuple[Any, Any]]) -> tuple[float, bool]:
     """Take torch's and tinygrad's value of each result, by its place. Return the largest error, and whether all agree.
 
-    An error is the largest difference over the largest value. But a sum that cancels to nearly nothing keeps the
-    rounding errors of its terms, and is measured against those.
+    An error is the largest difference over the largest value. But where rounding alone can move a result by more than
+    the tolerance, as in a sum that cancels, its size is taken to be large enough for that.
     """
-    largest, all_agree, unsigned = 0.0, True, None
+    largest, all_agree = 0.0, True
     for place, (theirs, ours) in pairs.items():
         difference, size = _apart(theirs.cpu().double(), ours.double())
         tolerance = _TOLERANCES.get(theirs.dtype, 0)
-        if difference > tolerance * size and tolerance and _ADDS_UP.search(operator._opname):
-            unsigned = _without_signs(operator, arguments) if unsigned is None else unsigned
-            terms = _size(unsigned[place]) if unsigned else 0
-            size = _OF_TERMS * terms / tolerance if difference <= _OF_TERMS * terms else size
-        largest = max(largest, difference / size if size and difference < float("inf") else float(difference > 0))
+        if tolerance and tolerance * size < difference < math.inf:
+            rounding = _rounding(operator, arguments, place, theirs)
+            size = rounding / tolerance if difference < rounding else size
+        largest = max(largest, difference / size if size and difference < math.inf else float(difference > 0))
         all_agree &= difference <= tolerance * size
     return largest, all_agree
+
+
+def _rounding(operator: Any, arguments: Sequence[Any], place: int, result: Any) -> float:
+    """Return how far rounding can move a result, by running torch's operator on other inputs."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(tensor: Any) -> Any:
+        return tensor * (1 + _NUDGE * torch.randn(tensor.shape, generator=generator)).to(tensor.device, tensor.dtype)
+
+    def with_inputs(change: Callable[[Any], Any]) -> Any:
+        call = again.call_of(operator, arguments, lambda one: change(one) if one.is_floating_point() else one.clone())
+        return pytree.tree_leaves(call())[place] if call else torch.zeros_like(result)
+
+    moved = _size(with_inputs(nudged) - result) if operator.namespace == "aten" else 0
+    return max(moved, _OF_TERMS * _size(with_inputs(torch.abs))) if _ADDS_UP.search(operator._opname) else moved
 
 
 def _apart(expected: Any, found: Any) -> tuple[float, float]:
@@ -44,8 +60,3 @@ def _apart(expected: Any, found: Any) -> tuple[float, float]:
 
 def _size(tensor: Any) -> float:
     return float(tensor.double().nan_to_num(0, 0, 0).abs().max())
-
-
-def _without_signs(operator: Any, arguments: Sequence[Any]) -> list[Any]:
-    call = again.call_of(operator, arguments, lambda one: one.abs() if one.is_floating_point() else one.clone())
-    return list(pytree.tree_leaves(call())) if call else []

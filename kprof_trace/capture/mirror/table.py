@@ -43,15 +43,22 @@ def _gelu(x: Any, approximate: str) -> Any:
     return x.gelu() if approximate == "tanh" else 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
 
 
-_SAME_NAME = """abs neg exp exp2 log log2 sqrt rsqrt sin cos tan sigmoid relu silu erf floor ceil trunc round sign
-reciprocal asin acos atan sinh cosh asinh acosh atanh log10 isnan isinf logical_not bitwise_not"""
+def _near_zero(exact: _Function, *series: float) -> _Function:
+    """tinygrad's own forms of these lose the digits of a small number. Takes the factors of x, x² and x³."""
+    first, second, third = series
+    return lambda x: (x.abs() < 0.02).where(x * (first + x * (second + x * third)), exact(x))
+
+
+_SAME_NAME = """abs neg exp exp2 log log2 log10 sqrt rsqrt sin cos tan sigmoid relu silu floor ceil trunc round sign
+reciprocal acos cosh acosh isnan isinf logical_not bitwise_not"""
+_CUBES = {"tanh": -1 / 3, "atan": -1 / 3, "atanh": 1 / 3, "sinh": 1 / 6, "asin": 1 / 6, "asinh": -1 / 6}
 # The arguments of these are first cast to the type in which torch computes.
 POINTWISE: dict[str, _Function] = {
     **{name: _method(name) for name in _SAME_NAME.split()},
-    # The sigmoid in tinygrad's own loses the digits of a small number.
-    "tanh": lambda x: (x.abs() < 0.02).where(x - x * x * x / 3, x.tanh()),
-    "log1p": lambda x: (x.abs() < 0.02).where(x - x * x / 2 + x * x * x / 3, (1 + x).log()),
-    "expm1": lambda x: (x.abs() < 0.02).where(x + x * x / 2 + x * x * x / 6, x.exp() - 1),
+    **{name: _near_zero(_method(name), 1, 0, cube) for name, cube in _CUBES.items()},
+    "erf": _near_zero(_method("erf"), 2 / math.sqrt(math.pi), 0, -2 / 3 / math.sqrt(math.pi)),
+    "log1p": _near_zero(lambda x: (1 + x).log(), 1, -1 / 2, 1 / 3),
+    "expm1": _near_zero(lambda x: x.exp() - 1, 1, 1 / 2, 1 / 6),
     "fmod": lambda x, y: x - x.div(y, rounding_mode="trunc") * y,
     "remainder": lambda x, y: x - x.div(y, rounding_mode="floor") * y,
     "round.decimals": lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals,

@@ -37,8 +37,12 @@ class RecordOptions:
             raise TraceError(f"mirror: there is no runtime {self.mirror!r}; the only one is tinygrad")
         if self.only is not None and (type(self.only) is not int or self.only < 0):
             raise TraceError(f"only: {self.only!r} is not the number of an operator")
+        if self.memory and (self.mirror is not None or self.isolate is not None):
+            raise TraceError("memory cannot be combined with mirror or isolate, whose copies would count as the job's")
+        if "torch" not in self.sources and (self.mirror is not None or self.only is not None):
+            raise TraceError("mirror and only are about torch's operators, so sources must include torch")
         try:
-            re.compile(self.isolate or "")
+            re.compile("" if self.isolate is None else self.isolate)
         except (re.error, TypeError) as error:
             raise TraceError(f"isolate: {self.isolate!r} is no regular expression: {error}") from None
         object.__setattr__(self, "ops", self.ops or self.watches_operators)  # they all go by the log's numbers

@@ -96,6 +96,7 @@ class Sources:
             self._each(lambda source: source.stop(why))
             if why.is_last and (held := self.context.pauses.total_ns):
                 self.context.ledger.add(Reason.PAUSES_CUT_OUT, detail=duration(held))
+                self.context.ledger.add(Reason.OPERATORS_DISTURBED, int(self.context.options.watches_operators))
 
     def take(self) -> Callable[[], Part]:
         """Return a function that gives all that was collected since `start`, as one enriched part."""
@@ -110,9 +111,9 @@ class Sources:
             if not without_pauses:
                 return part
             part = part.retimed(without_pauses)
-            # A collection of garbage within a pause was ours, and has no length now.
+            # A collection of garbage or a Python call within a pause was ours, and has no length now.
             is_unwanted = (part.events.duration == 0) | (self.context.options.only is not None)
-            return part.take(np.flatnonzero(~(part.events.are(Kind.GC) & is_unwanted)))
+            return part.take(np.flatnonzero(~(part.events.are(Kind.GC | Kind.PYTHON) & is_unwanted)))
 
         def convert() -> Part:
             parts = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -16,14 +17,19 @@ from kprof_trace.capture.session.kernel_source import Timer, Trial
 class Copies:
     """Tensors that share memory still do. A generated kernel may read all over a storage, so each is copied whole."""
 
-    def __init__(self, arguments: Sequence[Any], changed: Sequence[int]) -> None:
-        """`changed` are the places of those that the kernel both reads and writes."""
+    def __init__(self, arguments: Sequence[Any], written: Sequence[int], updated: Sequence[int]) -> None:
+        """Take the places of the arguments that the kernel writes, and of those among them that it also reads."""
         self._arguments = arguments
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        self._storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-        self._changed = {arguments[place].untyped_storage().data_ptr() for place in changed}
+        self._storages = {_address(tensor): tensor.untyped_storage() for tensor in tensors}
+        # It may also read what it writes through another argument. Such a value could be an index, and run out of
+        # bounds.
+        uses = Counter(map(_address, tensors))
+        self._changed = {
+            _address(arguments[place]) for place in written if place in updated or uses[_address(arguments[place])] > 1
+        }
         # As in the job's own figures, a kernel is taken to go over each argument once.
-        self._moved = sum(tensor.nbytes for tensor in [*tensors, *(arguments[place] for place in changed)])
+        self._moved = sum(tensor.nbytes for tensor in [*tensors, *(arguments[place] for place in updated)])
         self._device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
     @property
@@ -55,8 +61,12 @@ def _unrecorded() -> Iterator[None]:
         torch.autograd._enable_record_function(True)
 
 
+def _address(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
 def _on(storages: dict[int, Any], tensor: Any) -> Any:
-    storage = storages[tensor.untyped_storage().data_ptr()]
+    storage = storages[_address(tensor)]
     made = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return made.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 

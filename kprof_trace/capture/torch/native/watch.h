@@ -9,7 +9,7 @@
 
 #include "spelling.h"
 
-// These are part of Python's stable ABI, so its headers need not be installed.
+// These are the same in every Python that we run on, so its headers need not be installed.
 extern "C" {
 struct _object;
 int PyGILState_Ensure();
@@ -20,6 +20,9 @@ long PyLong_AsLong(_object*);
 void Py_DecRef(_object*);
 void PyErr_Fetch(_object**, _object**, _object**);
 void PyErr_Restore(_object*, _object*, _object*);
+void* PyThreadState_Get();
+void PyThreadState_EnterTracing(void*);
+void PyThreadState_LeaveTracing(void*);
 int Py_AddPendingCall(int (*)(void*), void*);
 }
 
@@ -37,11 +40,16 @@ struct Followed : at::ObserverContext {
   int exceptions = std::uncaught_exceptions();
 };
 
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 struct Raised {
   _object *type = nullptr, *value = nullptr, *frames = nullptr;
 };
 
-// The listener catches its own failures. What it lets out is the job's, such as a Ctrl-C, and is raised after the operator.
+// The listener catches its own failures. What it lets out is the job's, such as a Ctrl-C, and is raised after the
+// operator.
 inline void pass_on_exception() {
   auto* raised = new Raised;
   PyErr_Fetch(&raised->type, &raised->value, &raised->frames);
@@ -74,10 +82,12 @@ inline void add_handed(std::string& out, const c10::IValue& value, std::vector<a
   if (!value.isTensor() || !value.toTensor().defined()) return add_value(out, value);
   const at::Tensor& tensor = value.toTensor();
   c10::TensorImpl* self = tensor.unsafeGetTensorImpl();
-  const bool is_plain = typeid(*self) == typeid(c10::TensorImpl) && !self->is_python_dispatch() && self->has_storage() &&
-                        !tensor.is_meta() && !tensor._is_zerotensor() && !tensor.is_conj() && !tensor.is_neg();
+  const bool is_plain = typeid(*self) == typeid(c10::TensorImpl) && !self->is_python_dispatch() &&
+                        self->has_storage() && !tensor.is_meta() && !tensor._is_zerotensor() && !tensor.is_conj() &&
+                        !tensor.is_neg();
   if (is_plain) handles.emplace_back(self->shallow_copy_and_detach(c10::VariableVersion(0), true));
-  out += "{\"handle\":" + std::to_string(is_plain ? reinterpret_cast<uintptr_t>(handles.back().unsafeGetTensorImpl()) : 0);
+  out +=
+      "{\"handle\":" + std::to_string(is_plain ? reinterpret_cast<uintptr_t>(handles.back().unsafeGetTensorImpl()) : 0);
   out += self->is_wrapped_number() ? ",\"is_number\":true}" : "}";
 }
 
@@ -98,7 +108,10 @@ Answer tell(Moment moment, const at::RecordFunction& call, const Values& values)
   const at::DisableRecordFunctionGuard unrecorded;
   const at::NoGradGuard no_grad;
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard unwarned(&silence);
   const int lock = PyGILState_Ensure();
+  PyThreadState_EnterTracing(PyThreadState_Get());  // which keeps profilers and debuggers out
   Raised earlier;
   PyErr_Fetch(&earlier.type, &earlier.value, &earlier.frames);
   long answer = kIgnore;
@@ -109,6 +122,7 @@ Answer tell(Moment moment, const at::RecordFunction& call, const Values& values)
     result ? Py_DecRef(result) : pass_on_exception();
   }
   PyErr_Restore(earlier.type, earlier.value, earlier.frames);
+  PyThreadState_LeaveTracing(PyThreadState_Get());
   PyGILState_Release(lock);
   return static_cast<Answer>(answer);
 }
