@@ -94,15 +94,16 @@ class Trace:
 
         return tables.build(self._timeline, name)
 
-    def open(self, *, ui: str | None = None, browser: bool = True) -> str:
+    def open(self, *, ui: str | None = None, browser: bool = True, wait: bool = True) -> str:
         """Show the trace in ui.perfetto.dev, or in a self-hosted `ui`, and return the link.
 
-        It is served over loopback until the UI has fetched it, or for ten minutes.
+        It is served over loopback until the UI has fetched it, or for ten minutes. With `wait`, the interpreter
+        does not exit before that.
         """
         from kprof_trace import viewer
 
         server = viewer.TraceServer(self._timeline, "trace.pftrace", ui or viewer.PUBLIC_UI)
-        server.serve_briefly(browser)
+        server.serve_briefly(browser, wait)
         return server.link
 
     def __repr__(self) -> str:

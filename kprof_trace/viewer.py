@@ -79,8 +79,8 @@ class TraceServer(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()  # first, since a browser command may block
         self._show(browser)
 
-    def serve_briefly(self, browser: bool) -> None:
-        """Serve in the background until the UI has the trace. The interpreter waits for that before it exits."""
+    def serve_briefly(self, browser: bool, delays_exit: bool) -> None:
+        """Serve in the background until the UI has the trace."""
 
         def wait() -> None:
             if self.fetched.wait(_PATIENCE_SECONDS):
@@ -88,7 +88,7 @@ class TraceServer(ThreadingHTTPServer):
             self.close()
 
         self._start(browser)
-        threading.Thread(target=wait, name="kprof_trace open").start()
+        threading.Thread(target=wait, name="kprof_trace open", daemon=not delays_exit).start()
 
     def close(self) -> None:
         self.shutdown()

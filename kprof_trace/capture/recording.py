@@ -42,6 +42,7 @@ def record(
     isolate: str | None = None,
     kernel_code: bool = False,
     all_ranks: bool = False,
+    give_way: bool = False,
     enabled: bool = True,
 ) -> Recording:
     """Record a block of code into a trace. docs/recording.md explains the options."""
@@ -64,7 +65,7 @@ def record(
         isolate=isolate,
         kernel_code=kernel_code,
     )
-    return Recording(target, partial(new_session, target, options, window, all_ranks=all_ranks))
+    return Recording(target, partial(new_session, target, options, window, all_ranks=all_ranks, gives_way=give_way))
 
 
 def new_session(
@@ -75,6 +76,7 @@ def new_session(
     all_ranks: bool = False,
     handover: Handover | None = None,
     step_finder: StepFinder | None = None,
+    gives_way: bool = False,
 ) -> Session:
     """Put a session together. `all_ranks` is a handover too, so give only one of them."""
     if all_ranks:
@@ -84,7 +86,7 @@ def new_session(
     context = Context(options)
     sink = Sink(context, path, rolling=window.flush_every is not None, handover=handover)
     sources = _flight_sources(context, window.keep, path) if window.keep else Sources(context)
-    return Session(window, sources, sink, step_finder)
+    return Session(window, sources, sink, step_finder, gives_way=gives_way or step_finder is not None)
 
 
 def _flight_sources(context: Context, keep: Keep, path: Path | None) -> Sources:
@@ -121,6 +123,11 @@ class Recording:
             self._session.await_save()
             self._trace = Trace(self._session.sink.timeline(), title=self.path.name if self.path else "The recording")
         return self._trace
+
+    @property
+    def steps(self) -> int:
+        """How many steps have ended."""
+        return self._session.steps if self._session else 0
 
     def start(self) -> Self:
         if self._make_session is not None:

@@ -45,12 +45,14 @@ class StepFinder(Protocol):
 
 
 class Session:
-    def __init__(self, window: Window, sources: Sources, sink: Sink, step_finder: StepFinder | None = None) -> None:
-        """With a step finder the program did not ask for this session, which therefore gives way to its own."""
+    def __init__(
+        self, window: Window, sources: Sources, sink: Sink, step_finder: StepFinder | None, *, gives_way: bool
+    ) -> None:
+        """A session that the program did not ask for gives way to the program's own."""
         self.sources, self.sink = sources, sink
         self.is_finished = False
         self._window, self._timer = window, Timer(window)
-        self._step_finder, self._gives_way = step_finder, step_finder is not None
+        self._step_finder, self._gives_way = step_finder, gives_way
         self._ledger = sources.context.ledger
         self._interrupts = Interrupts(self._on_signal)
         self._lock, self._background = threading.RLock(), Background()
@@ -94,6 +96,10 @@ class Session:
     @property
     def is_running(self) -> bool:
         return self._is_running
+
+    @property
+    def steps(self) -> int:
+        return self._step
 
     def await_save(self) -> None:
         self._background.wait()
