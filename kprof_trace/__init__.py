@@ -4,7 +4,7 @@ Only the annotations load with the package. The rest, and NumPy with it, loads o
 """
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kprof_trace.capture.markers import annotate, counter, mark, step
 from kprof_trace.errors import RecordingError, TraceError
@@ -56,6 +56,11 @@ if not TYPE_CHECKING:
                     globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext kprof_trace` calls."""
+    importlib.import_module(f"{__name__}.integrations.ipython").register(shell)
 
 
 def __dir__() -> list[str]:

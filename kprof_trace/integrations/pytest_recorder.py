@@ -1,0 +1,138 @@
+"""Records each test, and tells pytest how it compares with its baseline."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import kprof_trace as kp
+from kprof_trace.integrations import baseline
+
+_DEFAULT_PERCENT = 50.0  # a shared machine's speed wanders by a good part of this
+_PATH, _REFUSAL = pytest.StashKey[Path](), pytest.StashKey[str]()
+_NOT_RECORDED = "not recorded"
+_LISTED = 20
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config) -> None:
+        folder, earlier, percent = map(config.getoption, ("kprof", "kprof_baseline", "kprof_fail_above"))
+        if folder is None:
+            raise pytest.UsageError("--kprof-baseline and --kprof-fail-above need --kprof FOLDER, for this run")
+        if percent is not None and earlier is None:
+            raise pytest.UsageError("--kprof-fail-above needs --kprof-baseline FOLDER")
+        here = config.invocation_params.dir
+        self._folder = (here / Path(folder).expanduser()).resolve()
+        self._percent = _DEFAULT_PERCENT if percent is None else _percentage(percent, "--kprof-fail-above")
+        self._earlier = None if earlier is None else self._saved_runs((here / Path(earlier).expanduser()).resolve())
+        self._recorded = 0
+        self._judged: list[tuple[str, str, str]] = []
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise pytest.UsageError(f"--kprof: {folder}: cannot be made a folder: {error.strerror}") from None
+
+    def _saved_runs(self, folder: Path) -> dict[str, list[Path]]:
+        """Return each test's traces by their name. Repeated runs are in folders of their own."""
+        if folder.is_relative_to(self._folder) or self._folder.is_relative_to(folder):
+            raise pytest.UsageError(f"--kprof-baseline: {folder}: must lie apart from this run's folder")
+        runs: dict[str, list[Path]] = {}
+        for path in sorted(folder.rglob("*.pftrace")):
+            runs.setdefault(path.name, []).append(path)
+        if not runs:
+            raise pytest.UsageError(f"--kprof-baseline: {folder}: has no traces. Make them with --kprof {folder}")
+        return runs
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """A wrong marker stops the run now, and is not taken for a failure of its test."""
+        for item in (item for item in items if item.get_closest_marker("kprof")):
+            try:
+                kp.record(self._folder / file_name(item.nodeid), **self._settings(item)[0])
+            except (TypeError, kp.TraceError) as error:
+                raise pytest.UsageError(f"{item.nodeid}: its kprof marker: {error}") from None
+
+    def _settings(self, item: pytest.Item) -> tuple[dict[str, Any], float]:
+        """Return the options of `record`, and the threshold. A test's marker wins over its class's or module's."""
+        options: dict[str, Any] = {"give_way": True}
+        for marker in reversed(list(item.iter_markers("kprof"))):
+            options |= marker.kwargs
+        return options, _percentage(options.pop("fail_above", self._percent), f"{item.nodeid}: fail_above")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        recording = kp.record(self._folder / file_name(item.nodeid), **self._settings(item)[0])
+        try:
+            recording.start()
+        except kp.TraceError as error:  # such as when a fixture is recording already
+            item.stash[_REFUSAL] = str(error)
+            recording = kp.record(enabled=False)
+        modules = len(sys.modules)
+        try:
+            return (yield)
+        finally:
+            if not recording.steps:
+                recording.step()
+            kp.counter(baseline.IMPORTS, len(sys.modules) - modules)
+            recording.stop()
+            if recording.path and recording.path.exists():
+                item.stash[_PATH] = recording.path
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.when == "call" and _REFUSAL in item.stash:
+            vars(report)["kprof"] = [_NOT_RECORDED, item.stash[_REFUSAL]]
+        if report.when != "call" or (path := item.stash.get(_PATH, None)) is None:
+            return report
+        del item.stash[_PATH]
+        verdict, words = "", ""
+        broken_off = path.with_suffix(".failed.pftrace")  # under that name it is no test's baseline
+        broken_off.unlink(missing_ok=True)
+        if not report.passed:
+            path.replace(broken_off)
+        elif self._earlier is not None:
+            percent = self._settings(item)[1]
+            verdict, words, details = baseline.judge(self._earlier.get(path.name, []), path, percent)
+            if verdict == baseline.SLOWER:
+                report.outcome, report.longrepr = "failed", f"kprof: {words}\n\n{details}"
+        vars(report)["kprof"] = [verdict, words]  # the report carries it from a worker of xdist
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if found := getattr(report, "kprof", None):
+            self._recorded += found[0] != _NOT_RECORDED
+            self._judged += [(found[0], report.nodeid, found[1])] if found[0] else []
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        terminalreporter.section("kprof")
+        terminalreporter.line(f"Recorded {self._recorded:,} test{'s' * (self._recorded != 1)} in {self._folder}")
+        if counts := Counter(verdict for verdict, _, _ in self._judged if verdict != _NOT_RECORDED):
+            terminalreporter.line(f"Against the baseline: {', '.join(f'{n:,} {v}' for v, n in counts.most_common())}")
+        for wanted in (baseline.SLOWER, baseline.INCONCLUSIVE, baseline.NEW, _NOT_RECORDED):
+            for verdict, test, words in [found for found in self._judged if found[0] == wanted][:_LISTED]:
+                terminalreporter.line(f"{verdict}: {test}: {words}")
+
+
+def file_name(test: str) -> str:
+    """The digest keeps apart the tests whose names differ only in what a file's name cannot hold."""
+    file, _, name = test.partition("::")
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", f"{Path(file).stem}-{name}").strip("-")[:120]
+    return f"{readable}-{hashlib.sha256(test.encode(errors='replace')).hexdigest()[:8]}.pftrace"
+
+
+def _percentage(given: object, option: str) -> float:
+    try:
+        value = float(str(given).strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise pytest.UsageError(f"{option}: {given!r} is not a percentage, such as 20")
+    return value

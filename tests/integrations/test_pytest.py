@@ -1,0 +1,144 @@
+"""`pytest --kprof`, in real runs of pytest."""
+
+import re
+import sys
+
+import pytest
+
+import kprof_trace as kp
+from kprof_trace.integrations import baseline
+from tests.support import Seen, needs_a_quiet_moment, run, script, step, write
+
+SUITE = """
+import os, sys, time, unittest
+import pytest
+import kprof_trace as kp
+
+SLOW = bool(os.environ.get("SLOW"))
+
+def test_slowed():
+    time.sleep(0.6 if SLOW else 0.1)
+
+@pytest.mark.parametrize("text", ["a/b", "a b", "{rank}"])
+def test_steady(text, capsys):
+    with kp.annotate(text):
+        print("said")
+    assert capsys.readouterr() == ("said\\n", "")
+
+@pytest.mark.kprof(fail_above=10_000)
+def test_allowed():
+    time.sleep(0.2 if SLOW else 0.02)
+
+@pytest.mark.kprof(enabled=False)
+def test_left_out():
+    time.sleep(0.2 if SLOW else 0)
+
+class Old(unittest.TestCase):
+    def test_mended(self):
+        self.assertTrue(SLOW)
+        time.sleep(0.2)
+
+def test_with_its_own_recording():
+    with kp.record() as own:
+        kp.mark("mine")
+    assert list(own.trace.table("events")["name"]).count("mine") == 1
+
+@pytest.fixture
+def recording():
+    with kp.record():
+        yield
+
+def test_inside_a_recording(recording):
+    pass
+"""
+
+
+def pytest_in(folder, *flags, status=0, **environment):
+    plain = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "", "COLUMNS": "200"}
+    command = sys.executable, "-m", "pytest", "-p", "kprof", "-p", "xdist", "-q", "--strict-markers", *flags
+    done = run(*command, cwd=folder, status=status, env=plain | environment)
+    return done.stdout + done.stderr
+
+
+@needs_a_quiet_moment
+@pytest.mark.parametrize("flags", [(), ("-n", "1")])
+def test_only_the_test_that_got_slower_fails(tmp_path, flags):
+    script(tmp_path, SUITE, "test_suite.py")
+    assert "1 failed, 8 passed" in pytest_in(tmp_path, "--kprof", "base", *flags, status=1)
+    steady = [Seen(path) for path in (tmp_path / "base").glob("test_suite-test_steady-*")]
+    assert sorted(one.name for seen in steady for one in seen.slices if one.name in ("a/b", "a b", "{rank}")) == [
+        "a b",
+        "a/b",
+        "{rank}",
+    ]
+    assert len(list((tmp_path / "base").glob("*test_mended*.failed.pftrace"))) == 1
+
+    said = pytest_in(tmp_path, "--kprof", "new", "--kprof-baseline", "base", *flags, status=1, SLOW="1")
+    assert re.findall(r"^FAILED (\S+)", said, re.MULTILINE) == ["test_suite.py::test_slowed"]
+    before, after = map(float, re.search(r"kprof: ([\d.]+) ms became ([\d.]+) ms", said).groups())
+    assert before >= 100 and after >= 600
+    assert "Recorded 7 tests" in said and "with no baseline: test_suite.py::Old::test_mended" in said
+    assert "inconclusive: test_suite.py::test_with_its_own_recording: it starts a profiler" in said
+    assert "not recorded: test_suite.py::test_inside_a_recording" in said
+
+
+def test_without_the_flag_nothing_is_loaded_or_written(tmp_path):
+    test = """
+    import sys, pytest
+    @pytest.mark.kprof(modules=True)
+    def test_it():
+        assert "kprof_trace.integrations.pytest_plugin" in sys.modules
+        assert not {"numpy", "kprof_trace.trace", "kprof_trace.integrations.pytest_recorder"} & set(sys.modules)
+    """
+    script(tmp_path, test, "test_it.py")
+    assert "kprof" not in pytest_in(tmp_path) and not list(tmp_path.rglob("*.pftrace"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--kprof-baseline", "base"], "need --kprof"),
+        (["--kprof", "a", "--kprof-baseline", "a"], "must lie apart"),
+        (["--kprof", "a", "--kprof-baseline", "missing"], "has no traces"),
+        (["--kprof", "a", "--kprof-baseline", "b", "--kprof-fail-above", "much"], "is not a percentage"),
+        (["--kprof", "test_it.py/a"], "cannot be made a folder"),
+        (["--kprof", "a"], "test_it.py::test_it: its kprof marker"),
+    ],
+)
+def test_wrong_usage(tmp_path, flags, cause):
+    script(tmp_path, "import pytest\n@pytest.mark.kprof(shape=True)\ndef test_it(): pass", "test_it.py")
+    said = pytest_in(tmp_path, *flags, status=4)
+    assert cause in said and "Traceback" not in said
+
+
+def timed(path, steps_ms, imports=0):
+    """A trace as the plugin writes it, with these times."""
+    starts = [1000 * sum(steps_ms[:number]) + 5 for number in range(len(steps_ms))]
+    events = [step(number, start, 1000 * steps_ms[number]) for number, start in enumerate(starts)]
+    events.append({"ph": "C", "name": baseline.IMPORTS, "pid": 41, "ts": 6, "args": {"value": imports}})
+    return kp.load(write(path.with_suffix(".json"), events)).save(path)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "imports", "verdict"),
+    [
+        ([[100]], [149], 0, baseline.PASSED),
+        ([[100]], [160], 0, baseline.SLOWER),
+        ([[1]], [15], 0, baseline.INCONCLUSIVE),
+        ([[100]], [900], 300, baseline.INCONCLUSIVE),
+        ([[60], [100], [140], [100]], [160], 0, baseline.INCONCLUSIVE),
+        ([[99], [100], [101], [100]], [160], 0, baseline.SLOWER),
+        ([[5] * 12], [10] * 12, 0, baseline.SLOWER),
+        ([[5] * 12], [90] + [5] * 11, 0, baseline.PASSED),
+    ],
+)
+def test_verdicts(tmp_path, before, after, imports, verdict):
+    earlier = [timed(tmp_path / f"{number}.pftrace", steps) for number, steps in enumerate(before)]
+    assert baseline.judge(earlier, timed(tmp_path / "new.pftrace", after, imports), 50).verdict == verdict
+
+
+def test_a_damaged_baseline_fails_no_test(tmp_path):
+    path = timed(tmp_path / "new.pftrace", [100])
+    broken = write(tmp_path / "old.pftrace", path.read_bytes()[:20])
+    found = baseline.judge([broken], path, 50)
+    assert found.verdict == baseline.INCONCLUSIVE and "old.pftrace" in found.words
