@@ -15,6 +15,11 @@ class Align(StrEnum):
     NONE = "none"
 
 
+class TableFormat(StrEnum):
+    PARQUET = "parquet"
+    CSV = "csv"
+
+
 class Engine(StrEnum):
     """What records torch's operators."""
 

@@ -28,6 +28,8 @@ class Pool:
         """Return each list's type and value for one key."""
     def entries(self, handles: _U32, /) -> tuple[_I32, _U32, _U8, _I64]:
         """Return every argument as row, key, type and value."""
+    def to_json(self, handles: _U32, /) -> tuple[_I64, _U8]:
+        """Return each list as a JSON object, laid out as Arrow lays out strings: offsets, and UTF-8."""
     def set_columns(self, handles: _U32, columns: Sequence[tuple[int, _U8, _I64]], /) -> _U32:
         """Return new lists with each (key, types, values) set, except where the type is 0."""
     def join(self, handles: _U32, others: _U32, /) -> _U32: ...

@@ -2,6 +2,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "json/json_formatter.h"
 #include "python.h"
 
 namespace kprof {
@@ -103,6 +104,20 @@ nb::tuple entries(Pool& pool, Input<uint32_t> handles) {
                         to_numpy(std::move(values)));
 }
 
+nb::tuple to_json(Pool& pool, Input<uint32_t> handles) {
+  Column<int64_t> offsets(1, 0);
+  Column<uint8_t> bytes;
+  std::string object;
+  rewrite(pool, span(handles), [&](size_t, const Arguments& arguments) {
+    object.clear();
+    append_object(object, pool, arguments);
+    bytes.append(reinterpret_cast<const uint8_t*>(object.data()), object.size());
+    offsets.push_back(static_cast<int64_t>(bytes.size()));
+    return false;
+  });
+  return nb::make_tuple(to_numpy(std::move(offsets)), to_numpy(std::move(bytes)));
+}
+
 template <class Adopt>
 nb::object adopt(Pool& pool, Pool& other, Span<uint32_t> ids, Adopt one) {
   require(&pool != &other, "a pool cannot adopt from itself");
@@ -180,6 +195,7 @@ void bind_pool(nb::module_& module) {
       .def("unpack", &unpack)
       .def("column", &column)
       .def("entries", &entries)
+      .def("to_json", &to_json)
       .def("set_columns", &set_columns)
       .def("join", &join)
       .def("adopt_texts",

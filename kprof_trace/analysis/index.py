@@ -76,6 +76,11 @@ class Index:
         return spread(self.work.row, np.arange(len(self.work), dtype=np.int32), len(self.part.events))
 
     @cached_property
+    def place_in_costs(self) -> Rows:
+        costs = self.part.costs
+        return spread(costs.row, np.arange(len(costs), dtype=np.int32), len(self.part.events))
+
+    @cached_property
     def device_names(self) -> list[str]:
         names = self.part.device_numbers()[0]
         return names if CPU in names else [*names, CPU]
@@ -89,7 +94,7 @@ class Index:
         communicates = marked(part.collectives.row, len(events))[rows] & events.are(Kind.KERNEL, rows)
         copies = events.are(Kind.COPY | Kind.MEMSET, rows)
         device = part.device_numbers()[1][events.track[rows]]
-        cost = spread(part.costs.row, np.arange(len(part.costs), dtype=np.int32), len(events))[rows]
+        cost = self.place_in_costs[rows]
         size, passes = pick(part.costs.bytes, cost), bandwidth.passes(part, rows)
         return WorkRuns(
             row=rows,

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from kprof_trace import _native
 from kprof_trace.analysis.index import CPU, Index, indexes
 from kprof_trace.analysis.rows import Columns, NoteRow, note_rows, objects, to_columns
 from kprof_trace.errors import TraceError
 from kprof_trace.model import args, paths
 from kprof_trace.model.clocks import ClockFit
-from kprof_trace.model.columns import Column, Rows, pick, spread
+from kprof_trace.model.columns import Column, Ids, Rows, pick
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Rank, Timeline
 
-_MAY_BE_UNKNOWN = ("step", "bytes", "flops")  # while the parts' columns are joined, these have -1 for that
+MAY_BE_UNKNOWN = ("step", "bytes", "flops")  # in a batch, these have -1 for that
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,43 @@ class RankRow:
 
 
 def build(timeline: Timeline, name: str) -> Columns:
-    if name in _OF_TIMELINE:
-        row_type, rows = _OF_TIMELINE[name]
-        return to_columns(row_type, rows(timeline))
-    if name not in _OF_PARTS:
-        raise TraceError(f"there is no table {name!r}; the tables are: {', '.join([*_OF_PARTS, *_OF_TIMELINE])}")
+    if checked(name) in OF_TIMELINE:
+        return to_columns(*rows_of(timeline, name))
     from kprof_trace.analysis.unknowns import with_unknowns
 
     has_labels = any(rank.label for rank in timeline.ranks)
-    pieces = [_of_part(name, index, has_labels) for index in indexes(timeline)]
-    pieces = pieces or [_of_part(name, Index(Rank(), Part()), has_labels)]
+    pieces = [_with_dicts(index, next(batches(index, name, has_labels))) for index in indexes(timeline)]
+    pieces = pieces or [_with_dicts(empty := Index(Rank(), Part()), next(batches(empty, name, has_labels)))]
     columns = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
-    return columns | {key: with_unknowns(columns[key], columns[key] < 0) for key in _MAY_BE_UNKNOWN if key in columns}
+    return columns | {key: with_unknowns(columns[key], columns[key] < 0) for key in MAY_BE_UNKNOWN if key in columns}
+
+
+def checked(name: str) -> str:
+    if name not in NAMES:
+        raise TraceError(f"there is no table {name!r}; the tables are: {', '.join(NAMES)}")
+    return name
+
+
+def rows_of(timeline: Timeline, name: str) -> tuple[type, list[Any]]:
+    """Return the type of a table's rows, and those."""
+    row_type, rows = OF_TIMELINE[name]
+    return row_type, rows(timeline)
+
+
+def batches(index: Index, name: str, has_labels: bool, size: int = sys.maxsize) -> Iterator[Columns]:
+    """Yield a part's share of a table, in one batch or more. Its `args` are handles in the part's pool."""
+    find, describe = _OF_PARTS[name]
+    rows = find(index)
+    for first in range(0, max(len(rows), 1), size):
+        own = rows[first : first + size]
+        labels = {"run": np.full(len(own), index.rank.label, object)} if has_labels else {}
+        yield {**labels, "rank": np.full(len(own), index.rank.number or 0), **describe(index, own)}
+
+
+def _with_dicts(index: Index, columns: Columns) -> Columns:
+    if "args" in columns:
+        columns["args"] = objects(args.unpack(index.part.pool, handle) for handle in columns["args"].tolist())
+    return columns
 
 
 def rank_rows(timeline: Timeline) -> list[RankRow]:
@@ -93,31 +120,29 @@ def _device_rows(timeline: Timeline) -> list[RegisteredDevice]:
     ]
 
 
-def _of_part(name: str, index: Index, has_labels: bool) -> Columns:
-    columns = _OF_PARTS[name](index)
-    count = len(next(iter(columns.values())))
-    labels = {"run": np.full(count, index.rank.label, object)} if has_labels else {}
-    return {**labels, "rank": np.full(count, index.rank.number or 0), **columns}
+def _in_order(index: Index, rows: Rows) -> Rows:
+    """By start, and the longest first."""
+    rows, events = np.sort(rows), index.part.events
+    return rows[_native.time_order(events.start[rows], events.end[rows])]
 
 
-def _all_events(index: Index) -> Columns:
-    return _events(index, np.arange(len(index.part.events)))
+def _all_events(index: Index) -> Rows:
+    return _native.time_order(index.part.events.start, index.part.events.end)
 
 
-def _slices(kinds: Kind, index: Index) -> Columns:
-    return _events(index, index.part.rows(kinds))
+def _slices(kinds: Kind, index: Index) -> Rows:
+    return _in_order(index, index.part.rows(kinds))
 
 
-def _work(kinds: Kind, index: Index) -> Columns:
+def _work(kinds: Kind, index: Index) -> Rows:
     work = index.part.lacking(Trait.WHOLE_GRAPH, index.work.row)
-    return _events(index, work[index.part.events.are(kinds, work)], are_work=True)
+    return _in_order(index, work[index.part.events.are(kinds, work)])
 
 
 def _events(index: Index, rows: Rows, are_work: bool = False) -> Columns:
     part, work = index.part, index.work
-    rows = rows[np.lexsort((rows, -part.events.end[rows], part.events.start[rows]))]
     events, place, host = part.events.take(rows), index.place_in_work[rows], CPU if are_work else None
-    operator = np.maximum(pick(work.operator.astype(np.int64), place), 0)
+    operator = _or_empty(work.operator, place)
     kind_names = np.empty(max(Kind) + 1, object)
     kind_names[list(Kind)] = [str(kind.name).lower() for kind in Kind]
     return {
@@ -129,26 +154,36 @@ def _events(index: Index, rows: Rows, are_work: bool = False) -> Columns:
         "end_ns": events.end,
         "duration_ns": events.duration,
         "step": part.step_numbers(rows),
-        **(_costs(part, rows) if are_work else {}),
-        "args": objects(args.unpack(part.pool, handle) for handle in events.args.tolist()),
+        **(_costs(index, rows) if are_work else {}),
+        "args": events.args,
         "kind": kind_names[np.where(events.have(Trait.WHOLE_GRAPH), Kind.GRAPH, events.kind)],
         "operator": part.map_texts(operator, lambda name: name or None),
         **({sort: _origins(index, sort, place) for sort in ("module", "line")} if are_work else {}),
     }
 
 
-def _costs(part: Part, rows: Rows) -> Columns:
-    place = spread(part.costs.row, np.arange(len(part.costs)), len(part.events))[rows]
-    return {"bytes": pick(part.costs.bytes, place), "flops": pick(part.costs.flops, place)}
+def _or_empty(texts: Ids, place: Rows) -> Ids:
+    found = np.zeros(len(place), np.uint32)
+    found[place >= 0] = texts[place[place >= 0]]
+    return found
+
+
+def _costs(index: Index, rows: Rows) -> Columns:
+    costs, place = index.part.costs, index.place_in_costs[rows]
+    return {"bytes": pick(costs.bytes, place), "flops": pick(costs.flops, place)}
 
 
 def _origins(index: Index, sort: str, place: Rows) -> Column:
     return index.part.map_texts(index.origin(sort, index.work)[place], lambda path: paths.last(path) or None)
 
 
-def _arrows(index: Index) -> Columns:
-    part, start = index.part, index.part.events.start
-    arrows = part.arrows.take(np.lexsort((start[part.arrows.target], start[part.arrows.source])))
+def _all_arrows(index: Index) -> Rows:
+    arrows, start = index.part.arrows, index.part.events.start
+    return np.lexsort((start[arrows.target], start[arrows.source]))
+
+
+def _arrows(index: Index, rows: Rows) -> Columns:
+    part, start, arrows = index.part, index.part.events.start, index.part.arrows.take(rows)
     return {
         "source": part.map_names(arrows.source, str),
         "source_start_ns": start[arrows.source],
@@ -157,9 +192,8 @@ def _arrows(index: Index) -> Columns:
     }
 
 
-def _counters(index: Index) -> Columns:
-    part = index.part
-    samples = part.samples.take(np.argsort(part.samples.time, kind="stable"))
+def _counters(index: Index, rows: Rows) -> Columns:
+    part, samples = index.part, index.part.samples.take(rows)
     return {
         "device": part.map_tracks(lambda track: track.group if track.on_device else None)[samples.track],
         "name": part.map_tracks(lambda track: track.name)[samples.track],
@@ -168,8 +202,9 @@ def _counters(index: Index) -> Columns:
     }
 
 
-def _steps(index: Index) -> Columns:
-    cells = [(step.number, step.start, step.end, step.time) for step in index.part.steps]
+def _steps(index: Index, rows: Rows) -> Columns:
+    steps = [index.part.steps[row] for row in rows]
+    cells = [(step.number, step.start, step.end, step.time) for step in steps]
     number, start, end, time = np.array(cells, np.int64).reshape(-1, 4).T
     return {
         "step": number,
@@ -177,23 +212,25 @@ def _steps(index: Index) -> Columns:
         "end_ns": end,
         "duration_ns": end - start,
         "time_ns": time,
-        "cut_short": np.array([step.cut_short for step in index.part.steps], bool),
+        "cut_short": np.array([step.cut_short for step in steps], bool),
     }
 
 
-_OF_PARTS: dict[str, Callable[[Index], Columns]] = {
-    "events": _all_events,
-    "kernels": partial(_work, Kind.KERNEL | Kind.OPERATOR),
-    "copies": partial(_work, Kind.COPY | Kind.MEMSET),
-    "operators": partial(_slices, Kind.OPERATOR),
-    "ranges": partial(_slices, Kind.RANGE | Kind.DEVICE_RANGE),
-    "graphs": partial(_slices, Kind.GRAPH),
-    "arrows": _arrows,
-    "counters": _counters,
-    "steps": _steps,
+# Each has a function that finds a part's rows, in order, and one that makes columns of some of those.
+_OF_PARTS: dict[str, tuple[Callable[[Index], Rows], Callable[[Index, Rows], Columns]]] = {
+    "events": (_all_events, _events),
+    "kernels": (partial(_work, Kind.KERNEL | Kind.OPERATOR), partial(_events, are_work=True)),
+    "copies": (partial(_work, Kind.COPY | Kind.MEMSET), partial(_events, are_work=True)),
+    "operators": (partial(_slices, Kind.OPERATOR), _events),
+    "ranges": (partial(_slices, Kind.RANGE | Kind.DEVICE_RANGE), _events),
+    "graphs": (partial(_slices, Kind.GRAPH), _events),
+    "arrows": (_all_arrows, _arrows),
+    "counters": (lambda index: np.argsort(index.part.samples.time, kind="stable"), _counters),
+    "steps": (lambda index: np.arange(len(index.part.steps)), _steps),
 }
-_OF_TIMELINE: dict[str, tuple[type, Callable[[Timeline], list[Any]]]] = {
+OF_TIMELINE: dict[str, tuple[type, Callable[[Timeline], list[Any]]]] = {
     "devices": (RegisteredDevice, _device_rows),
     "ranks": (RankRow, rank_rows),
     "notes": (NoteRow, lambda timeline: note_rows(timeline.notes)),
 }
+NAMES = (*_OF_PARTS, *OF_TIMELINE)

@@ -15,6 +15,7 @@ COMMANDS = {
     "summary": ("reports", "summary"),
     "explain": ("explain", "explain"),
     "compare": ("compare", "compare"),
+    "export": ("export", "export"),
     "graph": ("reports", "graph"),
     "kernel": ("kernel", "kernel"),
     "open": ("open", "open_trace"),

@@ -5,22 +5,31 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from kprof_trace.errors import file_error
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> int:
-    """Write beside the target and then rename. Returns the size."""
+    """Return the size."""
+    with replacing(path) as file:
+        return sum(map(file.write, chunks))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file beside the target, and rename it if all went well."""
     target = Path(os.path.realpath(path))
     temporary = _beside(target)
     try:
         if _is_special(path):
             with open(path, "wb") as file:
-                return sum(map(file.write, chunks))
+                yield file
+            return
         with open(temporary, "xb") as file:
-            size = sum(map(file.write, chunks))
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
@@ -29,7 +38,6 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> int:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
-    return size
 
 
 def append_whole(path: Path, chunks: Iterable[bytes], at: int | None = None) -> int:

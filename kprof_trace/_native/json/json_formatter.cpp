@@ -6,6 +6,35 @@
 #include "core/unicode.h"
 
 namespace kprof {
+namespace {
+
+void append_real(std::string& out, double value) {
+  if (!std::isfinite(value)) return append_quoted(out, std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf");
+  char digits[32];
+  const std::string_view text(digits, std::to_chars(digits, std::end(digits), value).ptr - digits);
+  out += text;
+  if (text.find_first_of(".e") == text.npos) out += ".0";
+}
+
+}  // namespace
+
+void append_object(std::string& out, const Pool& pool, const Arguments& arguments) {
+  out += '{';
+  for (const Argument& argument : arguments) {
+    if (&argument != arguments.data()) out += ',';
+    append_quoted(out, pool.texts[argument.key]);
+    out += ':';
+    switch (argument.type) {
+      case Type::kBool: out += argument.value ? "true" : "false"; break;
+      case Type::kUint: out += std::to_string(static_cast<uint64_t>(argument.value)); break;
+      case Type::kFloat: append_real(out, bit_cast<double>(argument.value)); break;
+      case Type::kText: append_quoted(out, pool.texts.at(argument.value)); break;
+      case Type::kJson: out += pool.texts.at(argument.value); break;
+      default: out += std::to_string(argument.value);
+    }
+  }
+  out += '}';
+}
 
 JsonFormatter::JsonFormatter(const Pool& pool, PartView part, Span<uint32_t> order, std::vector<Thread> threads,
                              int64_t base, int64_t first_number, int64_t first_flow)
@@ -48,14 +77,6 @@ void JsonFormatter::microseconds(int64_t nanoseconds) {
   if (nanoseconds % 1000) out_.append(".").append(std::to_string(1000 + nanoseconds % 1000), 1);
 }
 
-void JsonFormatter::real(double value) {
-  if (!std::isfinite(value)) return append_quoted(out_, std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf");
-  char digits[32];
-  const std::string_view text(digits, std::to_chars(digits, std::end(digits), value).ptr - digits);
-  out_ += text;
-  if (text.find_first_of(".e") == text.npos) out_ += ".0";
-}
-
 void JsonFormatter::open(std::string_view phase, uint32_t track, int64_t time) {
   out_.append(",\n{\"ph\":\"").append(phase).append("\",").append(threads_.at(track).ids).append(",\"ts\":");
   microseconds(time - base_);
@@ -73,23 +94,11 @@ void JsonFormatter::slice(uint32_t row) {
   append_quoted(out_, pool_.texts.at(part_.category[row]));
   out_ += ",\"name\":";
   append_quoted(out_, pool_.texts.at(part_.name[row]));
-  out_ += ",\"args\":{";
+  out_ += ",\"args\":";
   arguments_.clear();
   pool_.unpack(part_.args[row], arguments_);
-  for (const Argument& argument : arguments_) {
-    if (&argument != arguments_.data()) out_ += ',';
-    append_quoted(out_, pool_.texts[argument.key]);
-    out_ += ':';
-    switch (argument.type) {
-      case Type::kBool: out_ += argument.value ? "true" : "false"; break;
-      case Type::kUint: out_ += std::to_string(static_cast<uint64_t>(argument.value)); break;
-      case Type::kFloat: real(bit_cast<double>(argument.value)); break;
-      case Type::kText: append_quoted(out_, pool_.texts.at(argument.value)); break;
-      case Type::kJson: out_ += pool_.texts.at(argument.value); break;
-      default: out_ += std::to_string(argument.value);
-    }
-  }
-  out_ += "}}";
+  append_object(out_, pool_, arguments_);
+  out_ += '}';
 }
 
 void JsonFormatter::flow(uint32_t row, int64_t id, bool outgoing) {
@@ -105,7 +114,7 @@ void JsonFormatter::sample(size_t index) {
   out_ += ",\"name\":";
   append_quoted(out_, pool_.texts.at(threads_[part_.sample_track[index]].counter));
   out_ += ",\"args\":{\"value\":";
-  real(part_.sample_value[index]);
+  append_real(out_, part_.sample_value[index]);
   out_ += "}}";
 }
 

@@ -7,6 +7,8 @@
 
 namespace kprof {
 
+void append_object(std::string& out, const Pool& pool, const Arguments& arguments);
+
 class JsonFormatter {
  public:
   struct Thread {
@@ -29,7 +31,6 @@ class JsonFormatter {
   void sample(size_t index);
   void open(std::string_view phase, uint32_t track, int64_t time);
   void microseconds(int64_t nanoseconds);
-  void real(double value);
 
   const Pool& pool_;
   const PartView part_;

@@ -1,0 +1,49 @@
+"""`kprof export`."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kprof_trace.choices import TableFormat
+from kprof_trace.cli import shared
+from kprof_trace.cli.console import progress_bar, tell_notes
+from kprof_trace.cli.cuts import Cuts, Devices, Ranks, Steps
+from kprof_trace.errors import TraceError
+from kprof_trace.text import counted, printable, size
+
+
+def export(
+    inputs: shared.Inputs,
+    folder: Annotated[Path, Option("-o", "--output", metavar="FOLDER", help="It gets one file for each table.")],
+    form: Annotated[
+        TableFormat, Option("--format", case_sensitive=False, help="Parquet keeps types and nulls best.")
+    ] = TableFormat.PARQUET,
+    names: Annotated[
+        list[str] | None, Option("--tables", metavar="LIST", help="Write only these tables: kernels,steps.")
+    ] = None,
+    steps: Steps = None,
+    ranks: Ranks = None,
+    devices: Devices = None,
+) -> None:
+    """Write every table as Parquet or CSV, for pandas, Polars and DuckDB."""
+    if importlib.util.find_spec("pyarrow") is None:
+        raise TraceError("export needs PyArrow: install kprof_trace with its export extra")
+    from kprof_trace import exporting, trace
+    from kprof_trace.analysis import tables
+    from kprof_trace.formats import folders
+
+    paths = {tables.checked(name): folder / f"{name}.{form}" for name in shared.split(names) or tables.NAMES}
+    files = folders.expand_folders(inputs)
+    for path in paths.values() if folder.is_dir() else ():
+        shared.check_output(path, files)
+    with progress_bar():
+        timeline = Cuts(steps=steps, ranks=ranks, devices=devices).apply(trace.as_one(inputs))
+        shared.make_folder(folder)
+        counts = exporting.export(timeline, paths, form)
+    tell_notes(note for note in timeline.notes if note.severity != "info")
+    for name, path in paths.items():
+        print(printable(f"wrote {path}: {counted(counts[name], 'row')}, {size(path.stat().st_size)}"))
