@@ -140,7 +140,8 @@ class Seen:
             )
             for key, s in found.items()
         }
-        self.slices = list(by_id.values())
+        self.overview = [one for one in by_id.values() if one.category == "overview"]  # it repeats the work
+        self.slices = [one for one in by_id.values() if one.category != "overview"]
         self.arrows = [(by_id[flow["slice_out"]], by_id[flow["slice_in"]]) for flow in flows]
         self.counters = defaultdict(list)
         for sample in samples:

@@ -20,6 +20,7 @@ class Role(StrEnum):
     THREAD = "thread"
     ASYNC = "async"
     COUNTER = "counter"
+    OVERVIEW = "overview"  # a rank's row in a merged file, which is shown apart from the rank
 
 
 class Track(NamedTuple):

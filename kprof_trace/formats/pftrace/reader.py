@@ -24,6 +24,7 @@ from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.spool import Blob, Spool
 from kprof_trace.model.timeline import PartLoader, Rank, Timeline
+from kprof_trace.model.tracks import Role
 
 
 @dataclass
@@ -43,7 +44,8 @@ def read(file: InputFile) -> Timeline:
     for part in parts:
         try:
             listed = pb.PartHeader.FromString(part.header)
-            header.decode_part(listed)
+            if any(track.role == Role.OVERVIEW for track in header.decode_part(listed).tracks):
+                continue  # it holds nothing of its own, so damage to it loses nothing
             loaders[listed.rank_index].append(partial(_decode, str(file.path), part, timeline.ranks[listed.rank_index]))
         except (ValueError, IndexError):
             part.damage = Reason.DAMAGED_BYTES

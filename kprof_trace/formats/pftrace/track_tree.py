@@ -12,11 +12,14 @@ from kprof_trace import _native
 from kprof_trace.choices import Layout
 from kprof_trace.model.args import parse_json
 from kprof_trace.model.clocks import ClockFit
+from kprof_trace.model.notes import Ledger
+from kprof_trace.model.reasons import Reason
 from kprof_trace.model.timeline import Device, Rank, Timeline
 from kprof_trace.model.tracks import Role, Track
 from kprof_trace.text import duration
 
 _ROOT = 1
+_OVERVIEW = 2**32 - 1  # a second root, so that one click opens it. Roots are shown by name
 # Siblings are shown by their order number, and each sort of sibling has a band of those numbers to itself: first
 # devices, then a band for each role, then processes, then ranks.
 _BAND = 1 << 24
@@ -44,6 +47,12 @@ def encode_root(timeline: Timeline) -> bytes:
     return _native.encode_track(_ROOT, 0, name, "\n".join(filter(None, lines)), 0, True, None)
 
 
+def encode_overview(timeline: Timeline) -> bytes:
+    name = "Overview" + " (what was cut shows as idle)" * bool(Ledger(timeline.notes).count(Reason.CUT_BY_SELECTION))
+    about = "What each rank is doing. Computing hides communication, and that hides waiting for a late rank."
+    return _native.encode_track(_OVERVIEW, 0, name, about, 0, True, None)
+
+
 class TrackTree:
     def __init__(self, slot: RankSlot) -> None:
         self.rank = Rank()  # a recording learns of devices as it goes
@@ -56,6 +65,8 @@ class TrackTree:
 
     def open_lane(self, track: Track) -> int:
         """Describe a new lane of a track, and return its uuid."""
+        if track.role == Role.OVERVIEW:
+            return self._add(_OVERVIEW, track.name, self._slot.index)
         parent = self._group(track)
         if track.role == Role.HEADING and track not in self._orders:
             self._orders[track] = 0

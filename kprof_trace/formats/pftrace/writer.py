@@ -10,7 +10,8 @@ import deflate
 
 from kprof_trace import _native, progress
 from kprof_trace.formats.lanes import LaneBook
-from kprof_trace.formats.pftrace.track_tree import RankSlot, TrackTree, encode_root
+from kprof_trace.formats.pftrace import overview
+from kprof_trace.formats.pftrace.track_tree import RankSlot, TrackTree, encode_overview, encode_root
 from kprof_trace.formats.schema import header, meaning
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.formats.written import Written
@@ -27,8 +28,13 @@ _WORTH_THREADS = 30_000  # events
 
 def encode(timeline: Timeline, written: Written, executor: Executor | None = None) -> Iterator[bytes]:
     yield encode_opening(timeline)
-    count = len(timeline.ranks)
-    jobs = [(rank, RankSlot(index, count, timeline.layout)) for index, rank in enumerate(timeline.ranks)]
+    count, has_overview = len(timeline.ranks), overview.is_drawn(timeline)
+    if has_overview:
+        yield encode_overview(timeline)
+    jobs = (
+        (rank, RankSlot(index, count, timeline.layout), overview.Row(rank) if has_overview else None)
+        for index, rank in enumerate(timeline.ranks)
+    )
     if count == 1 or (count <= _FEW_RANKS and executor is None):
         for job in jobs:
             yield from _encode_rank(*job, written)
@@ -98,16 +104,20 @@ def _deflated(data: bytes, level: int) -> bytes:
     return bytes(deflate.zlib_compress(data, level))
 
 
-def _encode_rank(rank: Rank, slot: RankSlot, written: Written) -> Iterator[bytes]:
+def _encode_rank(rank: Rank, slot: RankSlot, row: overview.Row | None, written: Written) -> Iterator[bytes]:
     encoder = RankEncoder(slot)
     for part in rank.load():
         written.count(part)
         yield from encoder.encode(rank, part)
+        if row:
+            row.add(part)
+    if row and len((drawn := row.part()).events):
+        yield from encoder.encode(rank, drawn)
 
 
-def _encode_whole_rank(rank: Rank, slot: RankSlot) -> tuple[bytes, Written]:
+def _encode_whole_rank(rank: Rank, slot: RankSlot, row: overview.Row | None) -> tuple[bytes, Written]:
     written = Written()
-    return b"".join(_encode_rank(rank, slot, written)), written
+    return b"".join(_encode_rank(rank, slot, row, written)), written
 
 
 def _framed(packet: pb.Packet) -> bytes:

@@ -1,0 +1,62 @@
+"""The overview of a merged trace: one row for each rank, which says what it is doing.
+
+It is drawn anew for each file and never read back, so it is in no table and no figure.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.model import activity
+from kprof_trace.model.activity import Activity, Stretches
+from kprof_trace.model.args import Arg
+from kprof_trace.model.columns import Amounts, run_starts
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Events
+from kprof_trace.model.timeline import Rank, Timeline
+from kprof_trace.model.tracks import Role, Track
+
+_MOST_EXACT = 2000  # slices in a row. Drawing every gap between two kernels would treble a trace's kernels
+_CELLS = 400
+# In the order of `Activity`. Perfetto takes a slice's colour from its name, and these five differ well.
+_NAMES = ("compute", "communication", "waiting for ranks", "copy", "Idle")
+
+
+def is_drawn(timeline: Timeline) -> bool:
+    return len(timeline.ranks) > 1 and any(rank.alignment for rank in timeline.ranks)
+
+
+class Row:
+    def __init__(self, rank: Rank) -> None:
+        self._track = Track("", " · ".join(filter(None, [rank.title, rank.replica])) or "Rank", Role.OVERVIEW)
+        self._found = [Stretches.of()]
+
+    def add(self, part: Part) -> None:
+        self._found.append(activity.of_part(part))
+
+    def part(self) -> Part:
+        exact = activity.flattened(Stretches.concat(self._found))
+        shown, pieces = _gathered(exact) if len(exact) > _MOST_EXACT else (exact, np.zeros(len(exact), np.int64))
+        part = Part(tracks=(self._track,), settled=True)
+        names = np.array(list(map(part.pool.intern, _NAMES)), np.uint32)[shown.activity]
+        part = replace(part, events=Events.of(shown.start, shown.end, names, part.pool.intern("overview")))
+        return part.with_args(np.arange(len(shown)), {"gathered from": Arg.of(pieces, pieces > 0)})
+
+
+def _gathered(exact: Stretches) -> tuple[Stretches, Amounts]:
+    """Within each short cell of time, put like with like. Every total stays exact, and a long stretch in its place.
+
+    Returns the slices, and how many stretches each stands for: 0 for one that is as it was.
+    """
+    cell_ns = (exact.end[-1] - exact.start[0]) // _CELLS + 1
+    length = exact.end - exact.start
+    is_long = length >= cell_ns
+    cell = np.cumsum(run_starts((exact.start - exact.start[0]) // cell_ns) | is_long | np.roll(is_long, 1))
+    order = np.lexsort((exact.activity, cell))
+    firsts = np.flatnonzero(run_starts(cell[order] * len(Activity) + exact.activity[order]))
+    summed = np.add.reduceat(length[order], firsts)
+    end = exact.start[0] + np.cumsum(summed)
+    pieces = np.diff(firsts, append=len(order)) * ~is_long[order[firsts]]
+    return Stretches.of(end - summed, end, exact.activity[order[firsts]]), pieces
