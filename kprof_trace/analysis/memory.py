@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from kprof_trace.analysis.groups import unique_names
 from kprof_trace.analysis.index import CPU, Index
 from kprof_trace.choices import By
 from kprof_trace.model import paths
-from kprof_trace.model.columns import FOREVER, Amounts, Column, Ids, Table, Times, column, groups, reduce_by
+from kprof_trace.model.columns import FOREVER, Amounts, Column, Ids, Table, Times, column, groups, reduce_by, run_starts
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Rank
 from kprof_trace.text import natural_order
@@ -20,6 +22,7 @@ from kprof_trace.text import natural_order
 EARLIER = "(allocated before the trace)"
 _OWNERS = (By.LINE, By.MODULE, By.OPERATOR, By.SHAPE, By.RANGE)  # the first three in order of preference
 _MOST_STEPS = 48  # that the growth is fitted to
+_CURVE_CELLS = 300
 _STEADY_SHARE = 0.75  # of pairs of steps in which the later has more
 
 
@@ -50,6 +53,14 @@ class MemoryOwnerRow:
     line: str | None
 
 
+class Curve(NamedTuple):
+    """The bytes in use on one device, with few enough points to draw. Every peak and trough is kept."""
+
+    memory: MemoryRow
+    time: Times
+    level: Amounts
+
+
 @dataclass(frozen=True, eq=False)
 class _Changes(Table):
     """One device's allocations and frees. Owners are numbers of the analysis's own."""
@@ -76,6 +87,7 @@ class Memory:
         self._names = {"": 0}
         self._rows: list[MemoryRow] = []
         self._owners: list[MemoryOwnerRow] = []
+        self.curves: list[Curve] = []  # complete once `rows` has been called
 
     def add(self, index: Index) -> None:
         if index.rank is not self._rank:
@@ -112,6 +124,7 @@ class Memory:
                 owners = history.owners(row, by, list(self._names))
                 self._owners += sorted(owners, key=lambda owner: (-owner.bytes_at_peak, owner.name))
             self._rows.append(row)
+            self.curves.append(Curve(row, *history.outline()))
         self._changes.clear()
         self._steps, self._start = [], FOREVER
 
@@ -141,6 +154,18 @@ class _History:
         step = next((step.number for step in self._steps if step.start <= time < step.end), None)
         peak = max(int(self._level[self._peak]), 0)
         return MemoryRow(rank, device, peak, growth, is_steady, time, time - start, step, self._from_start, None)
+
+    def outline(self) -> tuple[Times, Amounts]:
+        """Return the lowest, the highest and the last level in each of some cells of time."""
+        time, level = self._changes.time, self._level
+        cell = (time - time[0]) // ((time[-1] - time[0]) // _CURVE_CELLS + 1)
+        bounds = [*np.flatnonzero(run_starts(cell)).tolist(), len(time)]
+        kept = {
+            int(place)
+            for first, stop in pairwise(bounds)
+            for place in (first + level[first:stop].argmin(), first + level[first:stop].argmax(), stop - 1)
+        }
+        return time[sorted(kept)], level[sorted(kept)]
 
     def _growth(self) -> tuple[int | None, bool]:
         if len(self._steps) < 2:
