@@ -1,0 +1,70 @@
+"""The charts of a comparison."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from kprof_trace.analysis.comparison import ChangeRow, ComparedStep, Comparison
+from kprof_trace.report.charts.chart import COLOURS, Chart, axis, bars, hover, label, ranking
+from kprof_trace.report.page import short_names
+from kprof_trace.text import duration
+
+_MOST_BARS = 10
+_SIDES = {"before": COLOURS["operator"], "after": COLOURS["compute"]}
+_VERDICTS = {"slower or added": "#d5473f", "faster or removed": "#4aa564", "same": COLOURS["unknown"]}
+
+
+def charts(comparison: Comparison) -> Iterator[Chart]:
+    yield from _step_times(comparison.steps)
+    tables: dict[str, Sequence[ChangeRow]] = {"kernel": comparison.kernels, "annotation": comparison.annotations}
+    if {row.name for row in comparison.operators} != {row.name for row in comparison.kernels}:
+        tables["operator"] = comparison.operators
+    for noun, rows in ({comparison.by: comparison.groups or []} if comparison.by else tables).items():
+        if changed := sorted((row for row in rows if row.change_ns), key=lambda row: -abs(row.change_ns)):
+            yield _largest(noun, changed[:_MOST_BARS], comparison.per)
+
+
+def _step_times(steps: Sequence[ComparedStep]) -> Iterator[Chart]:
+    runs: dict[tuple[str, int], list[ComparedStep]] = defaultdict(list)
+    for step in steps:
+        runs[step.side, step.run].append(step)
+    data = [
+        {
+            "type": "scatter",
+            "mode": "lines+markers" if len(own) <= 200 else "lines",
+            "name": side,
+            "legendgroup": side,
+            "showlegend": not run,
+            "x": [step.step for step in own],
+            "y": [step.time_ns / 1e6 for step in own],
+            "line": {"color": _SIDES[side], "width": 1.5},
+            "marker": {"symbol": ["circle-open" if step.set_aside else "circle" for step in own]},
+            "hovertemplate": f"{side}, run {run}, step %{{x}}: <b>%{{y:,.4~r}} ms</b><extra></extra>",
+        }
+        for (side, run), own in runs.items()
+    ]
+    if data:
+        across = axis("step", **({"dtick": 1} if max(map(len, runs.values())) < 12 else {}))
+        layout = {"showlegend": True, "xaxis": across, "yaxis": axis("ms", rangemode="tozero")}
+        yield Chart(
+            "steps", "Step times", "A line for each run. An open circle is a step that was set aside.", data, layout
+        )
+
+
+def _largest(noun: str, rows: Sequence[ChangeRow], per: str) -> Chart:
+    short = short_names([row.name for row in rows]) if noun == "kernel" else {}
+    names = [short.get(row.name, row.name) for row in rows]
+    hovers = [
+        hover(label(name), f"<b>{duration(row.before_ns)} → {duration(row.after_ns)}: {row.verdict}</b>")
+        for name, row in zip(names, rows, strict=True)
+    ]
+    data = []
+    for verdicts, colour in _VERDICTS.items():
+        changes = [row.change_ns / 1e6 if row.verdict in verdicts else None for row in rows]
+        noise = {"array": [(row.noise_ns or 0) / 1e6 for row in rows], "color": COLOURS["operator"], "thickness": 1}
+        data += [bars(verdicts, colour, changes, hovers, lying=True) | {"error_x": noise}] if any(changes) else []
+    caption = f"The change {'per step' if per == 'step' else 'in total'}, with its noise where that is known."
+    found = ranking(f"by-{noun}", f"Largest changes by {noun}", caption, names, data, "ms")
+    found.layout.update(showlegend=True, barmode="overlay")
+    return found

@@ -1,0 +1,92 @@
+"""What all charts share."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from kprof_trace.text import clipped, printable
+
+_Row = TypeVar("_Row")
+Spec = dict[str, Any]
+
+# A colour has one meaning on the whole page, and can be seen on a light and on a dark ground.
+COLOURS = {
+    "compute": "#3f7fd0",
+    "communication": "#e8883a",
+    "waiting": "#e79bc3",
+    "copy": "#4aa564",
+    "launch": "#9169c4",
+    "host": "#d4b321",
+    "input": "#d5473f",
+    "compile": "#94694a",
+    "unknown": "#a9b0ba",
+    "memory": "#1fa8a8",
+    "module": "#4d5a6d",
+    "operator": "#74839a",
+}
+MOST_COLUMNS = 200
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # its id in the page
+    title: str
+    caption: str
+    data: list[Spec]
+    layout: Spec = field(default_factory=dict)
+    height: int = 320
+    choices: Sequence[str] = ()  # if there are any, each names one of `data`, and one is shown at a time
+
+
+def label(text: object, width: int = 90) -> str:
+    """plotly.js reads some tags and entities in any text."""
+    return html.escape(clipped(printable(text), width), quote=False)
+
+
+def hover(*lines: str | None) -> str:
+    """Join lines that are labels already."""
+    return "<br>".join(filter(None, lines))
+
+
+def axis(title: str, **more: Any) -> Spec:
+    return {"title": {"text": title, "standoff": 8}, "automargin": True, **more}
+
+
+def numbered_axis(title: str, names: Sequence[str], most_ticks: int = 16, **more: Any) -> Spec:
+    """Places count from 0, so that two equal names stay two places."""
+    stride = -(-len(names) // most_ticks)
+    ticks = {"tickvals": list(range(0, len(names), stride)), "ticktext": list(names[::stride])}
+    return axis(title, **ticks, showgrid=False, zeroline=False, **more)
+
+
+def bars(
+    name: str, colour: str | list[str], values: Sequence[float | None], hovers: Sequence[str], *, lying: bool = False
+) -> Spec:
+    places = list(range(len(values)))
+    along, across = ("x", "y") if lying else ("y", "x")
+    shape = {"type": "bar", "orientation": "h" if lying else "v", along: list(values), across: places}
+    return {**shape, "name": name, "marker": {"color": colour}, "hovertext": list(hovers), "hoverinfo": "text"}
+
+
+def ranking(name: str, title: str, caption: str, names: Sequence[str], data: list[Spec], unit: str) -> Chart:
+    """Lying bars, each with its name above it, where a narrow page still has room for that."""
+    where = {"xref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "yshift": 4, "showarrow": False}
+    layout = {
+        "barmode": "stack",
+        "bargap": 0.66,
+        "showlegend": len(data) > 1,
+        "xaxis": axis(unit, rangemode="tozero"),
+        "yaxis": {"visible": False, "range": [len(names) - 0.6, -0.8]},
+        "annotations": [{"text": label(text, 48), "y": place, **where} for place, text in enumerate(names)],
+    }
+    return Chart(name, title, caption, data, layout, 90 + 34 * len(names))
+
+
+def slowest_of_neighbours(rows: Sequence[_Row], time: Callable[[_Row], float]) -> tuple[list[_Row], str]:
+    """Return few enough steps to draw, and a sentence on that if it is not all."""
+    size = -(-len(rows) // MOST_COLUMNS)
+    kept = [max(rows[first : first + size], key=time) for first in range(0, len(rows), size)]
+    return kept, f" Each column is the slowest of {size} steps." * (size > 1)

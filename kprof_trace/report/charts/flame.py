@@ -1,0 +1,42 @@
+"""The flame graph. The page has the whole tree, and hands plotly.js only what is wide enough to see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kprof_trace.analysis.index import WorkKind
+from kprof_trace.analysis.owner_tree import Owner
+from kprof_trace.choices import By
+from kprof_trace.report.charts.chart import COLOURS, Chart
+from kprof_trace.report.groups_page import HOW_TO_RECORD
+from kprof_trace.text import clipped, printable, short_kernel_name
+
+_LONGEST_NAME = 1000
+_KERNELS = {WorkKind.COMPUTE: "compute kernel", WorkKind.COMMUNICATION: "communication kernel", WorkKind.COPY: "copy"}
+
+
+def chart(root: Owner, short: Mapping[str, str], scope: str) -> Iterator[Chart]:
+    if not root.total_ns:
+        return
+    names: dict[tuple[str, bool], int] = {}
+    sorts: dict[str, int] = {}
+
+    def node(owner: Owner) -> list[Any]:
+        """As `flame.js` reads it: name, sort, nanoseconds, kernel runs, and those inside it with the longest first."""
+        sort = str(owner.sort or "all") if owner.kind is None else _KERNELS[owner.kind]
+        inside = sorted(owner.inside.values(), key=lambda one: (-one.total_ns, one.name))
+        name = names.setdefault((owner.name, owner.sort is By.KERNEL), len(names))
+        return [name, sorts.setdefault(sort, len(sorts)), owner.total_ns, owner.runs, list(map(node, inside))]
+
+    tree = node(root)
+    spelled = [(short.get(name) or short_kernel_name(name) if is_kernel else name, name) for name, is_kernel in names]
+    data = {
+        "tree": tree,
+        "names": [[printable(clipped(name, _LONGEST_NAME)) for name in dict.fromkeys(pair)] for pair in spelled],
+        "sorts": [[sort, COLOURS.get(sort.partition(" ")[0], COLOURS["module"])] for sort in sorts],
+    }
+    levels = [f"{sort}s" for sort in (By.MODULE, By.RANGE, By.OPERATOR) if sort in sorts]
+    title = f"{', '.join(levels)} and kernels".capitalize() if levels else "Kernels"
+    caption = f"Width is the time of kernels and copies{scope}. Click to go deeper."
+    yield Chart("flame", title, caption + f" {HOW_TO_RECORD[By.MODULE]}" * (By.MODULE not in sorts), [data], height=260)

@@ -1,0 +1,119 @@
+"""Work against its device's limits: the roofline, and the bandwidth of work that has no FLOPs to count."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kprof_trace.analysis.devices import DeviceRow
+from kprof_trace.analysis.groups import GroupRow
+from kprof_trace.analysis.kernels import KernelRow
+from kprof_trace.report.charts.chart import COLOURS, Chart, Spec, axis, bars, hover, label, ranking
+from kprof_trace.report.page import brief_shape, digits, giga, percent
+from kprof_trace.text import counted, duration
+
+_MOST_POINTS, _MOST_BARS = 400, 10
+_LEAST_POINT = 0.002  # of the longest one's time. Tiny products would stretch both axes
+_ALL = 0.99  # of a group's time
+_LIMIT = {"color": COLOURS["operator"], "width": 2}
+
+
+class _Point(NamedTuple):
+    name: str
+    row: KernelRow | GroupRow
+    bytes_per_s: float
+    flops_per_s: float
+
+
+def _facts(name: str, row: KernelRow | GroupRow) -> str:
+    rates = [f"{giga(rate)} {unit}" for rate, unit in ((row.flops_per_s, "GFLOP/s"), (row.bytes_per_s, "GB/s")) if rate]
+    return hover(
+        f"<b>{label(name, 120)}</b>",
+        f"{duration(row.total_ns)} in {counted(row.calls or 0, 'call')}, {percent(row.share or 0)} of all",
+        ", ".join(rates) + " (estimated)" * row.estimated,
+        None if row.percent_of_peak is None else f"{digits(row.percent_of_peak)}% of its own peak",
+    )
+
+
+def roofline(
+    kernels: Sequence[KernelRow],
+    short: Mapping[str, str],
+    shapes: Sequence[GroupRow],
+    devices: Sequence[DeviceRow],
+    scope: str,
+) -> Iterator[Chart]:
+    """FLOPs per byte mean something only if both rates are of the same calls."""
+    named: list[tuple[str, KernelRow | GroupRow]] = [
+        (brief_shape(row.name), row)
+        for row in shapes
+        if row.path and min(row.bytes_known_share or 0, row.flops_known_share or 0) >= _ALL and row.flops_per_s
+    ]
+    noun = "an operator on one shape" if named else "a kernel"
+    if not named:
+        named += [(short[row.name], row) for row in kernels if row.bytes and row.flops]
+    rated = [_Point(name, row, row.bytes_per_s or 0, row.flops_per_s or 0) for name, row in named]
+    rated = [point for point in rated if point.bytes_per_s and point.flops_per_s]
+    points = sorted((point for point in rated if not point.row.above_peak), key=lambda point: -point.row.total_ns)
+    if not points:
+        return
+    doubted, points = len(rated) - len(points), points[:_MOST_POINTS]
+    points = [point for point in points if point.row.total_ns >= _LEAST_POINT * points[0].row.total_ns]
+    across, up = [one.flops_per_s / one.bytes_per_s for one in points], [one.flops_per_s / 1e9 for one in points]
+    sizes = [7 + 24 * math.sqrt(point.row.total_ns / points[0].row.total_ns) for point in points]
+    scatter = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": across,
+        "y": up,
+        "marker": {"size": sizes, "color": COLOURS["compute"], "opacity": 0.65, "line": {"width": 0}},
+        "hovertext": [_facts(point.name, point.row) for point in points],
+        "hoverinfo": "text",
+        "showlegend": False,
+    }
+    roofs = list(_roofs(devices, min(across) / 3, max(across) * 3))
+    share = percent(sum(point.row.share or 0 for point in points))
+    caption = f"Each point is {noun}, and larger if it takes longer. They are {share} of the kernel time{scope}."
+    caption += f" Left out, with a rate above the peak: {doubted:,}." * bool(doubted)
+    caption += " No peak is known: give --peak-gb-per-s and --peak-tflops." * (not roofs)
+    ticks = {"type": "log", "exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
+    layout = {"xaxis": axis("FLOPs per byte", **ticks), "yaxis": axis("GFLOP/s", **ticks), "showlegend": bool(roofs)}
+    yield Chart("roofline", "Roofline", caption, [*roofs, scatter], layout, 380)
+
+
+def _roofs(devices: Sequence[DeviceRow], least: float, most: float) -> Iterator[Spec]:
+    limits = {(one.peak_bytes_per_s, one.peak_flops): one for one in devices if one.peak_bytes_per_s or one.peak_flops}
+    for ((bandwidth, flops), device), dash in zip(limits.items(), ("solid", "dash", "dot"), strict=False):
+        ridge = [flops / bandwidth * factor for factor in (1 / 2, 1, 2)] if flops and bandwidth else []
+        across = sorted([least, most, *ridge])
+        facts = [f"{giga(bandwidth)} GB/s"] if bandwidth else []
+        facts += [f"{digits(flops / 1e12)} TFLOP/s {device.peak_precision or ''}".strip()] if flops else []
+        yield {
+            "type": "scatter",
+            "mode": "lines",
+            "name": f"{label(device.peaks_of or 'Peak', 24)}: {', '.join(facts)}",
+            "x": across,
+            "y": [min(ratio * (bandwidth or math.inf), flops or math.inf) / 1e9 for ratio in across],
+            "line": _LIMIT | {"dash": dash},
+            "hoverinfo": "skip",
+        }
+
+
+def bandwidths(kernels: Sequence[KernelRow], short: Mapping[str, str], devices: Sequence[DeviceRow]) -> Iterator[Chart]:
+    rated = (row for row in kernels if row.bytes_per_s and not row.known_flops and not row.above_peak)
+    rows = sorted((row for row in rated if row.kind == "compute"), key=lambda row: -row.total_ns)[:_MOST_BARS]
+    if not rows:
+        return
+    names = [short[row.name] for row in rows]
+    rates = [(row.bytes_per_s or 0) / 1e9 for row in rows]
+    data = bars("", COLOURS["compute"], rates, list(map(_facts, names, rows)), lying=True)
+    peaks = {device.peak_bytes_per_s for device in devices} - {None}
+    peak = peaks.pop() if len(peaks) == 1 else None
+    caption = "The longest kernels that have bytes to count and no FLOPs, with their share of the kernel time."
+    caption += f" The line is the peak, {giga(peak)} GB/s." if peak else ""
+    titles = [f"{percent(row.share or 0)} · {name}" for name, row in zip(names, rows, strict=True)]
+    found = ranking("bandwidth", "Bandwidth", caption, titles, [data], "GB/s")
+    if peak:
+        line = {"type": "line", "x0": peak / 1e9, "x1": peak / 1e9, "yref": "paper", "y0": 0, "y1": 1, "line": _LIMIT}
+        found.layout["shapes"] = [line]
+    yield found

@@ -1,0 +1,91 @@
+"""Collectives and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kprof_trace.analysis.collectives import CollectiveRow
+from kprof_trace.analysis.memory import Curve, MemoryOwnerRow, MemoryRow
+from kprof_trace.report.charts.chart import COLOURS, Chart, axis, bars, hover, label, ranking
+from kprof_trace.report.page import brief_line, giga
+from kprof_trace.text import counted, duration, size
+
+_MOST_BARS = 10
+
+
+def collectives(every_row: Sequence[CollectiveRow]) -> Iterator[Chart]:
+    rows = [row for row in every_row if row.total_ns][:_MOST_BARS]
+    if not rows:
+        return
+    shares = {
+        "transfer": [row.transfer_ns or 0 for row in rows],
+        "waiting for a late rank": [row.wait_ns or 0 for row in rows],
+        "either: not matched across ranks": [
+            row.total_ns - (row.transfer_ns or 0) - (row.wait_ns or 0) for row in rows
+        ],
+    }
+    colours = COLOURS["communication"], COLOURS["waiting"], COLOURS["unknown"]
+    data = []
+    for (name, times), colour in zip(shares.items(), colours, strict=True):
+        hovers = [_facts(row, f"{name}: {duration(time)}") for row, time in zip(rows, times, strict=True)]
+        data += [bars(name, colour, [time / 1e6 for time in times], hovers, lying=True)] if any(times) else []
+    caption = "Times are summed over ranks, whether or not computing hides them."
+    caption += f" These are the longest {len(rows)} of {len(every_row):,}." * (len(every_row) > len(rows))
+    found = ranking("collectives", "Collectives", caption, list(map(_title, rows)), data, "ms")
+    found.layout["showlegend"] = True
+    yield found
+
+
+def _title(row: CollectiveRow) -> str:
+    ranks = row.group_size and counted(row.group_size, "rank")
+    facts = [row.name, row.bytes is not None and size(row.bytes), ranks, row.group and f"group {row.group}"]
+    return ", ".join(fact for fact in facts if isinstance(fact, str) and fact)
+
+
+def _facts(row: CollectiveRow, share: str) -> str:
+    rates = (("algorithm", row.algorithm_bytes_per_s), ("bus", row.bus_bytes_per_s))
+    lines = [f"{name} bandwidth {'at least ' * row.includes_wait}{giga(rate)} GB/s" for name, rate in rates if rate]
+    return hover(
+        label(_title(row)), f"<b>{share}</b>", f"{duration(row.total_ns)} in {counted(row.calls, 'call')}", *lines
+    )
+
+
+def memory(curves: Sequence[Curve], start: int) -> Iterator[Chart]:
+    """One device is shown at a time, and first the one with the highest peak."""
+    curves = sorted((one for one in curves if one.memory.peak_bytes), key=lambda one: -one.memory.peak_bytes)
+    if not curves:
+        return
+    data = [
+        {
+            "type": "scatter",
+            "mode": "lines" if len(curve.time) > 1 else "markers",
+            "x": ((curve.time - start) / 1e6).round(4).tolist(),
+            "y": (curve.level / 1e6).tolist(),
+            "line": {"shape": "hv", "color": COLOURS["memory"], "width": 1.5},
+            "fill": "tozeroy",
+            "hovertemplate": "<b>%{y:,.4~r} MB</b> at %{x:,.4~r} ms<extra></extra>",
+        }
+        for curve in curves
+    ]
+    choices = [f"{_place(curve.memory)}: peak {size(curve.memory.peak_bytes)}" for curve in curves]
+    caption = "Bytes in use." + " A + leaves out what was allocated before the trace." * any(
+        curve.memory.counts_from_start for curve in curves
+    )
+    choices = [title + " +" * curve.memory.counts_from_start for title, curve in zip(choices, curves, strict=True)]
+    layout = {"xaxis": axis("ms"), "yaxis": axis("MB", rangemode="tozero", exponentformat="none"), "hovermode": "x"}
+    yield Chart("memory", "Memory", caption, data, layout, choices=choices)
+
+
+def alive_at_peak(devices: Sequence[MemoryRow], owners: Sequence[MemoryOwnerRow]) -> Iterator[Chart]:
+    if (highest := max(devices, key=lambda row: row.peak_bytes, default=None)) is None:
+        return
+    own = (row for row in owners if (row.rank, row.device) == (highest.rank, highest.device))
+    if alive := [row for row in own if row.bytes_at_peak][:_MOST_BARS]:
+        hovers = [hover(label(row.name, 120), f"<b>{size(row.bytes_at_peak)}</b>") for row in alive]
+        sizes = bars("", COLOURS["memory"], [row.bytes_at_peak / 1e6 for row in alive], hovers, lying=True)
+        caption = f"On {_place(highest)}, by the {highest.by} that allocated it."
+        yield ranking("peak", "Alive at the peak", caption, [brief_line(row.name) for row in alive], [sizes], "MB")
+
+
+def _place(row: MemoryRow) -> str:
+    return f"{row.device} of rank {row.rank}"

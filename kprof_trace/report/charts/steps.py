@@ -1,0 +1,126 @@
+"""Where each step's time went, and on which rank."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from kprof_trace.analysis.explain.causes import KINDS
+from kprof_trace.analysis.rank_steps import RankStep
+from kprof_trace.model.activity import Activity
+from kprof_trace.report.charts.chart import (
+    COLOURS,
+    Chart,
+    Spec,
+    axis,
+    bars,
+    hover,
+    label,
+    numbered_axis,
+    ranking,
+    slowest_of_neighbours,
+)
+from kprof_trace.report.explain_page import Explanation
+from kprof_trace.report.page import percent
+from kprof_trace.text import duration, short_kernel_name
+
+_NAMES_IN_HOVER = 3
+_SHADES = [[0, "#f1f3f6"], [1, "#252e3d"]]
+_MEASURES: dict[str, Callable[[Sequence[int]], int]] = {
+    "Waiting for other ranks": lambda times: times[Activity.WAITING],
+    "All time": sum,
+    "Compute": lambda times: times[Activity.COMPUTE],
+    "Communication": lambda times: times[Activity.COMMUNICATION],
+    "Idle": lambda times: times[Activity.IDLE],
+}
+
+
+def paths(explanation: Explanation) -> Iterator[Chart]:
+    if explanation.steps:
+        yield _paths_of_steps(explanation)
+    elif explanation.span_ns:
+        yield _path_of_run(explanation)
+
+
+def _longest(rows: Sequence[tuple[str, int]]) -> Iterator[str]:
+    return (f"{duration(time)} in {label(short_kernel_name(name), 44)}" for name, time in rows[:_NAMES_IN_HOVER])
+
+
+def _paths_of_steps(explanation: Explanation) -> Chart:
+    steps, thinned = slowest_of_neighbours(explanation.steps, lambda step: step.time_ns)
+    names: dict[tuple[int, str], list[tuple[str, int]]] = defaultdict(list)
+    for row in explanation.step_paths:
+        names[row.step, row.kind].append((row.name, row.total_ns))
+    data = []
+    for kind in KINDS:
+        times = [getattr(step, f"{kind}_ns") for step in steps]
+        hovers = [
+            hover(
+                f"Step {step.step}: {duration(step.time_ns)}",
+                f"<b>{kind}: {duration(time)}</b>",
+                *_longest(names[step.step, kind]),
+            )
+            for step, time in zip(steps, times, strict=True)
+        ]
+        data += [bars(kind, COLOURS[kind], [time / 1e6 for time in times], hovers)] if any(times) else []
+    across = numbered_axis("step", [str(step.step) for step in steps], 10, range=[-0.6, max(len(steps), 4) - 0.4])
+    layout = {"barmode": "stack", "showlegend": True, "xaxis": across, "yaxis": axis("ms")}
+    caption = "The critical path during each step. Waiting is not on it: what was waited for is." + thinned
+    return Chart("steps", "Where each step's time went", caption, data, layout)
+
+
+def _path_of_run(explanation: Explanation) -> Chart:
+    kinds = [row for row in explanation.kinds if row.total_ns]
+    hovers = [
+        hover(
+            f"<b>{kind.kind}: {duration(kind.total_ns)}, {percent(kind.share)}</b>",
+            *_longest([(row.name, row.total_ns) for row in explanation.path if row.kind == kind.kind]),
+        )
+        for kind in kinds
+    ]
+    data = bars("", [COLOURS[row.kind] for row in kinds], [row.total_ns / 1e6 for row in kinds], hovers, lying=True)
+    names = [f"{row.kind}, {percent(row.share)}" for row in kinds]
+    return ranking("steps", "Where the time went", "The critical path. The trace has no steps.", names, [data], "ms")
+
+
+def heat_map(rows: Sequence[RankStep]) -> Iterator[Chart]:
+    rows = [row for row in rows if row.step is not None] or rows
+    ranks, cells = list(dict.fromkeys(row.rank for row in rows)), {(row.rank, row.step): row.times_ns for row in rows}
+    if len(ranks) < 2:
+        return
+    slowest: dict[int | None, int] = defaultdict(int)
+    for row in rows:
+        slowest[row.step] = max(slowest[row.step], sum(row.times_ns))
+    steps, thinned = slowest_of_neighbours(sorted(slowest, key=lambda step: step or 0), slowest.__getitem__)
+
+    def layer(title: str) -> Spec:
+        def cell(times: Sequence[int] | None) -> float | None:
+            return None if times is None else float(f"{_MEASURES[title](times) / 1e6:.4g}")
+
+        return {
+            "type": "heatmap",
+            "x": ["whole run" if step is None else f"step {step}" for step in steps],
+            "y": list(map(label, ranks)),
+            "z": [[cell(cells.get((rank, step))) for step in steps] for rank in ranks],
+            "zmin": 0,  # or else the least difference would look like a fault
+            "zmax": max(map(_MEASURES[title], cells.values())) / 1e6,
+            "colorscale": _SHADES,
+            "colorbar": {"title": {"text": "ms"}, "thickness": 10, "outlinewidth": 0},
+            "hoverongaps": False,
+            "hovertemplate": f"%{{y}}, %{{x}}<br><b>{title}: %{{z}} ms</b><extra></extra>",
+            **({"xgap": 1, "ygap": 1} if max(len(ranks), len(steps)) <= 40 else {}),
+        }
+
+    choices = [title for title, measure in _MEASURES.items() if any(map(measure, cells.values()))]
+    has_waits = any(times[Activity.WAITING] for times in cells.values())
+    caption = (
+        "The rank that holds the others up is the one that waits least." if has_waits else "No rank is seen to wait."
+    )
+    caption += " Communication and waiting count only where no computing hides them." + thinned
+    layout = {
+        "xaxis": axis("", type="category", showgrid=False, nticks=10),
+        "yaxis": axis("", type="category", showgrid=False, autorange="reversed"),
+    }
+    height = min(max(90 + 24 * len(ranks), 220), 620)
+    if choices:
+        yield Chart("ranks", "Ranks against steps", caption, list(map(layer, choices)), layout, height, choices)
