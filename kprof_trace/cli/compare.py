@@ -11,7 +11,7 @@ from kprof_trace.choices import Metric
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell
 from kprof_trace.cli.cuts import Cuts, Steps
-from kprof_trace.cli.reports import Filter, GroupBy, Html, Sort, Top, show
+from kprof_trace.cli.reports import Filter, GroupBy, Html, Sort, Top, show, write_html
 from kprof_trace.errors import TraceError
 
 
@@ -35,15 +35,18 @@ def compare(
     devices: Annotated[str | None, Option(metavar="A,B", help="Compare device A with device B.")] = None,
     steps: Steps = None,
     as_json: shared.Json = False,
+    as_markdown: Annotated[bool, Option("--markdown", help="Print the result for a pull request.")] = False,
     html: Html = None,
 ) -> None:
     """Say what changed between two runs, and whether it is more than noise."""
     from kprof_trace import comparing, trace
     from kprof_trace.formats import folders, registry
-    from kprof_trace.report import ordering
+    from kprof_trace.report import base, markdown, ordering
 
     if after is None and not (ranks or devices):
         raise TraceError("give two traces, or one with --ranks A,B or --devices A,B")
+    if as_json and as_markdown:
+        raise TraceError("give --json or --markdown, not both: each is printed in place of the table")
     paths = [before, after or before]
     output = shared.in_folder(out, Path("both.pftrace")) if out else None
     shared.check_outputs(output, html, folders.expand_folders(paths) if output or html else [])
@@ -66,7 +69,14 @@ def compare(
         report = comparing.compare(sides[0], sides[1], options, order)
         if output:
             tell(shared.save(comparing.side_by_side(*sides), output))
-    show(report, as_json, html)
+    if html:
+        from kprof_trace import reporting
+
+        write_html(html, reporting.comparison_page(report))
+    if as_markdown:
+        print(markdown.render(base.page_of(report)))
+    else:
+        show(report, as_json)
     if not report.table("gate")["passed"][0]:
         raise Exit(1)
 

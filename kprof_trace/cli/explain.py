@@ -10,7 +10,7 @@ from typer import Option
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell
 from kprof_trace.cli.cuts import Cuts, Ranks, Steps
-from kprof_trace.cli.reports import Bandwidth, Communication, Html, Teraflops, show
+from kprof_trace.cli.reports import Bandwidth, Communication, Html, Teraflops, show, write_html
 from kprof_trace.errors import TraceError
 
 
@@ -52,7 +52,12 @@ def explain(
         explained = explaining.Explained(timeline, trace.title_of(inputs), options, executor)
         if output:
             tell(shared.save(explained.drawn(), output, executor))
-    show(explained.report, as_json, html)
+        if html:
+            from kprof_trace import reporting
+
+            job = reporting.Job(timeline, trace.title_of(inputs), options.peaks, comm or ())
+            write_html(html, job.page(explained.report, job.summarize()))
+    show(explained.report, as_json)
 
 
 def _pattern_and_factor(text: str) -> tuple[str, str]:

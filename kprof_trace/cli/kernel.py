@@ -41,4 +41,4 @@ def kernel(
     if output and drawn:
         write_atomically(output, [picture.encode()])
         tell(f"wrote {output}: {drawn.ir_title}" + f", of kernel {drawn.id}" * (len(found.kernels) > 1))
-    reports.show(kernel_page.report(found, timeline.notes), as_json, None)
+    reports.show(kernel_page.report(found, timeline.notes), as_json)

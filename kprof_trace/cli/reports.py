@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kprof_trace.report.base import Report
 
 Filter = Annotated[str | None, Option("--filter", metavar="REGEX", help="Count only the names or owners that match.")]
-Html = Annotated[Path | None, Option("--html", metavar="OUT", help="Also write a page with charts, for use offline.")]
+Html = Annotated[Path | None, Option("--html", metavar="OUT", help="Also write the report as one offline page.")]
 Communication = Annotated[
     list[str] | None, Option("--comm", metavar="REGEX", help="Count these kernels as communication too.")
 ]
@@ -55,32 +55,41 @@ def summary(
 
     if html:
         shared.check_output(html, folders.expand_folders(inputs))
+    peaks = peak_gb_per_s and peak_gb_per_s * 1e9, peak_tflops and peak_tflops * 1e12
     with progress_bar():
-        whole = trace.as_one(inputs)
+        whole, title = trace.as_one(inputs), trace.title_of(inputs)
+        timeline = Cuts(steps=steps, ranks=ranks, devices=devices).apply(whole)
         report = trace.summarize(
-            trace.Trace(Cuts(steps=steps, ranks=ranks, devices=devices).apply(whole), title=trace.title_of(inputs)),
+            trace.Trace(timeline, title=title),
             by=by,
             top=top,
             sort=sort,
             filter=pattern,
             ops=ops,
             comm=comm or (),
-            peak_bytes_per_s=peak_gb_per_s and peak_gb_per_s * 1e9,
-            peak_flops=peak_tflops and peak_tflops * 1e12,
+            peak_bytes_per_s=peaks[0],
+            peak_flops=peaks[1],
         )
-    show(report, as_json, html)
+        if html:
+            from kprof_trace import reporting
+
+            # Without some of its devices, a job's waits would have no cause.
+            explained = Cuts(steps=steps, ranks=ranks).apply(whole) if devices else timeline
+            job = reporting.Job(timeline, title, trace.checked_peaks(*peaks), comm or (), pattern)
+            write_html(html, job.page(job.explain(explained), report))
+    show(report, as_json)
 
 
-def show(report: Report, as_json: bool, html: Path | None) -> None:
+def write_html(path: Path, page: str) -> None:
     from kprof_trace.formats.output_file import write_atomically
+
+    write_atomically(path, [page.encode()])
+    tell(f"wrote {path}")
+
+
+def show(report: Report, as_json: bool) -> None:
     from kprof_trace.report import base
 
-    if html:
-        page, has_charts = base.as_html(report)
-        if not has_charts:
-            tell(f"{html}: has no charts, which need Matplotlib: install kprof_trace with its report extra")
-        write_atomically(html, [page.encode()])
-        tell(f"wrote {html}")
     print(base.as_json(report) if as_json else report)
 
 

@@ -54,15 +54,12 @@ def as_json(report: Report) -> str:
     return json.dumps(report.to_dict(), indent=2, allow_nan=False)
 
 
-def as_html(report: Report) -> tuple[str, bool]:
-    """Return a whole page, and whether it has its charts, which need Matplotlib."""
-    from kprof_trace.report import html
+def result_of(report: Report) -> Any:
+    return report._result
 
-    try:
-        from kprof_trace.report import charts
-    except ImportError:
-        return html.document(report._page, []), False
-    return html.document(report._page, list(charts.for_report(report.to_dict()))), True
+
+def page_of(report: Report) -> Page:
+    return report._page
 
 
 def _row_type(hint: Any) -> type | None:

@@ -60,7 +60,8 @@ def _page(comparison: Comparison, titles: Sequence[str], order: Order) -> Page:
         sizes = f"from {size(row.before_peak_bytes or 0)} to {size(row.after_peak_bytes or 0)}"
         change = "" if row.change_percent is None else f": {row.change_percent:+.1f}%"
         headlines.append(f"Peak memory on {row.device} of rank {row.rank} went {sizes}{change}.")
-    return Page("Comparison", headlines, [*sections, _memory(comparison.memory)], comparison.notes)
+    verdict = _gate_sentence(comparison.gate) or headlines[1]
+    return Page("Comparison", headlines, [*sections, _memory(comparison.memory)], comparison.notes, verdict=verdict)
 
 
 def _share_few_kernels(rows: list[ChangeRow]) -> bool:
@@ -175,11 +176,15 @@ def _headlines(comparison: Comparison) -> Iterator[str]:
         yield f"A stall now recurs every {gate.stall_period} steps. That is a slowdown, not noise."
     elif gate.stalls:
         yield f"In {gate.stalls} steps it is now far above any step before."
-    if gate.threshold_percent is not None:
-        yield f"The gate at {gate.threshold_percent:g}% {_verdict(gate)}"
+    if sentence := _gate_sentence(gate):
+        yield sentence
     runs = " against ".join(counted(count, "run") for count in comparison.runs)
     yield f"Figures are {'per step' if comparison.per == 'step' else 'totals'}, for {runs}."
     yield from _set_aside(comparison.steps)
+
+
+def _gate_sentence(gate: Gate) -> str | None:
+    return None if gate.threshold_percent is None else f"The gate at {gate.threshold_percent:g}% {_verdict(gate)}"
 
 
 def _verdict(gate: Gate) -> str:

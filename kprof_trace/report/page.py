@@ -48,6 +48,14 @@ class Section(Generic[_Row]):
     legend: str = ""
     is_highlighted: Callable[[_Row], bool] = lambda _: False
 
+    @property
+    def first_rows(self) -> Sequence[_Row]:
+        return self.rows[: self.terminal_rows] if isinstance(self.terminal_rows, int) else self.terminal_rows
+
+    def known_headings(self, rows: Sequence[_Row]) -> list[Heading[_Row]]:
+        """A column with nothing known in it is left out."""
+        return [heading for heading in self.headings if any(heading.value(row) not in (None, "") for row in rows)]
+
 
 @dataclass(frozen=True)
 class Item:
@@ -66,6 +74,7 @@ class Page:
     listing: Sequence[str] = field(default_factory=list)  # lines that go before the notes
     items: Sequence[Item] = ()  # these follow the headlines
     keeps_lines: bool = False  # whether the listing's lines stay whole on a narrow terminal
+    verdict: str = ""  # the one of the headlines that matters most
 
 
 def marked_section(

@@ -98,9 +98,8 @@ def _fitting(headings: list[Heading[Any]], rows: Sequence[Any], width: int) -> l
 
 
 def _section(console: Console, section: Section[Any]) -> Iterator[str]:
-    rows = section.rows[: section.terminal_rows] if isinstance(section.terminal_rows, int) else section.terminal_rows
-    # A column with nothing known in it gives its room to the names.
-    headings = [h for h in section.headings if h.on_terminal and any(h.value(row) not in (None, "") for row in rows)]
+    rows = section.first_rows
+    headings = [heading for heading in section.known_headings(rows) if heading.on_terminal]
     columns = _fitting(headings, rows, console.width)
     headings = [heading for heading, _ in columns]
     table = Table(box=None, padding=(0, 0, 0, len(_INDENT)), header_style="")

@@ -1,0 +1,85 @@
+"""The HTML report: one file that needs no network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from plotly.offline import get_plotlyjs
+
+from kprof_trace.analysis.pictures import Pictures
+from kprof_trace.analysis.summary import Summary
+from kprof_trace.report import html
+from kprof_trace.report.base import Report, page_of, result_of
+from kprof_trace.report.charts import changes, flame, rates, resources, steps
+from kprof_trace.report.charts.chart import Chart
+from kprof_trace.report.page import Heading, Page, Section, short_names
+from kprof_trace.text import clipped, printable
+
+_MOST_ROWS, _LONGEST_CELL = 20_000, 400
+
+
+def of_job(title: str, explanation: Report | str, summary: Report, drawn: Pictures) -> str:
+    """A text in place of the explanation says why there is none."""
+    figures: Summary = result_of(summary)
+    page, charts = page_of(summary), list[Chart]()
+    subject, *facts = page.headlines
+    if isinstance(explanation, str):
+        page = replace(page, verdict=explanation)
+    else:
+        why = page_of(explanation)
+        verdict = result_of(explanation).verdict
+        page = replace(page, verdict=verdict, items=why.items, sections=[*page.sections, *why.sections])
+        charts += steps.paths(result_of(explanation))
+    if drawn.filter:
+        facts.insert(0, f"Kernels are filtered by {drawn.filter!r}. The verdict and the steps are of the whole job.")
+    scope = ", summed over ranks" * (len({device.rank for device in figures.devices}) > 1)
+    names = short_names([row.name for row in figures.kernels])  # as the table has them
+    charts += [
+        *steps.heat_map(drawn.rank_steps),
+        *flame.chart(drawn.owners, names, scope),
+        *rates.roofline(figures.kernels, names, drawn.shapes, figures.devices, scope),
+        *rates.bandwidths(figures.kernels, names, figures.devices),
+        *resources.collectives(figures.collectives),
+        *resources.memory(drawn.memory, drawn.start),
+        *resources.alive_at_peak(figures.memory, figures.memory_owners),
+    ]
+    return _render(replace(page, title=title, headlines=facts), subject.removeprefix(title).removeprefix(": "), charts)
+
+
+def of_comparison(report: Report) -> str:
+    page = page_of(report)
+    title, *facts = (line for line in page.headlines if line != page.verdict)
+    return _render(replace(page, title=title, headlines=facts), "", list(changes.charts(result_of(report))))
+
+
+def _render(page: Page, subtitle: str, charts: Sequence[Chart]) -> str:
+    """Tables go in as data, and the page makes elements only for the rows that it shows."""
+    sections = [section for section in (*page.sections, html.notes_section(page)) if section.rows]
+    data = {"charts": list(map(vars, charts)), "tables": list(map(_table, sections))}
+    library = get_plotlyjs() if charts else ""
+    listing = "\n".join(map(printable, page.listing[:_MOST_ROWS]))
+    return html.render(
+        "document.html", page=page, subtitle=subtitle, charts=charts, data=data, library=library, listing=listing
+    )
+
+
+def _table(section: Section[Any]) -> dict[str, Any]:
+    rows = section.rows[:_MOST_ROWS]
+    left_out = f"{len(section.rows) - len(rows):,} more rows are only in --json. " * (len(section.rows) > len(rows))
+    return {
+        "title": printable(section.title),
+        "legend": left_out + section.legend,
+        "columns": [_column(heading, rows) for heading in section.known_headings(rows)],
+        "names": [printable(clipped(str(getattr(row, "name", "")), 1000)) for row in rows],
+        "highlighted": [place for place, row in enumerate(rows) if section.is_highlighted(row)],
+    }
+
+
+def _column(heading: Heading[Any], rows: Sequence[Any]) -> dict[str, Any]:
+    """Figures are sorted by their values, and texts as they are shown."""
+    values = list(map(heading.value, rows))
+    is_numeric = all(value is None or isinstance(value, int | float) for value in values)
+    cells = [printable(clipped(heading.cell(row), _LONGEST_CELL)) for row in rows]
+    return {"title": heading.title, "isText": heading.is_text, "cells": cells, "keys": values if is_numeric else None}
