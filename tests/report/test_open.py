@@ -1,4 +1,4 @@
-"""The HTML reports and `kprof open`, in Chromium."""
+"""`kprof open`, in Chromium."""
 
 import contextlib
 import http.client
@@ -25,27 +25,6 @@ def trace_file(path, scale=1):
         kernel("$\\frac$ gemm", 70, 9, bytes=10, flops=90),
     ]
     return write(path, [*events, step(0, 1, 99)])
-
-
-@pytest.mark.parametrize("command", ["summary", "compare"])
-def test_a_report_works_offline_and_shows_names_as_text(tmp_path, command):
-    need("chromium")
-    inputs = [trace_file(tmp_path / "a.json"), trace_file(tmp_path / "b.json", 2)][: 1 + (command == "compare")]
-    kprof(command, *inputs, "--html", tmp_path / "report.html")
-    with shot.open_page(tmp_path.as_uri(), (1300, 900)) as page:
-        problems = []
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
-        page.goto((tmp_path / "report.html").as_uri())
-        names = page.locator("table").first.locator("tbody tr:visible td:first-child")
-        assert names.all_text_contents() == [MARKUP, "$\\frac$ gemm"]
-        assert page.locator("b").count() == 0 and page.locator("svg text", has_text=MARKUP).count() > 0
-        assert page.locator(".charts > svg").count() == (4 if command == "summary" else 2)
-        page.locator("th", has_text="total ms" if command == "summary" else "after ms").first.dblclick()
-        assert names.all_text_contents() == ["$\\frac$ gemm", MARKUP]
-        page.fill("input", "SCRIPT")
-        assert (names.all_text_contents(), problems) == ([MARKUP], [])
 
 
 @contextlib.contextmanager

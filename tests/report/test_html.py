@@ -1,0 +1,209 @@
+"""The HTML report, in Chromium with no network."""
+
+import contextlib
+import json
+
+import pytest
+
+import kprof_trace as kp
+from tests.perfetto_tools import shot
+from tests.support import kernel, kprof, launch, need, public, span, step, write
+
+HOSTILE = '</script><b>x</b><a href="//a.example">&amp; $x$ %{y}'
+pytestmark = pytest.mark.xdist_group("report")
+
+
+def rank_file(folder, rank, slowdown=1):
+    """Three steps of two modules, and an all-reduce to which rank 1 comes 300 µs late in the second."""
+    events = []
+    for number in range(3):
+        start, ids = 1000 + 2000 * number, 10 * number
+        matrices = {"Input Dims": [[256, 256], [256, 256]], "Input type": ["float", "float"]}
+        late = 300 * (number == 1)
+        events += [
+            step(number, start, 2000),
+            span("nn.Module: Net_0", start + 10, 200, "python_function"),
+            span(f"nn.Module: {HOSTILE}", start + 20, 100, "python_function"),
+            span("aten::mm", start + 30, 20, **matrices),
+            launch(start + 35, ids + 1),
+            kernel(f"{HOSTILE} gemm", start + 50, 200 * slowdown, ids + 1),
+            span("aten::relu", start + 150, 20, **{"Input Dims": [[256, 256]], "Input type": ["float"]}),
+            launch(start + 155, ids + 2),
+            kernel("relu_kernel", start + 700, 100, ids + 2),
+            launch(start + 900 + late * rank, ids + 3),
+            kernel("ncclDevKernel_AllReduce", start + 1000 + late * rank, 50 + late * (1 - rank), ids + 3),
+        ]
+        facts = {"Device Type": 1, "Device Id": 0, "Addr": 64 + number, "Bytes": 10**6}
+        facts["Total Allocated"] = (number + 1) * 10**6
+        events.append(span("[memory]", start + 32, 0, "cpu_instant_event", **facts) | {"ph": "i"})
+    devices = [{"id": 0, "name": "NVIDIA H100 80GB HBM3"}]
+    return write(folder / f"rank{rank}.json", events, distributedInfo={"rank": rank}, deviceProperties=devices)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    need("chromium")
+    with shot.open_page(tmp_path_factory.getbasetemp().as_uri(), (1300, 900)) as page:
+        yield page.context
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Open a command's page. It must ask for nothing, and the console must stay empty."""
+    problems = []
+    with contextlib.closing(browser.new_page()) as page:
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+
+        def open_page(*arguments):
+            figures = json.loads(kprof(*arguments, "--json", "--html", tmp_path / "report.html").stdout)
+            page.goto((tmp_path / "report.html").as_uri())
+            until(page, "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('svg'))")
+            return page, figures
+
+        yield open_page
+        assert page.locator("a, img, b").count() == 0
+    assert problems == []
+
+
+def until(page, condition):
+    """Playwright's own wait evaluates text in the page, which the page's policy forbids."""
+    for _ in range(600):
+        if page.evaluate(condition):
+            return
+        page.wait_for_timeout(50)
+    pytest.fail(f"it never came to be that {condition}")
+
+
+def charts(page):
+    return page.eval_on_selector_all("#charts > section", "sections => sections.map(section => section.id)")
+
+
+def drawn(page, chart):
+    return page.eval_on_selector(f"#{chart} .plot", "plot => plot.data")
+
+
+def point_at(page, locator):
+    locator.scroll_into_view_if_needed()
+    box = locator.bounding_box()
+    page.mouse.move(0, 0)
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+
+def hovered(page, chart, locator):
+    point_at(page, locator)
+    return page.locator(f"#{chart} .hovertext").text_content()
+
+
+@pytest.mark.parametrize("command", ["summary", "explain"])
+def test_it_opens_with_the_verdict_and_its_charts_have_the_figures(opened, tmp_path, command):
+    paths = [rank_file(tmp_path, rank) for rank in (0, 1)]
+    page, _ = opened(command, *paths)
+    why = kp.explain(paths).to_dict()
+    assert page.locator("h1").text_content() == "rank0.json and 1 more"
+    assert page.locator("#verdict").text_content() == why["verdict"]
+    titles = [f"{number}. {found['title']}" for number, found in enumerate(why["findings"], 1)]
+    assert page.locator("#findings h3").all_text_contents() == titles != []
+    assert charts(page) == ["steps", "ranks", "flame", "roofline", "bandwidth", "collectives", "memory", "peak"]
+
+    heights = [sum(bars) for bars in zip(*(kind["y"] for kind in drawn(page, "steps")), strict=True)]
+    assert heights == pytest.approx([2, 2, 2])
+    assert drawn(page, "ranks")[0]["z"] == [[0, 0.3, 0], [0, 0, 0]]
+    page.select_option("#ranks select", "Compute")
+    assert drawn(page, "ranks")[0]["z"] == [[0.3] * 3] * 2
+    roof, points = drawn(page, "roofline")
+    assert (points["x"], points["y"]) == (pytest.approx([2 * 256 / 12]), pytest.approx([2 * 256**3 / 200e3]))
+    assert "3,350 GB/s" in roof["name"]
+    assert {one["name"]: one["x"] for one in drawn(page, "collectives")} == {
+        "transfer": [0.3],
+        "waiting for a late rank": [0.3],
+    }
+    assert drawn(page, "memory")[0]["y"] == [1, 2, 3]
+
+
+def test_hovering_names_a_point_and_clicking_goes_from_module_to_operator_to_kernel(opened, tmp_path):
+    page, _ = opened("explain", *(rank_file(tmp_path, rank) for rank in (0, 1)))
+    assert "mm(f32[256,256], f32[256,256])" in hovered(page, "roofline", page.locator("#roofline .point"))
+    assert "Rank 0, step 1" in hovered(page, "ranks", page.locator("#ranks .nsewdrag")).replace("Rank 1", "Rank 0")
+    assert "Step 0: 2 ms" in hovered(page, "steps", page.locator("#steps .point").first)
+
+    way = ["all"]
+    for name, time in (("Net_0", "1.8 ms"), (HOSTILE, "1.2 ms"), ("aten::mm", "1.2 ms"), (f"{HOSTILE} gemm", "1.2 ms")):
+        block = page.locator("#flame .slice", has=page.get_by_text(name, exact=True)).locator("path")
+        assert name in hovered(page, "flame", block)
+        page.mouse.down()
+        page.mouse.up()
+        way.append(name)
+        until(page, f"document.querySelectorAll('#flame nav button').length === {len(way)}")
+        assert page.locator("#flame nav button").all_text_contents() == way
+        assert page.locator("#flame .about").text_content().startswith(f"{name}: {time} in ")
+    page.click("#flame nav button >> text=Net_0")
+    page.click("#flame td button >> text=aten::relu")
+    assert page.locator("#flame td button").all_text_contents() == ["relu_kernel"]
+
+
+def test_tables_sort_and_search_over_more_rows_than_they_show(opened, tmp_path):
+    events = [kernel(f"k{number}", 10_000 * (number + 1), 1 + number) for number in range(3000)]
+    page, _ = opened("summary", write(tmp_path / "a.json", [*events, kernel(HOSTILE, 5, 0.5)]))
+    assert charts(page) == ["steps", "flame"]
+    table = page.get_by_label("Kernels", exact=True)
+    names = table.locator("tbody td:first-child")
+    assert names.all_text_contents() == [f"k{number}" for number in range(2999, 2987, -1)]
+    table.locator("th", has_text="total ms").dblclick()
+    assert names.all_text_contents()[:2] == [HOSTILE, "k0"]
+    table.get_by_text("Show more of 3,001 rows").click()
+    assert names.count() == 212
+    page.fill("input", "</SCRIPT")
+    assert names.all_text_contents() == [HOSTILE]
+
+    assert page.locator("#flame .slice").count() < 30
+    page.click("#flame td button >> text=2,993 smaller")
+    assert page.locator("#flame td button").first.text_content() == "k2991"
+
+
+def test_it_follows_a_dark_theme_and_fits_a_phone(opened, tmp_path):
+    page, _ = opened("explain", *(rank_file(tmp_path, rank) for rank in (0, 1)))
+    colours = "() => [getComputedStyle(document.body).color, document.querySelector('#steps .xtick text').style.fill]"
+    light = page.evaluate(colours)
+    page.emulate_media(color_scheme="dark")
+    until(page, f"({colours})()[1] !== '{light[1]}'")
+    dark = page.evaluate(colours)
+    assert light[0] == light[1] != dark[0] == dark[1]
+    page.set_viewport_size({"width": 360, "height": 700})
+    until(page, "document.documentElement.scrollWidth <= 360")
+
+
+def test_a_filter_narrows_the_kernels_and_not_the_verdict(opened, tmp_path):
+    path = rank_file(tmp_path, 0)
+    page, _ = opened("summary", path, "--filter", "relu")
+    assert page.locator("#verdict").text_content() == kp.explain(path).to_dict()["verdict"]
+    assert page.locator("#flame .about").text_content().startswith("all: 300 µs in 3 kernel runs")
+
+
+def test_a_trace_with_nothing_to_explain_has_a_page_that_says_so(opened, tmp_path):
+    page, _ = opened("summary", write(tmp_path / "a.json", [{"ph": "C", "name": "n", "ts": 1, "args": {"v": 1}}]))
+    assert charts(page) == [] and "nothing to explain" in page.locator("#verdict").text_content()
+
+
+def test_a_comparison(opened, tmp_path):
+    (tmp_path / "after").mkdir()
+    page, _ = opened("compare", rank_file(tmp_path, 0), rank_file(tmp_path / "after", 0, 2), "--fail-above", 5)
+    assert page.locator("#verdict").text_content() == "The gate at 5% passed."
+    assert charts(page)[:2] == ["steps", "by-kernel"]
+    assert [(one["name"], one["x"]) for one in drawn(page, "by-kernel")] == [("slower or added", [0.2])]
+    assert page.locator("#by-kernel .annotation").text_content() == f"{HOSTILE} gemm"[:47] + "…"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("real/param/dlrm_8rank", ["steps", "ranks", "flame", "roofline", "bandwidth", "collectives"]),
+        ("real/tracelens/qwen_h100.json.gz", ["steps", "flame", "roofline", "bandwidth", "memory", "peak"]),
+        ("foreign/nsys/nccl_2gpu_2026_2.sqlite.gz", ["steps", "ranks", "flame", "collectives"]),
+    ],
+)
+def test_public_traces(opened, name, expected):
+    page, summary = opened("summary", public(name))
+    assert charts(page) == expected
+    assert drawn(page, "flame")[0]["values"][0] == summary["totals"]["total_ns"]
