@@ -2,9 +2,12 @@
 
 import gzip
 import json
+import os
 import re
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import typer
@@ -13,25 +16,18 @@ import kprof_trace as kp
 from kprof_trace.cli import app
 from kprof_trace.knowledge import hardware
 from kprof_trace.model.reasons import Reason
-from tests.support import ROOT, kprof, python, write
+from tests.manual import assert_shown, blocks
+from tests.support import ROOT, kprof, needs_a_quiet_moment, public, python, run, script, write
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 DATA = ROOT / "tests" / "data"
 PRELUDE = "import torch\nmodel, batch = torch.nn.Linear(4, 4), torch.ones(2, 4)\nbatches = [batch] * 2\n"
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
 def commands(page):
-    """Those of the guide download models, and `open` serves until it is stopped."""
+    """`open` serves until it is stopped, and the slow example has a test of its own."""
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
-    return [
-        shlex.split(line, comments=True)[1:]
-        for line in lines
-        if re.match("kprof (?!open)", line) and page.stem != "guide"
-    ]
+    return [shlex.split(line, comments=True)[1:] for line in lines if re.match("kprof (?!open|.*examples/)", line)]
 
 
 @pytest.fixture
@@ -66,6 +62,36 @@ def test_the_examples_run(folder, page):
     if code := "\n".join(blocks(page, "python")):
         finished.append(python(folder, PRELUDE * ("model" in code) + code))
     assert {done.returncode for done in finished} == {0}
+
+
+@needs_a_quiet_moment
+def test_the_way_from_a_slow_job_to_its_fix(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    lines = [line for block in blocks(ROOT / "README.md", "sh")[1:3] for line in block.splitlines()]
+    assert all(line in (ROOT / "docs" / "guide.md").read_text() for line in lines)
+    _, verdict, _, comparison = (kprof(*shlex.split(line)[1:], cwd=tmp_path).stdout for line in lines)
+    for page in ("README.md", "docs/guide.md"):
+        assert_shown(page, "Loading input holds up", verdict)
+        assert_shown(page, "Step time went", comparison)
+
+
+def test_the_guides_gpu_profile():
+    printed = kprof("explain", public("real/tracelens/b200_eager.json.gz"), "--what-if", "gemm|nvjet=0.5").stdout
+    assert_shown("docs/guide.md", "b200_eager", printed, is_exact=True)
+
+
+def test_the_recipe_for_ci_fails_a_slower_revision(tmp_path):
+    job = "import time, kprof_trace as kp\nfor _ in range(4): time.sleep({}); kp.step()\nprint('noise')"
+    script(tmp_path, job.format(0.01))
+    for command in ("init", "add job.py", "-c user.name=a -c user.email=a@example.com commit -m first"):
+        run("git", *command.split(), cwd=tmp_path)
+    script(tmp_path, job.format(0.2))
+    environment = {"RUNS": "3", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    recipe = ROOT / "examples" / "compare_revisions.sh"
+    said = run(recipe, "HEAD", "job.py", cwd=tmp_path, env=environment, status=1).stdout
+    assert said.startswith("### before → after") and "**The gate at 5% FAILED.**" in said and "3 runs against 3" in said
+    run(recipe, "HEAD", "missing.py", cwd=tmp_path, env=environment, status=2)
+    assert len(run("git", "worktree", "list", cwd=tmp_path).stdout.splitlines()) == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

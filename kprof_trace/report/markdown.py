@@ -16,14 +16,15 @@ _LINKED = re.compile(r"@|#\d|://|www\.|:\w+:|(?i:gh-\d)")  # GitHub finds these 
 
 
 def render(page: Page) -> str:
-    """The first headline is the heading. Tables after the first are folded away."""
+    """The first headline is the heading. A table after the first is folded away, unless it highlights a row."""
     heading, *lines = page.headlines
     blocks = [f"### {_prose(heading)}"]
     blocks += [f"**{_prose(line)}**" if line == page.verdict else _prose(line) for line in lines]
     serious = [note for note in page.notes if note.severity != "info"][:_MOST_NOTES]
     blocks += [f"> **{note.severity}:** {_prose(f'{note.message}. {note.advice}')}" for note in serious]
     for place, section in enumerate(section for section in page.sections if section.rows):
-        blocks += [f"<details{'' if place else ' open'}><summary>{section.title}</summary>", *_table(section)]
+        is_open = not place or any(map(section.is_highlighted, section.first_rows))
+        blocks += [f"<details{' open' * is_open}><summary>{section.title}</summary>", *_table(section)]
         blocks.append("</details>")
     return "\n\n".join(blocks)
 

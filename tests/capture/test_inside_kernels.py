@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import kprof_trace as kp
+from tests.manual import assert_shown
 from tests.support import ROOT, Seen, kernel, kprof, need, python, run, write
 
 FUSED = "cpp_fused_add_relu_sum_0"
@@ -21,6 +22,8 @@ def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inside")
     printed = run(sys.executable, ROOT / "examples" / "inside_kernels.py", cwd=folder, timeout=600).stdout
     assert "aten::add, aten::relu, aten::sum" in printed and "REDUCE" in (folder / "uops.dot").read_text()
+    assert_shown("docs/inside.md", "in_ptr0 =", printed)
+    assert_shown("docs/inside.md", "Kernels alone", printed)
     return folder / "kernels.pftrace"
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import kprof_trace as kp
+from tests.manual import assert_shown
 from tests.support import ROOT, Seen, kprof, need, python, reasons, run
 
 NO_WORK = {"it computes nothing"}
@@ -40,6 +41,7 @@ def assert_all_agree(found, tolerance=2e-5):
 def test_a_residual_net_is_mirrored_whole_with_an_arrow_to_each_kernel(tmp_path):
     printed = run(sys.executable, ROOT / "examples" / "mirror.py", cwd=tmp_path).stdout
     assert "tinygrad mirrored 12 of 13 operator calls" in printed and "All the results" in printed
+    assert_shown("docs/inside.md", "tinygrad mirrored", printed)
     trace, seen = kp.load(tmp_path / "mirror.pftrace"), Seen(tmp_path / "mirror.pftrace")
     found = by_operator(trace)
     assert_all_agree(found)
@@ -186,6 +188,7 @@ def test_the_live_log_and_one_operator_of_it(tmp_path):
     command = [sys.executable, "-m", "kprof_trace", "run", "--live", "--mirror", "tinygrad"]
     done = run(*command, job, cwd=tmp_path)
     assert done.stdout == "torch.Size([256, 64])\n"
+    assert_shown("docs/inside.md", "aten::t(", done.stderr)
     lines = re.findall(r"(#\d+) .*?s  (.*)", done.stderr)
     assert lines[3] == ("#3", "aten::mm(t0:float32[256,128], t4:float32[128,64]) -> t5:float32[256,64]")
     assert "data0 = t5:float32[256,64] (result)" in done.stderr and "data2 = t4:float32[128,64]" in done.stderr

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import kprof_trace as kp
+from tests.manual import assert_shown
 from tests.support import ROOT, Seen, kprof, need, python, rows, run
 
 
@@ -176,6 +177,8 @@ def edges(dot):
 
 def test_the_graph_follows_views_and_in_place_writes(tmp_path):
     done = run(sys.executable, ROOT / "examples" / "operator_log.py", cwd=tmp_path)
+    assert_shown("docs/reports.md", "aten::clamp_(", done.stdout)
+    assert_shown("docs/reports.md", "[elementwise]", done.stdout)
     assert re.search(
         r"#1 .* aten::mm\(t\d+:float32\[64,32\], t\d+:float32\[32,16\]\) -> t\d+:float32\[64,16\]", done.stdout
     )
@@ -241,6 +244,7 @@ def test_the_kernel_table_and_comparison_examples(tmp_path):
     need("g++")
     table = run(sys.executable, ROOT / "examples" / "kernel_table.py", cwd=tmp_path, timeout=600).stdout
     assert re.search(r"cpp_fused_add_mul_sigmoid_0 +~ +3 ", table) and "aten::mm" in table
+    assert_shown("docs/reports.md", "The recording: CPU", table)
     compared = run(sys.executable, ROOT / "examples" / "eager_vs_compiled.py", cwd=tmp_path, timeout=600).stdout
     assert re.search("aten::sigmoid .* removed", compared) and re.search("cpp_fused.* added", compared)
     assert {s.row[1].split()[0] for s in Seen(tmp_path / "both.pftrace").named("block")} == {"before", "after"}

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Records a script at another revision and in this checkout, prints Markdown, and exits 1 if it got slower.
+#   compare_revisions.sh REVISION [FLAGS OF kprof run] SCRIPT [ARGUMENTS]
+# RUNS (8) and FAIL_ABOVE (5, in percent) may be set.
+set -euo pipefail
+revision=$1
+shift
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"; git worktree prune' EXIT
+git worktree add --quiet --detach "$work/checkout" "$revision"
+mkdir "$work/before" "$work/after"
+
+# In turns, so that a machine that speeds up or slows down does so for both sides. Status 1 is kept for the gate.
+for run in $(seq "${RUNS:-8}"); do
+  (cd "$work/checkout/$(git rev-parse --show-prefix)" && kprof run -o "$work/before/$run.pftrace" "$@") >&2 || exit 2
+  kprof run -o "$work/after/$run.pftrace" "$@" >&2 || exit 2
+done
+kprof compare "$work/before" "$work/after" --fail-above "${FAIL_ABOVE:-5}" --markdown
