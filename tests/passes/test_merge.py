@@ -212,7 +212,8 @@ def test_twelve_ranks_are_in_numeric_order_in_the_ui(tmp_path, layout):
         page.wait_for_function("() => window.app?.trace && !app.isLoadingTrace", timeout=120_000)
         shown = page.evaluate("() => app.trace.workspace.flatTracksOrdered.map(track => track.name ?? track.title)")
     devices = [f"Rank {rank} · GPU 0" for rank in range(12)] * (layout == "devices")
-    assert [name for name in shown if name.startswith("Rank ")] == devices + [f"Rank {rank}" for rank in range(12)]
+    overview = ranks = [f"Rank {rank}" for rank in range(12)]
+    assert [name for name in shown if name.startswith("Rank ")] == overview + devices + ranks
 
 
 def test_every_executor_gives_the_same_bytes(tmp_path):
