@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 import kprof_trace as kp
 from kprof_trace.cli import app
@@ -103,12 +102,7 @@ def test_links_lead_somewhere(page):
 def test_every_reason_name_and_flag_is_listed():
     notes, reference = ((ROOT / "docs" / name).read_text() for name in ("files-and-notes.md", "reference.md"))
     assert [reason for reason in Reason if f"| `{reason.name.lower()}` | {reason.severity} |" not in notes] == []
-    flags = [
-        option
-        for command in typer.main.get_command(app.build()).commands.values()
-        for p in command.params
-        for option in p.opts[:2]
-    ]
+    flags = [option for name in app.COMMANDS for p in app.kprof.get_command(None, name).params for option in p.opts[:2]]
     # A plural flag may also be given in the singular.
     wanted = [flag for flag in flags if flag.startswith("--") and flag not in ("--rank", "--device", "--category")]
     assert [name for name in [*kp.__all__, *wanted] if f"`{name}" not in reference] == []

@@ -23,7 +23,7 @@ def main() -> None:
     programs: list[Callable[[], None]] = []
     try:
         with console.guarded_streams():
-            app.build(command)(prog_name="kprof", obj=programs)
+            app.kprof(prog_name="kprof", obj=programs)
     except TraceError as error:
         with console.guarded_streams():
             console.complain(error)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
-from typing import Annotated
+import sys
+from typing import Any
 
-import typer
+import click
 
 # Each command, and its module and function.
 COMMANDS = {
@@ -25,34 +27,29 @@ COMMANDS = {
 }
 
 
-def build(wanted: str | None = None) -> typer.Typer:
-    """If a command is wanted, only that one is loaded: typer takes its time over each flag of each command."""
-    app = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    )
-    app.callback()(_options)
-    for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        module, function = COMMANDS[name]
-        settings = {"allow_interspersed_args": name != "run"}  # what follows a script is the script's
-        app.command(name, context_settings=settings)(
-            getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        )
-    return app
+class _Commands(click.Group):
+    """Loads only the command that is wanted."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            similar = difflib.get_close_matches(cmd_name, COMMANDS, 1)
+            ctx.fail(f"No such command {cmd_name!r}." + "".join(f" Did you mean {name!r}?" for name in similar))
+        module, function = COMMANDS[cmd_name]
+        command: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        command.short_help = (command.help or "").partition("\n")[0]  # else click cuts it to one line
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(130)  # click would exit 1, which means that a gate failed
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"kprof_trace {version('kprof_trace')}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """Exact Perfetto timelines and kernel reports for ML jobs."""
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="kprof_trace", message="kprof_trace %(version)s", help="Show the version.")
+def kprof() -> None:
+    """Finds out why an ML job is slow, and writes exact Perfetto timelines."""

@@ -2,43 +2,59 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Exit, Option
+from click import argument, command, option
 
-from kprof_trace.choices import Metric
+from kprof_trace.choices import By, Metric
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell
-from kprof_trace.cli.cuts import Cuts, Steps
-from kprof_trace.cli.reports import Filter, GroupBy, Html, Sort, Top, show, write_html
+from kprof_trace.cli.cuts import STEPS, Cuts
+from kprof_trace.cli.reports import FILTER, GROUP_BY, HTML, SORT, TOP, show, write_html
 from kprof_trace.errors import TraceError
 
 
+@command()
+@argument("before", type=Path)
+@argument("after", type=Path, required=False)
+@option("-o", "--output", "out", metavar="BOTH", help="Put both on one timeline.")
+@option("--fail-above", metavar="PERCENT", help="Exit 1 on a slowdown past both this and the noise.")
+@option("--strict", is_flag=True, help="Exit 1 when the gate is inconclusive, too.")
+@option("--metric", type=shared.OneOf(Metric), help="What the gate measures.")
+@GROUP_BY
+@FILTER
+@TOP
+@SORT
+@option("--ranks", metavar="A,B", help="Compare rank A of BEFORE with rank B of AFTER.")
+@option("--devices", metavar="A,B", help="Compare device A with device B.")
+@STEPS
+@shared.JSON
+@option("--markdown", "as_markdown", is_flag=True, help="Print the result for a pull request.")
+@HTML
 def compare(
-    before: Annotated[Path, Argument(metavar="BEFORE", help="A trace, or a folder of repeated runs.", readable=False)],
-    after: Annotated[
-        Path | None,
-        Argument(metavar="AFTER", help="Likewise. With --ranks or --devices it defaults to BEFORE.", readable=False),
-    ] = None,
-    out: Annotated[str | None, Option("-o", "--output", metavar="BOTH", help="Put both on one timeline.")] = None,
-    fail_above: Annotated[
-        str | None, Option(metavar="PERCENT", help="Exit 1 on a slowdown past both this and the noise.")
-    ] = None,
-    strict: Annotated[bool, Option("--strict", help="Exit 1 when the gate is inconclusive, too.")] = False,
-    metric: Annotated[Metric | None, Option(case_sensitive=False, help="What the gate measures.")] = None,
-    by: GroupBy = None,
-    pattern: Filter = None,
-    top: Top = None,
-    sort: Sort = None,
-    ranks: Annotated[str | None, Option(metavar="A,B", help="Compare rank A of BEFORE with rank B of AFTER.")] = None,
-    devices: Annotated[str | None, Option(metavar="A,B", help="Compare device A with device B.")] = None,
-    steps: Steps = None,
-    as_json: shared.Json = False,
-    as_markdown: Annotated[bool, Option("--markdown", help="Print the result for a pull request.")] = False,
-    html: Html = None,
+    before: Path,
+    after: Path | None,
+    out: str | None,
+    fail_above: str | None,
+    strict: bool,
+    metric: Metric | None,
+    by: By | None,
+    pattern: str | None,
+    top: int | None,
+    sort: str | None,
+    ranks: str | None,
+    devices: str | None,
+    steps: Sequence[str],
+    as_json: bool,
+    as_markdown: bool,
+    html: Path | None,
 ) -> None:
-    """Say what changed between two runs, and whether it is more than noise."""
+    """Say what changed between two runs, and whether it is more than noise.
+
+    Each is a trace, or a folder of repeated runs. With --ranks or --devices, AFTER defaults to BEFORE.
+    """
     from kprof_trace import comparing, trace
     from kprof_trace.formats import folders, registry
     from kprof_trace.report import base, markdown, ordering
@@ -64,7 +80,7 @@ def compare(
         for path, rank, device in zip(paths, _pair(ranks, "--ranks"), _pair(devices, "--devices"), strict=True):
             cuts = Cuts(steps=steps, ranks=rank, devices=device)
             # One rank is picked from a whole job, not from each of its files.
-            title = ", ".join([trace.title_of([path]), *(f"rank {number}" for number in rank or ()), *(device or ())])
+            title = ", ".join([trace.title_of([path]), *(f"rank {number}" for number in rank), *device])
             sides.append(comparing.Side([trace.as_one(path) if rank or device else path], title, by, cuts.apply))
         report = comparing.compare(sides[0], sides[1], options, order)
         if output:
@@ -78,10 +94,10 @@ def compare(
     else:
         show(report, as_json)
     if not report.table("gate")["passed"][0]:
-        raise Exit(1)
+        sys.exit(1)
 
 
-def _pair(text: str | None, option: str) -> list[list[str] | None]:
+def _pair(text: str | None, option: str) -> list[list[str]]:
     if text is not None and text.count(",") != 1:
         raise TraceError(f"{option}: {text!r} is not a pair, such as 0,1")
-    return [[item] for item in text.split(",")] if text else [None, None]
+    return [[item] for item in text.split(",")] if text else [[], []]

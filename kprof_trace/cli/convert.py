@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Exit, Option
+from click import argument, command, option
 
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import complain, progress_bar, tell_notes
@@ -13,17 +13,15 @@ from kprof_trace.cli.cuts import Cuts, with_all_cuts
 from kprof_trace.errors import TraceError
 
 
+@command()
+@argument("source", type=Path, metavar="IN")
+@option("-o", "--output", metavar="OUT", help="A .pftrace, .json, .json.gz or .json.zst file, or a folder.")
 @with_all_cuts
-def convert(
-    source: Annotated[Path, Argument(metavar="IN", help="A trace, or a folder of traces.", readable=False)],
-    output: Annotated[
-        str | None,
-        Option("-o", "--output", metavar="OUT", help="A .pftrace, .json, .json.gz or .json.zst file, or a folder."),
-    ] = None,
-    *,
-    cuts: Cuts,
-) -> None:
-    """Turn a profile into a .pftrace for ui.perfetto.dev."""
+def convert(source: Path, output: str | None, cuts: Cuts) -> None:
+    """Turn a profile into a .pftrace for ui.perfetto.dev.
+
+    IN is a trace, or a folder of traces.
+    """
     from kprof_trace.formats import folders
 
     if not source.is_dir():
@@ -39,7 +37,7 @@ def convert(
             complain(error)
             failed = True
     if failed:
-        raise Exit(2)
+        sys.exit(2)
 
 
 def _plan_folder(folder: Path, output: Path | None) -> dict[Path, Path]:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
-import typing
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from typer import Option
+from click import option
 
 from kprof_trace.cli.shared import split
 from kprof_trace.errors import TraceError
@@ -18,34 +16,33 @@ from kprof_trace.text import nanoseconds
 if TYPE_CHECKING:
     from kprof_trace.model.timeline import Timeline
 
-Steps = Annotated[list[str] | None, Option("--steps", metavar="A:B", help="Keep these steps; B is excluded.")]
-Window = Annotated[
-    str | None, Option("--window", metavar="A:B", help="Keep this time, counted from the first event: 10ms:1.5s.")
+STEPS = option("--steps", multiple=True, metavar="A:B", help="Keep these steps; B is excluded.")
+RANKS = option("--ranks", "--rank", multiple=True, metavar="LIST", help="Keep these ranks: 0,4:8.")
+DEVICES = option("--devices", "--device", multiple=True, metavar="LIST", help="Keep these devices, by number or name.")
+_ALL = [
+    STEPS,
+    option("--window", metavar="A:B", help="Keep this time, counted from the first event: 10ms:1.5s."),
+    RANKS,
+    DEVICES,
+    option("--categories", "--category", multiple=True, metavar="LIST", help="Keep these categories: kernel,cpu_op."),
+    option("--min-duration", metavar="TIME", help="Drop shorter slices: 5us."),
+    option("--drop-args", is_flag=True, help="Drop the events' arguments."),
+    option("--short-names", is_flag=True, help="Shorten kernel names; the full one stays as an argument."),
+    option("--pack-streams", is_flag=True, help="Pack sparse streams into a few lanes."),
 ]
-Ranks = Annotated[list[str] | None, Option("--ranks", "--rank", metavar="LIST", help="Keep these ranks: 0,4:8.")]
-Devices = Annotated[
-    list[str] | None, Option("--devices", "--device", metavar="LIST", help="Keep these devices, by number or name.")
-]
-Categories = Annotated[
-    list[str] | None, Option("--categories", "--category", metavar="LIST", help="Keep these categories: kernel,cpu_op.")
-]
-MinDuration = Annotated[str | None, Option("--min-duration", metavar="TIME", help="Drop shorter slices: 5us.")]
-DropArgs = Annotated[bool, Option("--drop-args", help="Drop the events' arguments.")]
-ShortNames = Annotated[bool, Option("--short-names", help="Shorten kernel names; the full one stays as an argument.")]
-PackStreams = Annotated[bool, Option("--pack-streams", help="Pack sparse streams into a few lanes.")]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cuts:
-    steps: Steps = None
-    window: Window = None
-    ranks: Ranks = None
-    devices: Devices = None
-    categories: Categories = None
-    min_duration: MinDuration = None
-    drop_args: DropArgs = False
-    short_names: ShortNames = False
-    pack_streams: PackStreams = False
+    steps: Sequence[str] = ()
+    window: str | None = None
+    ranks: Sequence[str] = ()
+    devices: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    min_duration: str | None = None
+    drop_args: bool = False
+    short_names: bool = False
+    pack_streams: bool = False
 
     def apply(self, timeline: Timeline) -> Timeline:
         if not any(vars(self).values()):
@@ -68,18 +65,14 @@ class Cuts:
 
 def with_all_cuts(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each field of `Cuts`, and hand it their values as its keyword `cuts`."""
-    flags = inspect.signature(Cuts).parameters
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "cuts"]
 
     @functools.wraps(command)
     def with_flags(**values: Any) -> None:
-        cuts = Cuts(**{name: values.pop(name) for name in flags})
+        cuts = Cuts(**{field.name: values.pop(field.name) for field in dataclasses.fields(Cuts)})
         command(**values, cuts=cuts)
 
-    # typer reads a command's flags from these two.
-    with_flags.__signature__ = inspect.Signature([*own, *flags.values()])  # type: ignore[attr-defined]
-    hints = typing.get_type_hints(command, include_extras=True) | typing.get_type_hints(Cuts, include_extras=True)
-    with_flags.__annotations__ = hints
+    for flag in reversed(_ALL):
+        flag(with_flags)
     return with_flags
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import sys
 
-from typer import Exit
+from click import command
 
 from kprof_trace.cli import shared
 from kprof_trace.text import printable
 
 
-def doctor(as_json: shared.Json = False) -> None:
+@command()
+@shared.JSON
+def doctor(as_json: bool) -> None:
     """Check that recording works here, on each runtime and device."""
     from kprof_trace.doctor.examination import examine
 
@@ -26,4 +29,4 @@ def doctor(as_json: shared.Json = False) -> None:
                 print(f"{'':<8}   {printable(line)}")
         print("All that could be checked works." if found.passed else "Recording will not work fully here.")
     if not found.passed:
-        raise Exit(1)
+        sys.exit(1)

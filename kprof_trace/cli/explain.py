@@ -2,46 +2,61 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+from click import command, option
 
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell
-from kprof_trace.cli.cuts import Cuts, Ranks, Steps
-from kprof_trace.cli.reports import Bandwidth, Communication, Html, Teraflops, show, write_html
+from kprof_trace.cli.cuts import RANKS, STEPS, Cuts
+from kprof_trace.cli.reports import BANDWIDTH, COMMUNICATION, HTML, TERAFLOPS, show, write_html
 from kprof_trace.errors import TraceError
 
 
+@command()
+@shared.INPUTS
+@option(
+    "--what-if",
+    multiple=True,
+    metavar="REGEX=FACTOR",
+    help="Predict the job with these times multiplied, as in gemm=0.5.",
+)
+@option("-o", "--output", "out", metavar="OUT", help="Write the trace with the answers on it.")
+@shared.JSON
+@HTML
+@COMMUNICATION
+@BANDWIDTH
+@TERAFLOPS
+@STEPS
+@RANKS
+@shared.SCHEDULER
 def explain(
-    inputs: shared.Inputs,
-    what_if: Annotated[
-        list[str] | None,
-        Option(metavar="REGEX=FACTOR", help="Predict the job with these times multiplied, as in gemm=0.5."),
-    ] = None,
-    out: Annotated[
-        str | None, Option("-o", "--output", metavar="OUT", help="Write the trace with the answers on it.")
-    ] = None,
-    as_json: shared.Json = False,
-    html: Html = None,
-    comm: Communication = None,
-    peak_gb_per_s: Bandwidth = None,
-    peak_tflops: Teraflops = None,
-    steps: Steps = None,
-    ranks: Ranks = None,
-    scheduler: shared.Scheduler = None,
+    inputs: Sequence[Path],
+    what_if: Sequence[str],
+    out: str | None,
+    as_json: bool,
+    html: Path | None,
+    comm: Sequence[str],
+    peak_gb_per_s: float | None,
+    peak_tflops: float | None,
+    steps: Sequence[str],
+    ranks: Sequence[str],
+    scheduler: str | None,
 ) -> None:
-    """Say why the job is slow, and what fixing it would gain."""
+    """Say why the job is slow, and what fixing it would gain.
+
+    Each IN is a trace, or a folder of traces.
+    """
     from kprof_trace import explaining, trace
     from kprof_trace.analysis.explain.piece import ExplainOptions
     from kprof_trace.formats import folders, registry
     from kprof_trace.passes.enrich.collectives import users_patterns
 
     options = ExplainOptions(
-        scalings=explaining.checked_scalings(map(_pattern_and_factor, what_if or ())),
+        scalings=explaining.checked_scalings(map(_pattern_and_factor, what_if)),
         peaks=trace.checked_peaks(peak_gb_per_s and peak_gb_per_s * 1e9, peak_tflops and peak_tflops * 1e12),
-        communication=users_patterns(comm or ()),
+        communication=users_patterns(comm),
     )
     output = shared.in_folder(out, Path("explained.pftrace")) if out else None
     shared.check_outputs(output, html, folders.expand_folders(inputs))
@@ -55,7 +70,7 @@ def explain(
         if html:
             from kprof_trace import reporting
 
-            job = reporting.Job(timeline, trace.title_of(inputs), options.peaks, comm or ())
+            job = reporting.Job(timeline, trace.title_of(inputs), options.peaks, comm)
             write_html(html, job.page(explained.report, job.summarize()))
     show(explained.report, as_json)
 

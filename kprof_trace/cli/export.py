@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+from click import command, option
 
 from kprof_trace.choices import TableFormat
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell_notes
-from kprof_trace.cli.cuts import Cuts, Devices, Ranks, Steps
+from kprof_trace.cli.cuts import DEVICES, RANKS, STEPS, Cuts
 from kprof_trace.errors import TraceError
 from kprof_trace.text import counted, printable, size
 
 
+@command()
+@shared.INPUTS
+@option("-o", "--output", "folder", type=Path, required=True, metavar="FOLDER", help="It gets one file for each table.")
+@option(
+    "--format",
+    "form",
+    type=shared.OneOf(TableFormat),
+    default=TableFormat.PARQUET.value,
+    show_default=True,
+    help="Parquet keeps types and nulls best.",
+)
+@option("--tables", "names", multiple=True, metavar="LIST", help="Write only these tables: kernels,steps.")
+@STEPS
+@RANKS
+@DEVICES
 def export(
-    inputs: shared.Inputs,
-    folder: Annotated[Path, Option("-o", "--output", metavar="FOLDER", help="It gets one file for each table.")],
-    form: Annotated[
-        TableFormat, Option("--format", case_sensitive=False, help="Parquet keeps types and nulls best.")
-    ] = TableFormat.PARQUET,
-    names: Annotated[
-        list[str] | None, Option("--tables", metavar="LIST", help="Write only these tables: kernels,steps.")
-    ] = None,
-    steps: Steps = None,
-    ranks: Ranks = None,
-    devices: Devices = None,
+    inputs: Sequence[Path],
+    folder: Path,
+    form: TableFormat,
+    names: Sequence[str],
+    steps: Sequence[str],
+    ranks: Sequence[str],
+    devices: Sequence[str],
 ) -> None:
-    """Write every table as Parquet or CSV, for pandas, Polars and DuckDB."""
+    """Write every table as Parquet or CSV, for pandas, Polars and DuckDB.
+
+    Each IN is a trace, or a folder of traces.
+    """
     if importlib.util.find_spec("pyarrow") is None:
         raise TraceError("export needs PyArrow: install kprof_trace with its export extra")
     from kprof_trace import exporting, trace

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+from click import IntRange, argument, command, option
 
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import tell
@@ -18,15 +19,22 @@ if TYPE_CHECKING:
     from kprof_trace.model.timeline import Timeline
 
 
-def dump(
-    pids: Annotated[list[int], Argument(metavar="PID...", min=1, help="Processes with keep_last, or their launcher.")],
-    out: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="By default, named after the PID.")] = None,
-    steps: Annotated[
-        int | None, Option(metavar="N", min=1, max=10**9, help="Ask for a full recording of the next N steps.")
-    ] = None,
-    timeout: Annotated[str, Option(metavar="SECONDS", help="With --steps, give up after so long with no step.")] = "60",
-) -> None:
-    """Read a running job's flight recorder, even if the job hangs."""
+@command()
+@argument("pids", type=IntRange(1), nargs=-1, required=True, metavar="PID...")
+@option("-o", "--output", "out", metavar="OUT", help="By default, named after the PID.")
+@option("--steps", type=IntRange(1, 10**9), metavar="N", help="Ask for a full recording of the next N steps.")
+@option(
+    "--timeout",
+    default="60",
+    show_default=True,
+    metavar="SECONDS",
+    help="With --steps, give up after so long with no step.",
+)
+def dump(pids: Sequence[int], out: str | None, steps: int | None, timeout: str) -> None:
+    """Read a running job's flight recorder, even if the job hangs.
+
+    Each PID is of a process with keep_last, or of its launcher.
+    """
     from kprof_trace import merging
     from kprof_trace.capture.flight import outside
     from kprof_trace.formats import registry
@@ -44,11 +52,14 @@ def dump(
     tell(shared.save(found[0] if len(found) == 1 else merging.merge(found), output))
 
 
-def recover(
-    path: Annotated[Path, Argument(metavar="PATH", readable=False, help="The path that was recorded to, or a buffer.")],
-    out: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="Write here instead.")] = None,
-) -> None:
-    """Save the last moments of a job that had keep_last and was killed."""
+@command()
+@argument("path", type=Path)
+@option("-o", "--output", "out", metavar="OUT", help="Write here instead.")
+def recover(path: Path, out: str | None) -> None:
+    """Save the last moments of a job that had keep_last and was killed.
+
+    PATH is the one that was recorded to, or a buffer.
+    """
     from kprof_trace.capture.flight import layout, outside
     from kprof_trace.capture.process import identity
     from kprof_trace.model.timeline import Rank

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+from click import argument, command, option
 
 from kprof_trace.cli import reports, shared
 from kprof_trace.cli.console import progress_bar, tell
 from kprof_trace.errors import TraceError
 
 
-def kernel(
-    source: Annotated[Path, Argument(metavar="TRACE", readable=False)],
-    name: Annotated[str, Argument(metavar="NAME", help="The kernel's name, or a part of it.")],
-    output: Annotated[
-        Path | None, Option("-o", "--output", metavar="OUT", help="Draw its IR: .svg, .dot or .txt.")
-    ] = None,
-    as_json: shared.Json = False,
-) -> None:
-    """Show one kernel: its calls and rates, its source, what was fused into it, and its IR."""
+@command()
+@argument("source", type=Path, metavar="TRACE")
+@argument(
+    "name",
+)
+@option("-o", "--output", type=Path, metavar="OUT", help="Draw its IR: .svg, .dot or .txt.")
+@shared.JSON
+def kernel(source: Path, name: str, output: Path | None, as_json: bool) -> None:
+    """Show one kernel: its calls and rates, its source, what was fused into it, and its IR.
+
+    NAME is the kernel's name, or a part of it.
+    """
     from kprof_trace import trace
     from kprof_trace.analysis import one_kernel
     from kprof_trace.analysis.roofline import Peaks

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
+from click import command, option
 
 from kprof_trace.choices import Align, Layout
 from kprof_trace.cli import shared
@@ -20,23 +20,41 @@ if TYPE_CHECKING:
     from kprof_trace.analysis.tables import RankRow
 
 
+@command()
+@shared.INPUTS
+@option("-o", "--output", "out", required=True, metavar="OUT", help="The merged trace.")
+@option(
+    "--align",
+    type=shared.OneOf(Align),
+    default=Align.AUTO.value,
+    show_default=True,
+    help="Whether to correct the ranks' clocks.",
+)
+@option("--offset", multiple=True, metavar="RANK=TIME", help="Move a rank by hand: 1=-250us. A bare number is in ns.")
+@option(
+    "--layout",
+    type=shared.OneOf(Layout),
+    default=Layout.RANKS.value,
+    show_default=True,
+    help="Group by rank, or put all devices first.",
+)
+@shared.SCHEDULER
+@shared.JSON
 @with_all_cuts
 def merge(
-    inputs: shared.Inputs,
-    out: Annotated[str, Option("-o", "--output", metavar="OUT", help="The merged trace.")],
-    align: Annotated[Align, Option(case_sensitive=False, help="Whether to correct the ranks' clocks.")] = Align.AUTO,
-    offset: Annotated[
-        list[str] | None, Option(metavar="RANK=TIME", help="Move a rank by hand: 1=-250us. A bare number is in ns.")
-    ] = None,
-    layout: Annotated[
-        Layout, Option(case_sensitive=False, help="Group by rank, or put all devices first.")
-    ] = Layout.RANKS,
-    scheduler: shared.Scheduler = None,
-    as_json: shared.Json = False,
-    *,
+    inputs: Sequence[Path],
+    out: str,
+    align: Align,
+    offset: Sequence[str],
+    layout: Layout,
+    scheduler: str | None,
+    as_json: bool,
     cuts: Cuts,
 ) -> None:
-    """Put the traces of many ranks on one clock, in one file."""
+    """Put the traces of many ranks on one clock, in one file.
+
+    Each IN is a trace, or a folder of traces.
+    """
     from kprof_trace import merging
     from kprof_trace.analysis.rows import note_rows, to_plain
     from kprof_trace.analysis.tables import rank_rows

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+from click import argument, command, option
 
 from kprof_trace.cli.console import progress_bar, tell, tell_notes
-from kprof_trace.cli.cuts import Cuts, Ranks, Steps
+from kprof_trace.cli.cuts import RANKS, STEPS, Cuts
 
 
+@command("open")
+@argument("source", type=Path, metavar="TRACE")
+@option("--ui", metavar="URL", help="A self-hosted Perfetto UI.")
+@option("--no-browser", is_flag=True, help="Only print the link.")
+@option("--explain", is_flag=True, help="Draw the critical path, idle gaps and findings too.")
+@STEPS
+@RANKS
 def open_trace(
-    source: Annotated[Path, Argument(metavar="TRACE", help="A trace, or a folder of ranks.", readable=False)],
-    ui: Annotated[str | None, Option(metavar="URL", help="A self-hosted Perfetto UI.")] = None,
-    no_browser: Annotated[bool, Option("--no-browser", help="Only print the link.")] = False,
-    explain: Annotated[bool, Option("--explain", help="Draw the critical path, idle gaps and findings too.")] = False,
-    steps: Steps = None,
-    ranks: Ranks = None,
+    source: Path, ui: str | None, no_browser: bool, explain: bool, steps: Sequence[str], ranks: Sequence[str]
 ) -> None:
-    """Open a trace in ui.perfetto.dev. It stays on your machine."""
+    """Open a trace in ui.perfetto.dev. It stays on your machine.
+
+    TRACE may be a folder of ranks.
+    """
     from kprof_trace import trace, viewer
     from kprof_trace.formats import folders
     from kprof_trace.report.browser_fit import advice

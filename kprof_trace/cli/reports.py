@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+from click import IntRange, argument, command, option
 
 from kprof_trace.choices import By
 from kprof_trace.cli import shared
 from kprof_trace.cli.console import progress_bar, tell, tell_notes
-from kprof_trace.cli.cuts import Cuts, Devices, Ranks, Steps
+from kprof_trace.cli.cuts import DEVICES, RANKS, STEPS, Cuts
 from kprof_trace.errors import TraceError
 from kprof_trace.text import printable
 
@@ -19,37 +19,51 @@ if TYPE_CHECKING:
     from kprof_trace.analysis.dataflow import Node
     from kprof_trace.report.base import Report
 
-Filter = Annotated[str | None, Option("--filter", metavar="REGEX", help="Count only the names or owners that match.")]
-Html = Annotated[Path | None, Option("--html", metavar="OUT", help="Also write the report as one offline page.")]
-Communication = Annotated[
-    list[str] | None, Option("--comm", metavar="REGEX", help="Count these kernels as communication too.")
-]
-Bandwidth = Annotated[float | None, Option("--peak-gb-per-s", metavar="GB/S", help="In place of a known model's peak.")]
-Teraflops = Annotated[
-    float | None, Option("--peak-tflops", metavar="TFLOP/S", help="Likewise, at the precision in use.")
-]
-GroupBy = Annotated[By | None, Option("--by", case_sensitive=False, help="Group the work by its owner.")]
-Top = Annotated[int | None, Option("--top", metavar="N", min=1, help="Keep this many rows of each table.")]
-Sort = Annotated[str | None, Option("--sort", metavar="COLUMN", help="Such as calls or name. The largest come first.")]
+FILTER = option("--filter", "pattern", metavar="REGEX", help="Count only the names or owners that match.")
+HTML = option("--html", type=Path, metavar="OUT", help="Also write the report as one offline page.")
+COMMUNICATION = option("--comm", multiple=True, metavar="REGEX", help="Count these kernels as communication too.")
+BANDWIDTH = option("--peak-gb-per-s", type=float, metavar="GB/S", help="In place of a known model's peak.")
+TERAFLOPS = option("--peak-tflops", type=float, metavar="TFLOP/S", help="Likewise, at the precision in use.")
+GROUP_BY = option("--by", type=shared.OneOf(By), help="Group the work by its owner.")
+TOP = option("--top", type=IntRange(1), metavar="N", help="Keep this many rows of each table.")
+SORT = option("--sort", metavar="COLUMN", help="Such as calls or name. The largest come first.")
 
 
+@command()
+@shared.INPUTS
+@GROUP_BY
+@FILTER
+@TOP
+@SORT
+@shared.JSON
+@HTML
+@option("--ops", is_flag=True, help="List every operator, with the kernels that it launched.")
+@COMMUNICATION
+@BANDWIDTH
+@TERAFLOPS
+@STEPS
+@RANKS
+@DEVICES
 def summary(
-    inputs: shared.Inputs,
-    by: GroupBy = None,
-    pattern: Filter = None,
-    top: Top = None,
-    sort: Sort = None,
-    as_json: shared.Json = False,
-    html: Html = None,
-    ops: Annotated[bool, Option("--ops", help="List every operator, with the kernels that it launched.")] = False,
-    comm: Communication = None,
-    peak_gb_per_s: Bandwidth = None,
-    peak_tflops: Teraflops = None,
-    steps: Steps = None,
-    ranks: Ranks = None,
-    devices: Devices = None,
+    inputs: Sequence[Path],
+    by: By | None,
+    pattern: str | None,
+    top: int | None,
+    sort: str | None,
+    as_json: bool,
+    html: Path | None,
+    ops: bool,
+    comm: Sequence[str],
+    peak_gb_per_s: float | None,
+    peak_tflops: float | None,
+    steps: Sequence[str],
+    ranks: Sequence[str],
+    devices: Sequence[str],
 ) -> None:
-    """Say where the time went: by kernel or owner, device, collective, step and rank."""
+    """Say where the time went: by kernel or owner, device, collective, step and rank.
+
+    Each IN is a trace, or a folder of traces.
+    """
     from kprof_trace import trace
     from kprof_trace.formats import folders
 
@@ -66,7 +80,7 @@ def summary(
             sort=sort,
             filter=pattern,
             ops=ops,
-            comm=comm or (),
+            comm=comm,
             peak_bytes_per_s=peaks[0],
             peak_flops=peaks[1],
         )
@@ -75,7 +89,7 @@ def summary(
 
             # Without some of its devices, a job's waits would have no cause.
             explained = Cuts(steps=steps, ranks=ranks).apply(whole) if devices else timeline
-            job = reporting.Job(timeline, title, trace.checked_peaks(*peaks), comm or (), pattern)
+            job = reporting.Job(timeline, title, trace.checked_peaks(*peaks), comm, pattern)
             write_html(html, job.page(job.explain(explained), report))
     show(report, as_json)
 
@@ -105,14 +119,19 @@ def drawing_for(output: Path | None, source: Path) -> Callable[[list[Node]], str
     return formats[output.suffix]
 
 
+@command()
+@argument("source", type=Path, metavar="IN")
+@option("-o", "--output", type=Path, metavar="OUT", help="A .svg, .dot or .txt file.")
+@STEPS
+@option("--range", "range_name", metavar="NAME", help="Keep what ran in this range.")
+@RANKS
 def graph(
-    source: Annotated[Path, Argument(metavar="IN", help="A recording with ops=True, or graph events.", readable=False)],
-    output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="A .svg, .dot or .txt file.")] = None,
-    steps: Steps = None,
-    range_name: Annotated[str | None, Option("--range", metavar="NAME", help="Keep what ran in this range.")] = None,
-    ranks: Ranks = None,
+    source: Path, output: Path | None, steps: Sequence[str], range_name: str | None, ranks: Sequence[str]
 ) -> None:
-    """Draw which operator or kernel fed which. With no -o, print a text tree."""
+    """Draw which operator or kernel fed which. With no -o, print a text tree.
+
+    IN is a recording with ops=True, or has graph events.
+    """
     from kprof_trace import trace
     from kprof_trace.analysis import dataflow
     from kprof_trace.formats.output_file import write_atomically

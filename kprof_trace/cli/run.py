@@ -6,11 +6,12 @@ import atexit
 import importlib
 import os
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Context, Option
+from click import argument, command, option, pass_obj
 
 from kprof_trace.capture.process import hidden
 from kprof_trace.choices import Engine
@@ -23,41 +24,75 @@ if TYPE_CHECKING:
     from kprof_trace.capture.session.session import Session
 
 
+@command(context_settings={"allow_interspersed_args": False})  # what follows a script is the script's
+@argument("target", metavar="SCRIPT")
+@argument("arguments", nargs=-1, metavar="[ARGS]...")
+@option("-m", "module", is_flag=True, help="Run a module, as python -m does.")
+@option("-o", "--output", metavar="OUT", help="By default, named after it.")
+@option("--steps", metavar="A:B", help="Record only these steps; B is excluded.")
+@option("--step-on", metavar="NAME", help="End a step after this function or range.")
+@option("--flush-every", type=int, metavar="N", help="Append to the file every N steps.")
+@option("--keep-last", metavar="N|TIME", help="Keep only the last N steps, or as in 30s.")
+@option("--save-slow", type=float, metavar="FACTOR", help="Save steps this much over the median.")
+@option("--delay", metavar="SECONDS", help="Start this long after the launch.")
+@option("--duration", metavar="SECONDS", help="Save after this long; the job goes on.")
+@option("--children", is_flag=True, help="Record worker processes too, and merge them.")
+@option("--all-ranks", is_flag=True, help="Measure the ranks' clocks, and merge on rank 0.")
+@option(
+    "--engine",
+    type=shared.OneOf(Engine),
+    default=Engine.AUTO.value,
+    show_default=True,
+    help="What records torch's operators.",
+)
+@option("--shapes/--no-shapes", default=None, help="Record operators' input shapes: on, unless --keep-last.")
+@option("--stacks", is_flag=True, help="Record Python frames and lines.")
+@option("--modules", is_flag=True, help="Record each module's calls, by its path.")
+@option("--memory", is_flag=True, help="Record allocations.")
+@option("--ops", is_flag=True, help="Log every operator's inputs and outputs.")
+@option("--mirror", metavar="tinygrad", help="Run each operator again there, and compare.")
+@option("--live", is_flag=True, help="Print each operator as it runs.")
+@option("--only", type=int, metavar="N", help="Record and mirror only the operator of this number.")
+@option("--isolate", metavar="REGEX", help="Time these compiled kernels alone, at the end.")
+@option("--kernel-code", is_flag=True, help="Keep compiled kernels' source and IR.")
+@option("--threads", is_flag=True, help="Record operators on all threads.")
+@option("--sources", multiple=True, metavar="LIST", help="Only these: torch,tinygrad,cuda.")
+@option("--summary", is_flag=True, help="Print the summary at the end.")
+@pass_obj
 def run(
-    context: Context,
-    target: Annotated[str, Argument(metavar="SCRIPT", help="The script, or with -m the module.")],
-    arguments: Annotated[list[str] | None, Argument(metavar="ARGS...", help="Its arguments.")] = None,
-    module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
-    output: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="By default, named after it.")] = None,
-    steps: Annotated[str | None, Option(metavar="A:B", help="Record only these steps; B is excluded.")] = None,
-    step_on: Annotated[str | None, Option(metavar="NAME", help="End a step after this function or range.")] = None,
-    flush_every: Annotated[int | None, Option(metavar="N", help="Append to the file every N steps.")] = None,
-    keep_last: Annotated[str | None, Option(metavar="N|TIME", help="Keep only the last N steps, or as in 30s.")] = None,
-    save_slow: Annotated[float | None, Option(metavar="FACTOR", help="Save steps this much over the median.")] = None,
-    delay: Annotated[str | None, Option(metavar="SECONDS", help="Start this long after the launch.")] = None,
-    duration: Annotated[str | None, Option(metavar="SECONDS", help="Save after this long; the job goes on.")] = None,
-    children: Annotated[bool, Option("--children", help="Record worker processes too, and merge them.")] = False,
-    all_ranks: Annotated[bool, Option("--all-ranks", help="Measure the ranks' clocks, and merge on rank 0.")] = False,
-    engine: Annotated[Engine, Option(case_sensitive=False, help="What records torch's operators.")] = Engine.AUTO,
-    shapes: Annotated[bool | None, Option(help="Record operators' input shapes: on, unless --keep-last.")] = None,
-    stacks: Annotated[bool, Option("--stacks", help="Record Python frames and lines.")] = False,
-    modules: Annotated[bool, Option("--modules", help="Record each module's calls, by its path.")] = False,
-    memory: Annotated[bool, Option("--memory", help="Record allocations.")] = False,
-    ops: Annotated[bool, Option("--ops", help="Log every operator's inputs and outputs.")] = False,
-    mirror: Annotated[
-        str | None, Option(metavar="tinygrad", help="Run each operator again there, and compare.")
-    ] = None,
-    live: Annotated[bool, Option("--live", help="Print each operator as it runs.")] = False,
-    only: Annotated[int | None, Option(metavar="N", help="Record and mirror only the operator of this number.")] = None,
-    isolate: Annotated[
-        str | None, Option(metavar="REGEX", help="Time these compiled kernels alone, at the end.")
-    ] = None,
-    kernel_code: Annotated[bool, Option("--kernel-code", help="Keep compiled kernels' source and IR.")] = False,
-    threads: Annotated[bool, Option("--threads", help="Record operators on all threads.")] = False,
-    sources: Annotated[list[str] | None, Option(metavar="LIST", help="Only these: torch,tinygrad,cuda.")] = None,
-    summary: Annotated[bool, Option("--summary", help="Print the summary at the end.")] = False,
+    programs: list[Callable[[], None]],
+    target: str,
+    arguments: Sequence[str],
+    module: bool,
+    output: str | None,
+    steps: str | None,
+    step_on: str | None,
+    flush_every: int | None,
+    keep_last: str | None,
+    save_slow: float | None,
+    delay: str | None,
+    duration: str | None,
+    children: bool,
+    all_ranks: bool,
+    engine: Engine,
+    shapes: bool | None,
+    stacks: bool,
+    modules: bool,
+    memory: bool,
+    ops: bool,
+    mirror: str | None,
+    live: bool,
+    only: int | None,
+    isolate: str | None,
+    kernel_code: bool,
+    threads: bool,
+    sources: Sequence[str],
+    summary: bool,
 ) -> None:
-    """Record a script with no change to it. Options go before the script."""
+    """Record a script with no change to it. Options go before the script.
+
+    With -m, SCRIPT is a module.
+    """
     _load_everything(summary)
     from kprof_trace.capture.launch import program
     from kprof_trace.capture.launch.plan import Plan
@@ -74,7 +109,7 @@ def run(
         raise TraceError("--keep-last cannot be combined with --children: put kprof run inside the launcher")
     if all_ranks and children:
         raise TraceError("--children merges the processes of one host, and cannot be combined with --all-ranks")
-    start = program.prepare(target, module, arguments or [])
+    start = program.prepare(target, module, list(arguments))
     path = shared.in_folder(output, Path(f"{target if module else Path(target).resolve().stem}.pftrace"))
     shared.check_output(path, [Path(target)])
     options = RecordOptions(
@@ -109,7 +144,7 @@ def run(
     else:
         sessions.append(plan.start(path))
     # The program runs once the command line parser has returned, so that it cannot catch the program's exits.
-    context.obj.append(start)
+    programs.append(start)
 
 
 def _load_everything(with_summary: bool) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option
+from click import Choice, Context, Parameter, argument, option
 
 from kprof_trace.cli.console import tell
 from kprof_trace.errors import TraceError, file_error
@@ -17,11 +18,20 @@ if TYPE_CHECKING:
     from kprof_trace.model.timeline import Timeline
     from kprof_trace.parallel import Executor
 
-Inputs = Annotated[list[Path], Argument(metavar="IN...", help="Traces, or folders of traces.", readable=False)]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Scheduler = Annotated[
-    str | None, Option("--scheduler", metavar="ADDRESS", help="Do the per-rank work on this Dask cluster.")
-]
+INPUTS = argument("inputs", type=Path, nargs=-1, required=True, metavar="IN...")
+JSON = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+SCHEDULER = option("--scheduler", metavar="ADDRESS", help="Do the per-rank work on this Dask cluster.")
+
+
+class OneOf(Choice):  # type: ignore[type-arg]  # it is generic only from click 8.2 on
+    """A member of an enumeration, by its value in any case."""
+
+    def __init__(self, members: type[StrEnum]) -> None:
+        super().__init__([member.value for member in members], case_sensitive=False)
+        self._members = members
+
+    def convert(self, value: Any, param: Parameter | None, ctx: Context | None) -> StrEnum:
+        return self._members(super().convert(str(value), param, ctx))
 
 
 def percentage(text: str, option: str) -> float:
@@ -31,7 +41,7 @@ def percentage(text: str, option: str) -> float:
         raise TraceError(f"{option}: {text!r} is not a percentage, such as 5 or 2.5%") from None
 
 
-def split(lists: list[str] | None) -> list[str] | None:
+def split(lists: Sequence[str]) -> list[str] | None:
     return [item.strip() for listed in lists for item in listed.split(",")] if lists else None
 
 

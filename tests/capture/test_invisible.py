@@ -70,7 +70,7 @@ PROGRAMS = {
         atexit.register(lambda: print([(file.write("x"), file.close()) for file in files]))
     """,
     "closes its output": "print(1, flush=True), os.close(1), os.close(2), sys.exit(5)",
-    "shadows modules": "import secrets, statistics, typer; print(secrets.OWN, statistics.OWN, typer.OWN)",
+    "shadows modules": "import secrets, statistics, click; print(secrets.OWN, statistics.OWN, click.OWN)",
     "raises": "raise ValueError('its own') from KeyError(1)",
     "exits with text": "sys.exit('why')",
     "exits at once": "print(1, flush=True), os._exit(7)",
@@ -94,7 +94,7 @@ def outcome(folder, body, how):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_recording_changes_nothing(tmp_path, name):
-    for module in ("secrets", "statistics", "typer"):
+    for module in ("secrets", "statistics", "click"):
         write(tmp_path / f"{module}.py", "OWN = True")
     plain = outcome(tmp_path, PROGRAMS[name], "plain")
     assert plain != (0, "", "") and "Syntax" not in plain[2]
