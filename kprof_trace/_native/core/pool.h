@@ -1,9 +1,10 @@
 // The texts and argument lists that a part's columns refer to.
 //
-// Events of one kind repeat the same keys, so a list is stored as one word naming its *shape*
-// (its keys and types, a path in a tree) followed by one word per value. A *handle* is the index
-// of the first word; handle 0 is the empty list. The pool only grows, so ids and handles stay
-// valid and any number of column sets can share it.
+// Events of one kind repeat the same keys, so a list is stored as one number naming its *shape*
+// (its keys and types, a path in a tree) followed by one number per value: its difference from the
+// first value that the shape had there. Small numbers take few bytes, and most take one. A *handle*
+// says where a list begins; handle 0 is the empty list. The pool only grows, so ids and handles
+// stay valid and any number of column sets can share it.
 #pragma once
 
 #include <mutex>
@@ -48,21 +49,21 @@ class Pool {
 
  private:
   struct Shape {
+    int64_t first_value;
     uint32_t parent;
     uint32_t key;
     uint32_t length;
+    uint32_t latest_child;  // the likeliest next, which saves a search
     Type type;
   };
 
-  uint32_t extend_shape(uint32_t shape, uint32_t key, Type type);
-  uint32_t shape_at(uint32_t handle) const {
-    if (handle >= words_.size()) throw std::out_of_range("no such argument list");
-    return static_cast<uint32_t>(words_[handle]);
-  }
+  uint32_t extend_shape(uint32_t shape, const Argument& argument);
+  const char* list_at(uint32_t handle) const;
 
-  Column<int64_t> words_;
+  Column<char> lists_;
   Column<Shape> shapes_;
   IdMap children_;
+  std::vector<uint64_t> differences_;
 };
 
 // Replaces the argument of the same key, or appends.
