@@ -42,6 +42,13 @@ def distinct(ids: _U32, /) -> list[int]: ...
 def number_rows(columns: Sequence[_I64], /) -> tuple[_U32, _U32]:
     """Number the distinct rows as they appear. Returns each row's number, and each number's first row."""
 
+def number_by_first_use(ids: _U32, /) -> tuple[_I32, _I64]: ...
+def grouped(ids: _U32, rows: _U32, /) -> tuple[_U32, _I64]:
+    """Sort rows stably by their ids, taken in the order of first use. Returns them, and each id's count."""
+
+def inverse(order: _U32, /) -> _I32:
+    """Return each row's place in an order of all rows."""
+
 def time_order(start: _I64, end: _I64, /) -> _U32:
     """Return the rows by start, longest first, then by row."""
 

@@ -1,6 +1,9 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
+#include <numeric>
+
 #include "python.h"
 
 #ifdef __GLIBC__
@@ -23,14 +26,38 @@ auto without_gil(Work work) {
   return work();
 }
 
-// glibc hands freed columns back to the system at once, and faults them in again for the next step. That is a
-// twentieth of a large conversion. This changes the whole process, so only our own commands may call it.
+// glibc hands freed columns back to the system at once, and faults them in again for the next step. Columns of
+// 4 MiB and more still go back, since huge pages make their faults cheap, and kept they would add to the peak.
+// This changes the whole process, so only our own commands may call it.
 void keep_freed_memory() {
 #ifdef __GLIBC__
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
 #endif
 }
+
+// Numbers small natural numbers in the order in which they are given.
+class FirstUse {
+ public:
+  explicit FirstUse(Span<uint32_t> all) {
+    const uint32_t largest = all.size ? *std::max_element(all.begin(), all.end()) : 0;
+    require(largest <= INT32_MAX, "an id is negative");
+    numbers_.assign(size_t{largest} + 1, -1);
+  }
+
+  int32_t operator()(uint32_t id) {
+    if (numbers_[id] < 0) {
+      numbers_[id] = static_cast<int32_t>(ids.size());
+      ids.push_back(id);
+    }
+    return numbers_[id];
+  }
+
+  Column<int64_t> ids;  // by their numbers
+
+ private:
+  std::vector<int32_t> numbers_;
+};
 
 // NumPy takes several passes and temporary columns for each of these, and every stage calls them many times.
 void bind_searches(nb::module_& module) {
@@ -70,6 +97,35 @@ void bind_searches(nb::module_& module) {
       }
     }
     return nb::make_tuple(to_numpy(std::move(numbers)), to_numpy(std::move(firsts)));
+  });
+  module.def("number_by_first_use", [](Input<uint32_t> ids) {
+    FirstUse numbering(span(ids));
+    Column<int32_t> numbers(ids.size());
+    std::transform(span(ids).begin(), span(ids).end(), numbers.begin(), std::ref(numbering));
+    return nb::make_tuple(to_numpy(std::move(numbers)), to_numpy(std::move(numbering.ids)));
+  });
+  module.def("grouped", [](Input<uint32_t> ids, Input<uint32_t> rows) {
+    FirstUse numbering(span(ids));
+    Column<int64_t> sizes;
+    for (const uint32_t row : span(rows)) {
+      require(row < ids.size(), "no such row");
+      const size_t group = numbering(ids.data()[row]);
+      if (group == sizes.size()) sizes.push_back(0);
+      ++sizes[group];
+    }
+    Column<int64_t> next(sizes.size());
+    std::exclusive_scan(sizes.begin(), sizes.end(), next.begin(), int64_t{0});
+    Column<uint32_t> sorted(rows.size());
+    for (const uint32_t row : span(rows)) sorted[next[numbering(ids.data()[row])]++] = row;
+    return nb::make_tuple(to_numpy(std::move(sorted)), to_numpy(std::move(sizes)));
+  });
+  module.def("inverse", [](Input<uint32_t> order) {
+    Column<int32_t> places(order.size());
+    for (size_t place = 0; place < order.size(); ++place) {
+      require(order.data()[place] < order.size(), "no such row");
+      places[order.data()[place]] = static_cast<int32_t>(place);
+    }
+    return to_numpy(std::move(places));
   });
   module.def("distinct", [](Input<uint32_t> ids) {
     const Span<uint32_t> all = span(ids);

@@ -26,6 +26,46 @@ void radix_sort(Column<uint64_t>& words) {
   }
 }
 
+bool begins_before(Intervals intervals, uint32_t left, uint32_t right) {
+  if (intervals.start[left] != intervals.start[right]) return intervals.start[left] < intervals.start[right];
+  return intervals.end[left] != intervals.end[right] ? intervals.end[left] > intervals.end[right] : left < right;
+}
+
+// The highest bits in which some starts differ, as a number that keeps their order.
+class TopBits {
+ public:
+  TopBits(Span<int64_t> start, Span<uint32_t> rows, int bits) : start_(start) {
+    int64_t lowest = INT64_MAX, highest = INT64_MIN;
+    for (const uint32_t row : rows) {
+      lowest = std::min(lowest, start[row]);
+      highest = std::max(highest, start[row]);
+    }
+    origin_ = static_cast<uint64_t>(lowest);
+    shift_ = std::max(0, 64 - bits - __builtin_clzll((static_cast<uint64_t>(highest) - origin_) | 1));
+  }
+  uint64_t operator()(uint32_t row) const { return (static_cast<uint64_t>(start_[row]) - origin_) >> shift_; }
+
+ private:
+  Span<int64_t> start_;
+  uint64_t origin_;
+  int shift_;
+};
+
+// The top 32 bits of each start place nearly every row; comparison settles the ties.
+void sort_rows(Intervals intervals, uint32_t* rows, size_t count) {
+  auto before = [&](uint32_t left, uint32_t right) { return begins_before(intervals, left, right); };
+  if (count < 2) return;
+  const TopBits top(intervals.start, {rows, count}, 32);
+  Column<uint64_t> words(count);
+  for (size_t place = 0; place < count; ++place) words[place] = top(rows[place]) << 32 | rows[place];
+  radix_sort(words);
+  for (size_t first = 0, last = 0; first < count; first = last) {
+    for (; last < count && words[last] >> 32 == words[first] >> 32; ++last)
+      rows[last] = static_cast<uint32_t>(words[last]);
+    if (last - first > 1) std::sort(rows + first, rows + last, before);
+  }
+}
+
 // The intervals that have begun, as one stack per group.
 class OpenIntervals {
  public:
@@ -62,27 +102,24 @@ class OpenIntervals {
 Column<uint32_t> time_order(Intervals intervals) {
   const size_t count = intervals.size();
   if (count > INT32_MAX) throw std::length_error("holds more than 2^31 events");
-  auto before = [&](uint32_t left, uint32_t right) {
-    if (intervals.start[left] != intervals.start[right]) return intervals.start[left] < intervals.start[right];
-    return intervals.end[left] != intervals.end[right] ? intervals.end[left] > intervals.end[right] : left < right;
-  };
   Column<uint32_t> order(count);
   std::iota(order.begin(), order.end(), 0);
+  auto before = [&](uint32_t left, uint32_t right) { return begins_before(intervals, left, right); };
   if (std::is_sorted(order.begin(), order.end(), before)) return order;
 
-  // The top 32 bits of each start place nearly every row; comparison settles the ties.
-  const auto [lowest, highest] = std::minmax_element(intervals.start.begin(), intervals.start.end());
-  const auto origin = static_cast<uint64_t>(*lowest);
-  const int shift = std::max(0, 32 - __builtin_clzll((static_cast<uint64_t>(*highest) - origin) | 1));
-  Column<uint64_t> words(count);
-  for (size_t row = 0; row < count; ++row) {
-    words[row] = (static_cast<uint64_t>(intervals.start[row]) - origin) >> shift << 32 | row;
+  // Many rows are first dealt into stretches of time, so that the sort's scratch space is small and stays in the cache.
+  constexpr int kStretchBits = 7;
+  if (count < size_t{1} << 17) {
+    sort_rows(intervals, order.data(), count);
+    return order;
   }
-  radix_sort(words);
-  for (size_t first = 0, last = 0; first < count; first = last) {
-    for (; last < count && words[last] >> 32 == words[first] >> 32; ++last)
-      order[last] = static_cast<uint32_t>(words[last]);
-    if (last - first > 1) std::sort(&order[first], order.begin() + last, before);
+  const TopBits stretch(intervals.start, order.span(), kStretchBits);
+  std::vector<size_t> sizes(1 << kStretchBits), next(sizes.size());
+  for (uint32_t row = 0; row < count; ++row) ++sizes[stretch(row)];
+  std::exclusive_scan(sizes.begin(), sizes.end(), next.begin(), size_t{0});
+  for (uint32_t row = 0; row < count; ++row) order[next[stretch(row)]++] = row;
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    sort_rows(intervals, order.data() + next[index] - sizes[index], sizes[index]);
   }
   return order;
 }

@@ -165,7 +165,11 @@ void EventParser::parse_args() {
   ++cursor_.at;
   for (Key* key = &args_start_; (key = next_key(*key, true));) {
     const Argument parsed = value(Place::kObject);
-    args_.push_back({key->text, parsed.type, parsed.value});
+    // Field by field: a copy of the whole would wait for each of its parts to be stored.
+    Argument& added = args_.emplace_back();
+    added.key = key->text;
+    added.type = parsed.type;
+    added.value = parsed.value;
   }
 }
 

@@ -177,7 +177,7 @@ inline void PacketEncoder::close_packet(Packet& packet) {
   out_.set_size(packet.out.at - out_.data());
 }
 
-inline void PacketEncoder::annotate(WireWriter& out, const Argument& argument) {
+[[gnu::always_inline]] inline void PacketEncoder::annotate(WireWriter& out, const Argument& argument) {
   char* annotation = out.open(field::event::kAnnotation);
   out.number(field::annotation::kName, intern(keys_, argument.key));
   const auto value = static_cast<uint64_t>(argument.value);
@@ -225,7 +225,9 @@ inline void PacketEncoder::begin_slice(uint32_t position) {
   Packet packet = open_packet(part_.start[row], type, part_.track[row], 2 * arguments_.size() + flows);
   if (part_.category[row]) packet.out.number(field::event::kCategory, intern(categories_, part_.category[row]));
   packet.out.number(field::event::kName, intern(names_, part_.name[row]));
-  for (const Argument& argument : arguments_) annotate(packet.out, argument);
+  WireWriter out = packet.out;  // a copy stays in a register, since no write can reach it
+  for (const Argument& argument : arguments_) annotate(out, argument);
+  packet.out = out;
   if (flows) add_flows(packet, row, false);
   close_packet(packet);
   if (!part_.instant[row]) open_.push({part_.end[row], position});
