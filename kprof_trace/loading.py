@@ -37,7 +37,9 @@ def enriched(imported: Imported) -> Timeline:
         ranks[key] = rank
         owners.append(key)
         starts += (part.span() or ())[:1]
-        shelf.add(enrichers.setdefault(key, enrich.Enricher(imported.ledger)).enrich(part))
+        handed_over = [part]
+        del part  # so that each column is freed as soon as enrichment replaces it
+        shelf.add(enrichers.setdefault(key, enrich.Enricher(imported.ledger)).enrich(handed_over.pop()))
     loaders: dict[tuple[int | None, str], list[PartLoader]] = {key: [] for key in ranks}
     for key, loader in zip(owners, shelf.loaders(), strict=True):
         loaders[key].append(loader)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kprof_trace.model.columns import Column, Times, in_blocks, tally
 from kprof_trace.model.timeline import Timeline
 
 _DURATIONS_NS = [digit * 10**power for power in range(3, 9) for digit in (1, 2, 5)]
@@ -32,9 +33,10 @@ def fitting_cuts(timeline: Timeline, limit: int) -> FittingCuts:
     for rank, part in timeline.load():
         events = part.events
         by_rank[rank.number or 0] += len(events)
-        for place, size in enumerate(np.bincount(events.step[events.step >= 0]).tolist()):
+        for place, size in enumerate(tally(events.step + 1, len(part.steps) + 1)[1:].tolist()):
             by_step[part.steps[place].number] += size
-        at_least_so_long += len(events) - np.searchsorted(np.sort(events.duration), _DURATIONS_NS)
+        reached = tally(in_blocks(_durations_reached, events.start, events.end), len(_DURATIONS_NS) + 1)
+        at_least_so_long += len(events) - np.cumsum(reached)[:-1]
         starts.append(events.start[::_SAMPLED])
 
     steps, ranks = _first_that_fit(by_step, limit), _first_that_fit(by_rank, limit)
@@ -46,6 +48,10 @@ def fitting_cuts(timeline: Timeline, limit: int) -> FittingCuts:
     sample = np.sort(np.concatenate(starts))
     last = sample[min(int(_ROOM_TO_SPARE * limit / _SAMPLED), len(sample) - 1)]
     return FittingCuts(None, None, None, max(int(last - sample[0]), 1))
+
+
+def _durations_reached(start: Times, end: Times) -> Column:
+    return np.searchsorted(_DURATIONS_NS, end - start, "right").astype(np.uint8)
 
 
 def _first_that_fit(sizes: Counter[int], limit: int) -> range | None:

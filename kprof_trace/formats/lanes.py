@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.model.columns import Rows, distinct
+from kprof_trace.model.columns import Rows, distinct, gather, tally
 from kprof_trace.model.part import Part
 from kprof_trace.model.tracks import Role, Track
 from kprof_trace.text import natural_order
@@ -17,7 +17,6 @@ from kprof_trace.text import natural_order
 
 class Placed(NamedTuple):
     part: Part  # with lane ids in its track columns, and its samples in time order
-    order: Rows  # in which its events begin
     lanes: dict[Track, list[int]]  # the tracks in use, in the order in which they are shown
     busiest: int  # the id of the lane with most events, or 0
 
@@ -37,12 +36,12 @@ class LaneBook:
         self._lanes: dict[Track, list[_Lane]] = {}
         self._counter_ids: dict[Track, int] = {}
 
-    def place(self, part: Part) -> Placed:
+    def place(self, part: Part, order: Rows) -> Placed:
+        """`order` is that in which the events begin."""
         events = part.events
-        order = _native.time_order(events.start, events.end)
         lane, in_part = self._assign(part, order)
 
-        sizes = np.bincount(lane, minlength=1)
+        sizes = tally(lane, len(in_part) or 1)
         slice_lanes: dict[Track, list[_Lane]] = {}
         for index in np.flatnonzero(sizes).tolist():
             slice_lanes.setdefault(in_part[index].track, []).append(in_part[index])
@@ -58,13 +57,14 @@ class LaneBook:
                 lanes[shown].append(self._counter_ids[shown])
 
         counter_ids = part.map_tracks(lambda counter: self._counter_ids.get(counter, 0), np.uint32)
+        lane_ids = np.array([known.id for known in in_part], np.uint32)
         samples = part.samples.take(_native.time_order(part.samples.time, part.samples.time))
         placed = replace(
             part,
-            events=replace(events, track=np.array([known.id for known in in_part], np.uint32).take(lane)),
+            events=replace(events, track=gather(lane_ids, lane)),
             samples=replace(samples, track=counter_ids[samples.track]),
         )
-        return Placed(placed, order, lanes, in_part[sizes.argmax()].id if len(events) else 0)
+        return Placed(placed, lanes, in_part[sizes.argmax()].id if len(events) else 0)
 
     def _assign(self, part: Part, order: Rows) -> tuple[Rows, list[_Lane]]:
         """Return each event's index among the lanes of the part's own tracks, and those. No others cost any time."""

@@ -10,7 +10,7 @@ import numpy as np
 from kprof_trace.knowledge import runtimes
 from kprof_trace.model import intervals
 from kprof_trace.model.args import FLOAT
-from kprof_trace.model.columns import FOREVER, Column, Ids, Mask, Rows, Times, marked, pick, run_starts
+from kprof_trace.model.columns import FOREVER, Column, Ids, Mask, Rows, Times, in_blocks, marked, pick, run_starts
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
@@ -33,8 +33,9 @@ def describe(part: Part) -> Part:
         call_has_id, work_has_id = call_has_id & (call_ids != 0), work_has_id & (work_ids != 0)
 
     work, work_ids = work[work_has_id], work_ids[work_has_id]
-    found = _nearest_call(call_ids[call_has_id], events.start[calls[call_has_id]], work_ids, events.start[work])
-    launches = Launches.of(work, pick(calls[call_has_id], found)).take(found >= 0)
+    is_wanted = call_has_id & _among(call_ids, work_ids)  # most calls launch nothing
+    found = _nearest_call(call_ids[is_wanted], events.start[calls[is_wanted]], work_ids, events.start[work])
+    launches = Launches.of(work, pick(calls[is_wanted], found)).take(found >= 0)
     joined_ids = work_ids[found >= 0]
 
     # Ids rise, so one below that of every recorded launch is from before the capture.
@@ -56,7 +57,15 @@ def describe(part: Part) -> Part:
 def _correlations(part: Part, rows: Rows) -> tuple[Ids, Mask]:
     """Return each row's id, and whether it has one. An id may be text, or may have been rewritten as a float."""
     ids = part.field(Field.LAUNCH_ID, rows)
-    return np.where(ids.types == FLOAT, ids.integers(), ids.values), ids.present
+    floats = np.flatnonzero(ids.types == FLOAT)
+    ids.values[floats] = ids.take(floats).integers()
+    return ids.values, ids.present
+
+
+def _among(ids: Ids, others: Ids) -> Mask:
+    """This is np.isin, in a fraction of its memory."""
+    others = np.append(np.sort(others), FOREVER)
+    return in_blocks(lambda some: others[np.searchsorted(others, some)] == some, ids)
 
 
 def _zero_is_an_id(call_traits: Column, work_count: int) -> bool:

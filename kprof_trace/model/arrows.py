@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.model.columns import Rows
+from kprof_trace.model.columns import Rows, marked
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
@@ -26,7 +26,8 @@ def with_arrows(part: Part, added: Arrows, ledger: Ledger) -> Part:
     tied = _within_one_instant(part)
     if len(_against_row_order(part, tied)):
         part = part.take(_rows_following(part.arrows.take(tied), len(start)))
-        part = replace(part, arrows=part.arrows.without(_against_row_order(part, tied)))  # these form a cycle
+        in_a_cycle = marked(_against_row_order(part, tied), len(part.arrows))
+        part = replace(part, arrows=part.arrows.take(~in_a_cycle))
     ledger.add(Reason.ARROW_BACKWARDS, wanted - len(part.arrows))
     return part
 

@@ -21,6 +21,7 @@ Amounts = NDArray[np.int64]  # bytes, FLOPs or other counts, with -1 for unknown
 
 FOREVER = np.iinfo(np.int64).max
 NO_ROWS: Rows = np.zeros(0, np.int64)
+_BLOCK_ROWS = 1 << 16
 _HASH_MULTIPLIER = 0x2545F4914F6CDD1D  # odd, so that multiplying by it loses no bits
 
 
@@ -66,6 +67,19 @@ class Table:
             return filled[0]
         return cls(**{name: np.concatenate([vars(table)[name] for table in filled]) for name in vars(filled[0])})
 
+    def extended(self, others: Sequence[Self]) -> Self:
+        """Like `concat`, for a table too large to hold twice.
+
+        Each of its columns becomes a view of the longer one, so the old is freed before the next is made.
+        """
+        if not any(map(len, others)):
+            return self
+        own, longer = vars(self), {}
+        for name in own:
+            longer[name] = np.concatenate([own[name], *(vars(other)[name] for other in others if len(other))])
+            own[name] = longer[name][: len(own[name])]
+        return type(self)(**longer)
+
     def columns(self) -> dict[str, Column]:
         return dict(vars(self))
 
@@ -78,19 +92,36 @@ class Table:
         )  # once, not per column
         return type(self)(**{name: cells.take(chosen) for name, cells in vars(self).items()})
 
-    def without(self, rows: Rows) -> Self:
-        """Drop a few rows. When they are the last ones, nothing is copied."""
-        count = len(self) - len(rows)
-        if rows.min(initial=count) >= count:
-            return type(self)(**{name: cells[:count] for name, cells in vars(self).items()})
+    def closed_up(self, rows: Rows) -> Self:
+        """Drop a few rows by moving the later ones over them. That spoils this table, and any that shares a column."""
         bounds = np.sort(rows).tolist()
-        runs = [slice(first + 1, stop) for first, stop in zip([-1, *bounds], [*bounds, len(self)], strict=True)]
-        return type(self)(**{name: np.concatenate([cells[run] for run in runs]) for name, cells in vars(self).items()})
+        for cells in vars(self).values():
+            for dropped, (row, stop) in enumerate(zip(bounds, [*bounds[1:], len(self)], strict=False)):
+                cells[row - dropped : stop - dropped - 1] = cells[row + 1 : stop]
+        return type(self)(**{name: cells[: len(self) - len(rows)] for name, cells in vars(self).items()})
 
 
 def _filled(count: int, value: Column) -> Column:
     """Zeros cost nothing until they are written to."""
     return np.full(count, value) if value else np.zeros(count, value.dtype)
+
+
+def in_blocks(function: Callable[..., Column], *columns: Column) -> Column:
+    """Apply a function that treats each row by itself. Its temporary columns then stay small, and in the cache."""
+    first = function(*(cells[:_BLOCK_ROWS] for cells in columns))
+    count = len(columns[0])
+    if count <= _BLOCK_ROWS:
+        return first
+    result = np.empty(count, first.dtype)
+    result[:_BLOCK_ROWS] = first
+    for row in range(_BLOCK_ROWS, count, _BLOCK_ROWS):
+        result[row : row + _BLOCK_ROWS] = function(*(cells[row : row + _BLOCK_ROWS] for cells in columns))
+    return result
+
+
+def gather(cells: Column, rows: Rows) -> Column:
+    """Return `cells[rows]`. NumPy would first copy all the rows as 64-bit integers."""
+    return in_blocks(cells.take, rows)
 
 
 def marked(rows: Rows, count: int) -> Mask:
@@ -126,6 +157,12 @@ def run_starts(*sorted_columns: Column) -> Mask:
     return starts
 
 
+def union(first: Rows, second: Rows) -> Rows:
+    """This is np.union1d, which would load numpy.ma: a twentieth of our start-up."""
+    both = np.sort(np.concatenate([first, second]))
+    return both[run_starts(both)]
+
+
 def run_ends(*sorted_columns: Column) -> Mask:
     """Mark each row that differs from the one after it in any column."""
     return np.roll(run_starts(*sorted_columns), -1)
@@ -152,10 +189,8 @@ def number_by_first_use(ids: Ids) -> tuple[Ids, Ids]:
 
     Returns each row's number, and each number's id.
     """
-    first_use = reduce_by(np.minimum, ids, np.arange(len(ids)), int(ids.max(initial=0)) + 1, len(ids))
-    used = np.flatnonzero(first_use < len(ids))
-    used = used[np.argsort(first_use[used], kind="stable")]
-    return spread(used, np.arange(len(used), dtype=np.int32), len(first_use)).take(ids), used
+    numbers, used = _native.number_by_first_use(np.ascontiguousarray(ids, np.uint32))
+    return numbers, used
 
 
 def count_earlier_equals(*columns: Column) -> Amounts:
@@ -187,6 +222,15 @@ def reduce_by(operation: np.ufunc, ids: Ids, values: Column, count: int, initial
     result = np.full(count, initial, values.dtype)
     operation.at(result, ids, values)
     return result
+
+
+def tally(ids: Ids, count: int) -> Amounts:
+    """Return how often each number below `count` occurs. np.bincount would first copy them all as 64-bit integers."""
+    block = max(_BLOCK_ROWS, count)
+    sizes = np.zeros(count, np.int64)
+    for row in range(0, len(ids), block):
+        sizes += np.bincount(ids[row : row + block], minlength=count)
+    return sizes
 
 
 def exact_sum(amounts: Amounts) -> int:

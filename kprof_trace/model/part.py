@@ -15,7 +15,7 @@ from kprof_trace._native import Pool, slices_of_kinds
 from kprof_trace.model import args as arguments
 from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Column, Holds, Ids, Mask, Rows, Table, Times, distinct, pick, spread
+from kprof_trace.model.columns import Column, Holds, Ids, Mask, Rows, Table, Times, distinct, gather, pick, spread
 from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.tables import (
@@ -150,7 +150,7 @@ class Part:
         results: Column = np.zeros(used[-1] + 1 if used else 0, dtype)
         for text in used:
             results[text] = function(self.pool.text(text))
-        return results.take(ids)
+        return gather(results, ids)
 
     def map_names(self, rows: Rows, function: Callable[[str], Any], dtype: type = object) -> Column:
         return self.map_texts(self.events.name[rows], function, dtype)
@@ -245,12 +245,12 @@ def concat(parts: Sequence[Part]) -> Part:
     The first one's pool and rows are kept, so put the largest first.
     """
     first = parts[0]
-    tracks, moved, offset = TrackList(first.tracks), [first], len(first.events)
+    tracks, moved, offset = TrackList(first.tracks), [], len(first.events)
     for part in parts[1:]:
         moved.append(_moved(part, first.pool, tracks, offset))
         offset += len(part.events)
     tables = {
-        name: getattr(first, name).concat([getattr(part, name) for part in moved])
+        name: getattr(first, name).extended([getattr(part, name) for part in moved])
         for name in ("events", "samples", *_TABLES_ABOUT_EVENTS)
     }
     return Part(

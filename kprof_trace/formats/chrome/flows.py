@@ -6,7 +6,7 @@ import numpy as np
 
 from kprof_trace.formats.chrome.scan import Flag, Records, Scan
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, Rows, group_ids, marked, pick
+from kprof_trace.model.columns import FOREVER, Rows, group_ids, in_blocks, marked, pick
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Arrows
@@ -58,8 +58,8 @@ def _bind(flows: Records, part: Part, thread_rows: int) -> Rows:
 def _slices_near(flows: Records, part: Part, thread_rows: int) -> Rows:
     """Return the slices in which a flow event of any thread falls. They are few, and far quicker to sort than all."""
     events, times = part.events, np.append(np.sort(flows.time), FOREVER)
-    next_flow = times[np.searchsorted(times, events.start[:thread_rows])]
-    return np.flatnonzero((next_flow <= events.end[:thread_rows]) & ~events.instant[:thread_rows])
+    holds_one = in_blocks(lambda start, end: times[np.searchsorted(times, start)] <= end, events.start, events.end)
+    return np.flatnonzero((holds_one & ~events.instant)[:thread_rows])
 
 
 def _from_bind_ids(part: Part) -> Arrows:

@@ -43,7 +43,7 @@ def read(file: InputFile) -> Imported | Timeline:
 
         if restored := own_json.restore(scanned, file):
             return restored
-    return Imported(list(_ranks(dialect_of(scanned))), scanned.ledger)
+    return Imported(_ranks(dialect_of(scanned)), scanned.ledger)
 
 
 def dialect_of(scanned: Scan) -> Dialect:
@@ -75,7 +75,7 @@ def translate(dialect: Dialect) -> tuple[Rank, Part]:
 
     ends = scanned.complete.end.max(initial=-_TIME_LIMIT), records.time.max(where=timed, initial=-_TIME_LIMIT)
     on_threads, on_processes = slices.build(scanned, in_phases(slices.PHASES), last_time=int(max(ends)))
-    part = Part(scanned.pool, events=Events.concat([scanned.complete, on_threads, on_processes]))
+    part = Part(scanned.pool, events=scanned.complete.extended([on_threads, on_processes]))
     scanned.complete = Events.of()
     thread_rows = len(part.events) - len(on_processes)
 

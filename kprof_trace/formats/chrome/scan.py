@@ -14,7 +14,7 @@ from kprof_trace import _native
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.input_file import InputFile
 from kprof_trace.model import args
-from kprof_trace.model.columns import Column, Mask, Table, Times, column, spread
+from kprof_trace.model.columns import Column, Mask, Table, Times, column, gather, spread
 from kprof_trace.model.fields import Mark
 from kprof_trace.model.notes import Ledger
 from kprof_trace.model.reasons import Reason
@@ -68,7 +68,7 @@ class Records(Table):
     def in_phases(self, phases: str) -> Mask:
         table = np.zeros(256, bool)
         table[list(phases.encode())] = True
-        return table.take(self.phase)
+        return gather(table, self.phase)
 
     def as_events(self, end: Times, instant: Mask | bool = False) -> Events:
         """The track column holds threads until they are given their tracks."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from kprof_trace.formats.chrome.scan import Records, Scan
 from kprof_trace.model import args
-from kprof_trace.model.columns import distinct, group_ids
+from kprof_trace.model.columns import distinct, gather, group_ids, in_blocks
 from kprof_trace.model.kinds import KIND_COUNT, Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
@@ -49,7 +49,11 @@ class Placer:
         # One number for each pair of a thread and a kind. A kind is a single bit, which its position stands for.
         position_of_kind = np.zeros(1 << KIND_COUNT, np.uint32)
         position_of_kind[1 << np.arange(KIND_COUNT)] = np.arange(KIND_COUNT)
-        codes = events.track[:thread_rows] * np.uint32(KIND_COUNT) + position_of_kind.take(events.kind[:thread_rows])
+        codes = in_blocks(
+            lambda thread, kind: thread * np.uint32(KIND_COUNT) + position_of_kind.take(kind),
+            events.track[:thread_rows],
+            events.kind[:thread_rows],
+        )
         places = {
             code: Place(*self.threads[code // KIND_COUNT], Kind(1 << code % KIND_COUNT)) for code in distinct(codes)
         }
@@ -63,7 +67,7 @@ class Placer:
         wide = [
             self._process_track(process_wide.track[row], part.pool.text(process_wide.category[row])) for row in firsts
         ]
-        track = np.concatenate([track_of_code.take(codes), np.array(wide, np.uint32)[ids]])
+        track = np.concatenate([gather(track_of_code, codes), np.array(wide, np.uint32)[ids]])
         return replace(part.with_events(track=track), tracks=self.tracks.freeze())
 
     def survey(self, places: list[Place]) -> None:

@@ -38,7 +38,8 @@ def encode(timeline: Timeline, written: Written) -> Iterator[bytes]:
         lanes: dict[Track, set[int]] = {}
         steps: list[Step] = []
         for part in rank.load():
-            placed = book.place(part)
+            order = _native.time_order(part.events.start, part.events.end)
+            placed = book.place(part, order)
             yield threads.take_metadata()
             listed = [("", 0)] * (threads.count + 1)
             for track, tids in placed.lanes.items():
@@ -46,12 +47,12 @@ def encode(timeline: Timeline, written: Written) -> Iterator[bytes]:
                 for tid in tids:
                     listed[tid] = (f'"pid":{threads.pid(index, track)},"tid":{tid}', part.pool.intern(track.name))
             columns = placed.part.to_native()
-            formatter = _native.JsonFormatter(part.pool, columns, placed.order, listed, base, written.slices, arrows)
+            formatter = _native.JsonFormatter(part.pool, columns, order, listed, base, written.slices, arrows)
             yield from iter(partial(formatter.next, _CHUNK_BYTES), b"")
             written.count(part)
             arrows += len(part.arrows)
             steps += part.steps
-            parts.append(describe_part(index, part, placed.order))
+            parts.append(describe_part(index, part, order))
         ranks.append(header.encode_part(index, {track: sorted(tids) for track, tids in lanes.items()}, steps))
     ours = {"header": MessageToDict(header.encode(timeline)), "ranks": list(map(MessageToDict, ranks)), "parts": parts}
     yield f'\n],"{OWN_MEMBER}":{json.dumps(ours, sort_keys=True)}}}\n'.encode()

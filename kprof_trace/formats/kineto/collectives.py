@@ -15,7 +15,7 @@ from kprof_trace.knowledge.collectives import (
     operation_of,
 )
 from kprof_trace.model.args import parse_json
-from kprof_trace.model.columns import Amounts, Rows, group_ids, spread
+from kprof_trace.model.columns import Amounts, Rows, group_ids, spread, union
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
@@ -55,7 +55,7 @@ def of_rows(part: Part, rows: Rows) -> Collectives:
 
 def messages(part: Part) -> Messages:
     """Take a part that has its launches, its declared collectives and its aliases."""
-    rows = np.union1d(part.collectives.row, part.named(part.rows(Kind.KERNEL), is_communication))
+    rows = union(part.collectives.row, part.named(part.rows(Kind.KERNEL), is_communication))
     if not len(rows):
         return Messages.of()
     call = spread(part.launches.row, part.launches.call, len(part.events))[rows]
@@ -69,7 +69,7 @@ def messages(part: Part) -> Messages:
     source = np.where(part.arg("In msg nelems", rows).present | (record < 0), rows, record)
     found = _stated(part, rows, source)
     # Where one call launched several kernels, nothing says how they shared its message.
-    issuer = around(np.union1d(part.having(Trait.COLLECTIVE_CALL, on_host), part.named(on_host, _is_own_operator)))
+    issuer = around(union(part.having(Trait.COLLECTIVE_CALL, on_host), part.named(on_host, _is_own_operator)))
     is_alone = (issuer >= 0) & (np.bincount(issuer + 1)[issuer + 1] == 1)
     sent = np.where(found.sent >= 0, found.sent, np.where(is_alone, _first_input_bytes(part, issuer), -1))
     return replace(found, sent=sent)

@@ -104,7 +104,7 @@ class Kineto(Dialect):
         own = self._named(records.category == scanned.pool.find("Trace"), records.name, _OWN_SPAN)
         own |= self._named(records.in_phases("i") & records.has(Flag.GLOBAL_SCOPE), records.name, _OWN_MARKER)
         scanned.ledger.add(Reason.PROFILER_BOOKKEEPING, int(own.sum()) + len(spans))
-        scanned.complete = complete.without(spans)
+        scanned.complete = complete.closed_up(spans)
 
         # Most ends of launch flows have no start, and one graph launch has hundreds of ends. Correlation ids are
         # better.

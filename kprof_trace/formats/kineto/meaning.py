@@ -9,7 +9,7 @@ import numpy as np
 
 from kprof_trace.formats import launches
 from kprof_trace.formats.kineto import collectives
-from kprof_trace.model.columns import Amounts, Rows, marked
+from kprof_trace.model.columns import Amounts, Rows, in_blocks, marked
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
@@ -59,6 +59,7 @@ def describe(part: Part) -> Part:
 
 def stated_costs(part: Part) -> Costs:
     rows = part.rows(Kind.DEVICE_WORK | Kind.OPERATOR)
+    rows = rows[in_blocks(lambda some: part.arg("bytes", some).present | part.arg("flops", some).present, rows)]
     size, flops = (np.maximum(part.arg(key, rows).integers(), -1) for key in ("bytes", "flops"))
     return Costs.of(rows, size, flops).take((size >= 0) | (flops >= 0))
 

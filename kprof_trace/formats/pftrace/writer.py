@@ -69,20 +69,21 @@ class RankEncoder:
 
     def encode(self, rank: Rank, part: Part) -> Iterator[bytes]:
         self._tree.rank = rank
-        placed = self._lanes.place(part)
+        order = _native.time_order(part.events.start, part.events.end)
+        encoded = meaning.encode(part, order)
+        placed = self._lanes.place(part, order)
         yield _framed(pb.Packet(part=header.encode_part(self._slot.index, placed.lanes, part.steps)))
         yield self._tree.new_packets()
 
         sequence = 1 + self._slot.unique(self._parts)
         self._parts += 1
-        encoder = _native.PacketEncoder(part.pool, placed.part.to_native(), placed.order, sequence, placed.busiest)
         checksum = 0
         # The meaning goes first, so that a file that is cut short has it for all the events that it has.
-        encoded = meaning.encode(part, placed.order)
         for offset in range(0, len(encoded), _CHUNK_BYTES):
             piece = encoded[offset : offset + _CHUNK_BYTES]
             checksum = deflate.crc32(piece, checksum)
             yield _framed(pb.Packet(meaning=piece))
+        encoder = _native.PacketEncoder(part.pool, placed.part.to_native(), order, sequence, placed.busiest)
         for compressed in self._compress(iter(partial(encoder.next, _CHUNK_BYTES), b""), len(part.events)):
             checksum = deflate.crc32(compressed, checksum)
             if self._slot.count == 1:

@@ -8,7 +8,9 @@ so that equal parts give equal bytes however they were built.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ import deflate
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from kprof_trace import _native
 from kprof_trace.formats.input_file import inflate
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.model.columns import (
@@ -26,6 +29,7 @@ from kprof_trace.model.columns import (
     Ids,
     Rows,
     Table,
+    gather,
     number_by_first_use,
     spread,
 )
@@ -42,28 +46,28 @@ _SMALL_PART, _SMALL_LEVEL, _LARGE_LEVEL = 250_000, 6, 1  # in a large part the m
 _MAX_BYTES = 1 << 30
 
 
-def encode(part: Part, order: Rows) -> bytes:
+def encode(part: Part, order: Column) -> bytes:
     """`order` is that of the events in the file. A part that is not settled has no meaning to save."""
     if not part.settled:
         return b""
-    by_track, sizes = _by_track(part.events.track.take(order))
-    order = order.take(by_track).astype(np.intp)
-    events = {name: vars(part.events)[name].take(order) for name in _EVENT_COLUMNS}
-    tables = [_encode_table("events", Events, events)]
-    position = spread(order, np.arange(len(order), dtype=np.int32), len(order))
+    order, sizes = _native.grouped(part.events.track, order)
+    # In a large part a copy of the message would set the peak of memory, so its columns are written where they stay.
+    message = bytearray()
+    events = ((name, gather(_narrowest(vars(part.events)[name]), order)) for name in _EVENT_COLUMNS)
+    _add_table(message, "events", Events, len(order), events)
+    position = _native.inverse(order)
+    del order
     texts = {0: 0}  # each id in the pool, and its number in the file
     for name in MEANING_TABLES:
         if len(table := getattr(part, name)):
-            tables.append(_encode_table(name, type(table), _canonical(renumbered(table, position), texts)))
-    message = pb.Meaning(
-        tables=tables,
+            _add_table(message, name, type(table), len(table), _canonical(table, position, texts))
+    message += pb.Meaning(
         texts=[part.pool.text(text) for text in texts if text],
         aliases=[pb.Alias(field=field, argument=key) for field, key in sorted(part.aliases.items())],
         offloads=part.offloads,
         track_sizes=sizes.tolist(),
-    )
-    level = _SMALL_LEVEL if len(order) <= _SMALL_PART else _LARGE_LEVEL
-    return bytes(deflate.zlib_compress(message.SerializeToString(), level))
+    ).SerializeToString()
+    return bytes(deflate.zlib_compress(message, _SMALL_LEVEL if len(position) <= _SMALL_PART else _LARGE_LEVEL))
 
 
 def decode(data: bytes, part: Part) -> Part:
@@ -100,16 +104,9 @@ def decode(data: bytes, part: Part) -> Part:
     return replace(part, **decoded, aliases=aliases, offloads=message.offloads, settled=True)
 
 
-def _by_track(track: Ids) -> tuple[Rows, Amounts]:
-    """Take the tracks of events in file order. Return the events track by track, and how many each track has."""
-    number, tracks = number_by_first_use(track)
-    number = number.astype(np.min_scalar_type(len(tracks)))  # narrow integers sort in linear time
-    return np.argsort(number, kind="stable"), np.bincount(number)
-
-
 def _places(track: Ids, stored_sizes: Amounts) -> Rows:
     """Return each event's row in the stored columns. The last events of any track may be missing."""
-    by_track, sizes = _by_track(track)
+    by_track, sizes = _native.grouped(track, np.arange(len(track), dtype=np.uint32))
     stored_sizes = stored_sizes[: len(sizes)]
     _require(len(sizes) == len(stored_sizes) and bool((sizes <= stored_sizes).all()))
     missing = stored_sizes - sizes
@@ -117,38 +114,52 @@ def _places(track: Ids, stored_sizes: Amounts) -> Rows:
     return spread(by_track, np.arange(len(track)) + np.repeat(missing_before, sizes), len(track))
 
 
-def _canonical(table: Table, texts: dict[int, int]) -> dict[str, Column]:
-    """Return a table's columns as they are stored, and add its texts to the file's."""
-    event_columns = [vars(table)[name] for name in table.holding(Holds.EVENTS)]
-    columns = table.take(np.lexsort(event_columns[::-1])).columns()
-    for name in table.holding(Holds.TEXTS):
-        numbers, ids = number_by_first_use(columns[name])
-        columns[name] = np.array([texts.setdefault(text, len(texts)) for text in ids.tolist()])[numbers]
-    for name in table.holding(Holds.LABELS):
-        labelled = np.flatnonzero(columns[name] >= 0)
-        columns[name] = spread(labelled, number_by_first_use(columns[name][labelled])[0], len(table))
-    for name in _stored_as_differences(table):
-        columns[name] = np.diff(columns[name], prepend=0)
-    return columns
+def _canonical(table: Table, position: Rows, texts: dict[int, int]) -> Iterator[tuple[str, Column]]:
+    """Yield a table's columns as they are stored, and add its texts to the file's."""
+    table = replace(table, **{name: position[vars(table)[name]] for name in table.holding(Holds.EVENTS)})
+    order = np.lexsort([vars(table)[name] for name in reversed(table.holding(Holds.EVENTS))])
+    for name, cells in table.columns().items():
+        cells = cells[order]
+        if name in table.holding(Holds.TEXTS):
+            numbers, ids = number_by_first_use(cells)
+            cells = np.array([texts.setdefault(text, len(texts)) for text in ids.tolist()], np.int32)[numbers]
+        elif name in table.holding(Holds.LABELS):
+            labelled = np.flatnonzero(cells >= 0)
+            cells = spread(labelled, number_by_first_use(cells[labelled])[0], len(table))
+        yield name, np.diff(cells, prepend=cells.dtype.type(0)) if name in _stored_as_differences(table) else cells
 
 
 def _stored_as_differences(table: Table | type[Table]) -> list[str]:
     return [*table.holding(Holds.EVENTS), *table.holding(Holds.LABELS)]
 
 
-def _encode_table(name: str, table_type: type[Table], columns: dict[str, Column]) -> pb.Table:
+def _add_table(
+    message: bytearray, name: str, table_type: type[Table], rows: int, columns: Iterable[tuple[str, Column]]
+) -> None:
     defaults = {field.name: field.metadata["default"] for field in dataclasses.fields(table_type)}
     required = ("kind", *_stored_as_differences(table_type))
-    stored = [
-        pb.Column(name=key, values=_narrowest(cells).tobytes())
-        for key, cells in columns.items()
-        if len(cells) and (key in required or (cells != defaults[key]).any())
-    ]
-    return pb.Table(name=name, rows=len(next(iter(columns.values()))), columns=stored)
+    with _nested(message, pb.Meaning.TABLES_FIELD_NUMBER):
+        message += pb.Table(name=name, rows=rows).SerializeToString()
+        for key, cells in columns:
+            if rows and (key in required or (cells != defaults[key]).any()):
+                with _nested(message, pb.Table.COLUMNS_FIELD_NUMBER):
+                    message += pb.Column(name=key).SerializeToString()
+                    with _nested(message, pb.Column.VALUES_FIELD_NUMBER):
+                        message += _narrowest(cells).data
+
+
+@contextlib.contextmanager
+def _nested(message: bytearray, field: int) -> Iterator[None]:
+    """Make what the block appends the content of a field, by putting its tag and its length before it."""
+    start = len(message)
+    yield
+    size = len(message) - start
+    *lower, highest = (size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7))
+    message[start:start] = bytes([field << 3 | 2, *(bits | 0x80 for bits in lower), highest])
 
 
 def _narrowest(cells: Column) -> Column:
-    reach = max(int(cells.max()), -int(cells.min()) - 1)
+    reach = max(int(cells.max(initial=0)), -int(cells.min(initial=0)) - 1)
     return cells.astype(next(f"<i{width}" for width in _WIDTHS if reach < 1 << 8 * width - 1), copy=False)
 
 

@@ -58,6 +58,6 @@ def draw(part: Part, numbers: Iterator[int]) -> Part:
         kind=Kind.GRAPH,
     )
     entries = GraphEntries.of(launches.row, len(events) + replay, size[replay])  # the new slices go after the others
-    part = part.with_args(launches.row, {Field.REPLAY: Arg.of(number[replay])})
     part = concat([part, Part(part.pool, tracks.freeze(), slices)])
+    part = part.with_args(launches.row, {Field.REPLAY: Arg.of(number[replay])})
     return replace(part, graph_entries=GraphEntries.concat([part.graph_entries, entries]))

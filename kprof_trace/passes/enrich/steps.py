@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, Rows, Times, pick
+from kprof_trace.model.columns import FOREVER, Rows, Times, in_blocks, pick, spread
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Step
@@ -23,14 +23,15 @@ from kprof_trace.passes.enrich import pacing
 def assign(part: Part) -> Part:
     if not part.steps:
         return part
-    issued = _issue_times(part)
-    step = step_at(part.steps, issued)
+    step = step_at(part.steps, part.events.start)
+    launched = np.append(np.flatnonzero(part.events.have(Trait.LAUNCHED_EARLIER)), part.launches.row)
+    step[launched] = step_at(part.steps, _issue_times(part, launched))
     # A range or a replay on a device belongs with the work under it.
     covers = part.rows(Kind.DEVICE_RANGE | Kind.GRAPH)
     first_work = _first_work_under(part, covers)
     step[covers[first_work >= 0]] = step[first_work[first_work >= 0]]
     part = part.with_events(step=step)
-    return replace(part, steps=_with_backlogs(part, issued))
+    return replace(part, steps=_with_backlogs(part))
 
 
 def step_at(steps: Sequence[Step], times: Times) -> Rows:
@@ -39,19 +40,19 @@ def step_at(steps: Sequence[Step], times: Times) -> Rows:
     # The answer changes only where a step starts or ends, so it is found once for each of those.
     changes = np.sort(np.concatenate([start, end]))
     from_each_change = intervals.around(np.zeros_like(start), start, end - 1, np.zeros_like(changes), changes)
-    return pick(from_each_change, np.searchsorted(changes, times, "right") - 1)
+    before_each_change = np.append(np.int32(-1), from_each_change)
+    return in_blocks(lambda some: before_each_change[np.searchsorted(changes, some, "right")], times)
 
 
 def _bounds(steps: Sequence[Step]) -> tuple[Times, Times]:
     return np.array([step.start for step in steps], np.int64), np.array([step.end for step in steps], np.int64)
 
 
-def _issue_times(part: Part) -> Times:
+def _issue_times(part: Part, rows: Rows) -> Times:
     """Return when the host asked for each event: its launch's start, or where that is unknown its own."""
-    times = part.events.start.copy()
-    times[part.events.have(Trait.LAUNCHED_EARLIER)] = -FOREVER
-    times[part.launches.row] = part.events.start[part.launches.call]
-    return times
+    events, call = part.events, spread(part.launches.row, part.launches.call, len(part.events))[rows]
+    own = np.where(events.have(Trait.LAUNCHED_EARLIER, rows), -FOREVER, events.start[rows])
+    return np.where(call >= 0, events.start[call], own)
 
 
 def _first_work_under(part: Part, covers: Rows) -> Rows:
@@ -66,15 +67,17 @@ def _first_work_under(part: Part, covers: Rows) -> Rows:
     return np.where(events.start[first] <= events.end[covers], first, -1)
 
 
-def _with_backlogs(part: Part, issued: Times) -> tuple[Step, ...]:
+def _with_backlogs(part: Part) -> tuple[Step, ...]:
     work = pacing.pacing_work(part)
     if not len(work):
         return part.steps
-    work = work[np.argsort(issued[work], kind="stable")]
+    issued = _issue_times(part, work)
+    as_issued = np.argsort(issued, kind="stable")
+    work, issued = work[as_issued], issued[as_issued]
     all_done = np.maximum.accumulate(part.events.end[work])  # when each piece, and all that came before it, is done
 
     def backlog(moments: Times) -> Times:
-        last_issued = np.searchsorted(issued[work], moments) - 1
+        last_issued = np.searchsorted(issued, moments) - 1
         done = np.where(last_issued >= 0, all_done[last_issued], moments)
         return np.maximum(done - moments, 0)
 
