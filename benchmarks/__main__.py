@@ -6,13 +6,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import analysis, conversion, formats, gate_simulation, inputs, recorder, recording
+from benchmarks import analysis, conversion, formats, gate_simulation, inputs, recorder, recording, sharing
 from benchmarks.measure import Setup
 
 BENCHMARKS = {
     "convert": conversion.million,
     "release": conversion.against_release,
     "scale": conversion.scale,
+    "memory": conversion.memory,
     "size": conversion.size,
     "builder": conversion.builder,
     "nsys": formats.nsys,
@@ -36,6 +37,9 @@ BENCHMARKS = {
     "explain": analysis.explain,
     "fixes": analysis.fixes,
     "names": analysis.names,
+    "html": sharing.html,
+    "export": sharing.export,
+    "pytest": sharing.plugin,
 }
 
 

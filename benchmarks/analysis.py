@@ -48,7 +48,7 @@ def summary(setup: Setup) -> None:
     require(json.loads(pairs[0][0].output)["totals"]["kernels"] == kernels, "the summary's kernels")
     require(all(map(int, pairs[0][1].output.split()[-2:])), "HolisticTraceAnalysis's tables")
     ours, theirs = ([pair[side].wall for pair in pairs] for side in (0, 1))
-    report("summary of 60 MB: wall of HTA / ours", ratios(theirs, ours), at_least=10, detail=medians(ours, theirs))
+    report("summary of 60 MB: wall of HTA / ours", ratios(theirs, ours), at_least=25, detail=medians(ours, theirs))
 
 
 def _many_ranks(setup: Setup, count: int) -> tuple[Path, int]:

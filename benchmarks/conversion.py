@@ -52,7 +52,7 @@ def million(setup: Setup) -> None:
         _check(source)
         ours, theirs = ([pair[side].cpu for pair in pairs] for side in (0, 1))
         work = f"convert 1M of {trace.name.partition('.')[0]}"
-        report(f"{work}: CPU / json.load", ratios(ours, theirs), 0.25, detail=medians(ours, theirs))
+        report(f"{work}: CPU / json.load", ratios(ours, theirs), 0.125, detail=medians(ours, theirs))
         _report_memory(work, source, [pair[0] for pair in pairs])
 
 
@@ -88,6 +88,17 @@ def scale(setup: Setup) -> None:
     report("convert 10M: CPU / that of 1M", growth, 11, detail=medians(ours, base))
     _report_memory("convert 10M", large, [pair[0] for pair in pairs])
     large.path.unlink()
+
+
+def memory(setup: Setup) -> None:
+    """Peak memory against the size of the JSON, at 2 GB."""
+    for trace in setup.traces:
+        source = inputs.repeat(trace, setup.folder / "large.json", size=2 * 10**9)
+        peak, size = _convert(source).peak_bytes / 1e6, source.path.stat().st_size / 1e6
+        _check(source)
+        work = f"convert 2 GB of {trace.name.partition('.')[0]}: peak / JSON"
+        report(work, [peak / size], 0.25, detail=medians([peak], [size], "MB"))
+        source.path.unlink()
 
 
 def size(setup: Setup) -> None:
