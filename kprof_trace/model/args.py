@@ -86,10 +86,11 @@ def unpack(pool: Pool, handle: int) -> dict[str, Any]:
 
 def parse_json(text: str | bytes) -> Any:
     """Parse JSON. What Python cannot hold, or is damaged, stays text."""
+    text = text.decode() if isinstance(text, bytes) else text
     try:
-        return json.loads(text, parse_constant=str, parse_float=_finite_or_text)
+        return _DECODER.decode(text)
     except (ValueError, RecursionError):
-        return text.decode() if isinstance(text, bytes) else text
+        return text
 
 
 def to_json(value: object) -> str:
@@ -106,6 +107,9 @@ def simplify(args: Mapping[Any, Any]) -> dict[str, Packable]:
 
 def _finite_or_text(text: str) -> float | str:
     return float(text) if math.isfinite(float(text)) else text
+
+
+_DECODER = json.JSONDecoder(parse_constant=str, parse_float=_finite_or_text)
 
 
 def _is_scalar(value: object) -> bool:

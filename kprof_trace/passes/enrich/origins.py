@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
@@ -52,13 +52,8 @@ class OriginFinder:
     def shape(self, rows: Rows) -> Ids:
         part, owner = self._part, self._owner(rows)
         columns = [part.field(field, owner).text_ids() for field in (Field.INPUT_SHAPES, Field.INPUT_DTYPES)]
-
-        def spell(name: str, shapes: str, dtypes: str) -> str:
-            inputs = tensors.spell_inputs(parse_json(shapes or "null"), parse_json(dtypes or "null"))
-            return name if inputs is None else f"{name}({inputs})"
-
         names = owners.names(part, rows, owner)
-        return np.where(owner >= 0, self._map_together(spell, names, *columns), names)
+        return np.where(owner >= 0, self._map_together(_with_inputs, names, *columns), names)
 
     def module(self, rows: Rows) -> Ids:
         scopes, path = self._modules
@@ -286,3 +281,9 @@ def _graph_title(function: str, frame: str, region: str, own_name: str, directio
     if not title:
         return compiled_graph_title(own_name)
     return f"{title} ({', '.join(remarks)})" if remarks else title
+
+
+@lru_cache(1 << 15)  # ranks repeat each other's shapes
+def _with_inputs(name: str, shapes: str, dtypes: str) -> str:
+    inputs = tensors.spell_inputs(parse_json(shapes or "null"), parse_json(dtypes or "null"))
+    return name if inputs is None else f"{name}({inputs})"
