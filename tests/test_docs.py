@@ -89,7 +89,8 @@ def test_the_recipe_for_ci_fails_a_slower_revision(tmp_path):
     recipe = ROOT / "examples" / "compare_revisions.sh"
     said = run(recipe, "HEAD", "job.py", cwd=tmp_path, env=environment, status=1).stdout
     assert said.startswith("### before → after") and "**The gate at 5% FAILED.**" in said and "3 runs against 3" in said
-    run(recipe, "HEAD", "missing.py", cwd=tmp_path, env=environment, status=2)
+    for wrong in (["HEAD", "missing.py"], ["HEAD", tmp_path / "job.py"], ["no-such-revision", "job.py"], []):
+        run(recipe, *wrong, cwd=tmp_path, env=environment, status=2)
     assert len(run("git", "worktree", "list", cwd=tmp_path).stdout.splitlines()) == 1
 
 

@@ -6,6 +6,7 @@ import hashlib
 import math
 import re
 import sys
+import time
 from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
@@ -16,10 +17,10 @@ import pytest
 import kprof_trace as kp
 from kprof_trace.integrations import baseline
 
-_DEFAULT_PERCENT = 50.0  # a shared machine's speed wanders by a good part of this
-_PATH, _REFUSAL = pytest.StashKey[Path](), pytest.StashKey[str]()
+_PATH, _REFUSAL, _HAS_FAILED = pytest.StashKey[Path](), pytest.StashKey[str](), pytest.StashKey[bool]()
 _NOT_RECORDED = "not recorded"
 _LISTED = 20
+_clock = time.perf_counter_ns  # taken now, since a test may replace it
 
 
 class Recorder:
@@ -31,7 +32,7 @@ class Recorder:
             raise pytest.UsageError("--kprof-fail-above needs --kprof-baseline FOLDER")
         here = config.invocation_params.dir
         self._folder = (here / Path(folder).expanduser()).resolve()
-        self._percent = _DEFAULT_PERCENT if percent is None else _percentage(percent, "--kprof-fail-above")
+        self._percent = baseline.DEFAULT_PERCENT if percent is None else _percentage(percent, "--kprof-fail-above")
         self._earlier = None if earlier is None else self._saved_runs((here / Path(earlier).expanduser()).resolve())
         self._recorded = 0
         self._judged: list[tuple[str, str, str]] = []
@@ -74,11 +75,13 @@ class Recorder:
         except kp.TraceError as error:  # such as when a fixture is recording already
             item.stash[_REFUSAL] = str(error)
             recording = kp.record(enabled=False)
-        modules = len(sys.modules)
+        modules, started, item.stash[_HAS_FAILED] = len(sys.modules), _clock(), False
         try:
             return (yield)
         finally:
-            if not recording.steps:
+            if recording.steps:
+                kp.counter(baseline.WHOLE, _clock() - started)
+            else:
                 recording.step()
             kp.counter(baseline.IMPORTS, len(sys.modules) - modules)
             recording.stop()
@@ -90,13 +93,15 @@ class Recorder:
         report = yield
         if report.when == "call" and _REFUSAL in item.stash:
             vars(report)["kprof"] = [_NOT_RECORDED, item.stash[_REFUSAL]]
+        if report.when == "call" and report.failed:  # a subtest's report comes before the test's
+            item.stash[_HAS_FAILED] = True
         if report.when != "call" or (path := item.stash.get(_PATH, None)) is None:
             return report
         del item.stash[_PATH]
         verdict, words = "", ""
         broken_off = path.with_suffix(".failed.pftrace")  # under that name it is no test's baseline
         broken_off.unlink(missing_ok=True)
-        if not report.passed:
+        if not report.passed or item.stash[_HAS_FAILED]:
             path.replace(broken_off)
         elif self._earlier is not None:
             percent = self._settings(item)[1]

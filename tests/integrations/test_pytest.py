@@ -82,6 +82,32 @@ def test_only_the_test_that_got_slower_fails(tmp_path, flags):
     assert "not recorded: test_suite.py::test_inside_a_recording" in said
 
 
+@needs_a_quiet_moment
+def test_time_outside_the_steps_counts_and_a_failed_subtest_is_no_baseline(tmp_path):
+    suite = """
+    import os, time, unittest, pytest, kprof_trace as kp
+    SLOW = bool(os.environ.get("SLOW"))
+
+    @pytest.mark.parametrize("where", ["before", "after", "nowhere"])
+    def test_loop(where):
+        time.sleep(0.4 * SLOW * (where == "before"))
+        for _ in range(8):
+            time.sleep(0.02), kp.step()
+        time.sleep(0.4 * SLOW * (where == "after"))
+
+    class Old(unittest.TestCase):
+        def test_mended(self):
+            with self.subTest():
+                self.assertTrue(SLOW)
+                time.sleep(0.1)
+    """
+    script(tmp_path, suite, "test_suite.py")
+    pytest_in(tmp_path, "--kprof", "base", status=1)
+    said = pytest_in(tmp_path, "--kprof", "new", "--kprof-baseline", "base", status=1, SLOW="1")
+    assert re.findall(r"^FAILED \S+\[(\w+)", said, re.MULTILINE) == ["before", "after"]
+    assert "with no baseline: test_suite.py::Old::test_mended" in said
+
+
 def test_without_the_flag_nothing_is_loaded_or_written(tmp_path):
     test = """
     import sys, pytest
