@@ -77,7 +77,7 @@ def natural_order(text: str) -> list[tuple[int, str]]:
 
 def short_kernel_name(name: str) -> str:
     """Drop the return type, namespaces, template arguments and parameters of a C++ name."""
-    if "<" not in name and not re.search(r"\w\(", name):
+    if "<" not in name and not re.search(r"\w\((?!DataLoader\))", name):
         return name
     head = re.split(r"[<(]", name.replace("(anonymous namespace)::", "").removeprefix("void "), maxsplit=1)[0]
     if head.startswith("std::enable_if") and (inner := re.search(r"::type ([\w:]+)", name)):

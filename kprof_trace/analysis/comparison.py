@@ -258,6 +258,7 @@ def _change(name: str, before: _Figure, after: _Figure, difference: Difference, 
         verdict = "same"
     else:
         verdict = "slower" if new > old else "faster"
+        noise = noise if noise is None or abs(new - old) > noise else None  # stalls decided, and are no noise
     from_calls = round((after.calls - before.calls) * old / before.calls) if on_both_sides else change
     return ChangeRow(
         name=name,

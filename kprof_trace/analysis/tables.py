@@ -21,7 +21,7 @@ from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Rank, Timeline
 
-MAY_BE_UNKNOWN = ("step", "bytes", "flops")  # in a batch, these have -1 for that
+MAY_BE_UNKNOWN = ("step", "bytes", "flops", "useful_flops")  # in a batch, these have -1 for that
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,8 @@ def _or_empty(texts: Ids, place: Rows) -> Ids:
 
 def _costs(index: Index, rows: Rows) -> Columns:
     costs, place = index.part.costs, index.place_in_costs[rows]
-    return {"bytes": pick(costs.bytes, place), "flops": pick(costs.flops, place)}
+    amounts = {"bytes": costs.bytes, "flops": costs.flops, "useful_flops": costs.flops - costs.masked_flops}
+    return {name: pick(cells, place) for name, cells in amounts.items()}
 
 
 def _origins(index: Index, sort: str, place: Rows) -> Column:

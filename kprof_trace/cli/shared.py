@@ -66,7 +66,7 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
     from kprof_trace.formats.output_file import check_writable
 
     if output.exists() and any(path.exists() and os.path.samefile(path, output) for path in inputs):
-        raise TraceError(f"{output}: is also an input, and an input is never replaced; choose another name with -o")
+        raise TraceError(f"{output}: is also an input, and an input is never replaced; choose another name")
     check_writable(output)
 
 

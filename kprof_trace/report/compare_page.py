@@ -136,7 +136,7 @@ def _section(
         Heading("after ms", lambda row: row.after_ns, milliseconds),
         Heading("change", lambda row: row.change_ns, _signed_milliseconds),
         Heading("%", lambda row: row.change_percent, _signed_percent, on_terminal=False),
-        Heading("± noise", lambda row: row.noise_ns, milliseconds, on_terminal=False),
+        Heading("± noise ms", lambda row: row.noise_ns, milliseconds, on_terminal=False),
         Heading("calls", lambda row: "→".join(dict.fromkeys([digits(row.before_calls), digits(row.after_calls)]))),
         Heading(
             "per call",

@@ -129,11 +129,11 @@ def _findings(result: Explanation) -> Iterator[Item]:
     for number, found in enumerate(result.findings[:_FINDINGS_SHOWN], 1):
         saving = f"{duration(found.saving_ns)} ({percent(found.saving_ns / result.span_ns)})"
         if found.saving_ns_per_step and result.step_ns:
-            saving += f", or {duration(found.saving_ns_per_step)} of a step's {duration(result.step_ns)}"
+            saving += f", or {duration(found.saving_ns_per_step)} of a mean step's {duration(result.step_ns)}"
         places = [
             found.line and brief_line(found.line),
             found.module and f"module {found.module}",
-            found.range and f'range "{found.range}"',
+            found.range and f'range "{found.range}"' * (f'"{found.range}"' not in found.evidence),
         ]
         lines = [found.evidence, f"Where: {'; '.join(filter(None, places))}" * any(places), f"Fix: {found.advice}"]
         lines += [f"Saves: {saving}, if {found.assumes}." * (not result.hang), found.caveat or ""]

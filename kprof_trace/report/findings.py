@@ -9,7 +9,6 @@ from typing import NamedTuple
 from kprof_trace.analysis.explain.device_faults import GOOD_PERCENT
 from kprof_trace.analysis.explain.suspects import Fault, Suspect
 from kprof_trace.analysis.explain.verdicts import Verdict
-from kprof_trace.knowledge import blocking
 from kprof_trace.knowledge.runtimes import hides_waits, traces_any_language
 from kprof_trace.model.number_sets import spell_runs
 from kprof_trace.report.page import digits
@@ -78,6 +77,7 @@ def worded(verdict: Verdict, setting: Setting) -> Finding:
             words = words._replace(advice=cause.advice)
     elif len(verdict.ranks) < setting.rank_count:
         title += f", on rank {listing(spell_runs(verdict.ranks), 4)}"
+        evidence += " That is over those ranks." * (len(verdict.ranks) > 1)
     elif setting.rank_count > 1 and suspect.fault is not Fault.IMBALANCE:
         evidence += " That is over all ranks."
     if verdict.period:
@@ -125,13 +125,13 @@ def _name(name: str) -> str:
 
 
 def _input(suspect: Suspect) -> _Words:
-    if blocking.has_workers(suspect.example):
+    if 2 * suspect.amounts["from workers"] > suspect.time_ns:
         advice = "The workers do not keep up. Raise num_workers and prefetch_factor, or make a sample cheaper to load."
     elif suspect.amounts["on another thread"]:
         advice = (
             "The thread that loads ahead does not keep up. Use several, or processes, or make a batch cheaper to load."
         )
-    elif "DataLoader" in suspect.example:
+    elif 2 * suspect.amounts["from a DataLoader"] > suspect.time_ns:
         advice = "The DataLoader works in the training process. Give it num_workers, and persistent_workers=True."
     else:
         advice = "Load the next batch while this one is computed: in a DataLoader with workers, or on a thread."
@@ -240,7 +240,7 @@ def _host_work(suspect: Suspect) -> _Words:
 
 
 def _communication(suspect: Suspect) -> _Words:
-    evidence = f"{_took(suspect, 'collective')} to transfer, most of it in {_name(suspect.example)}."
+    evidence = f"{_took(suspect, 'collective')} to transfer, chiefly in {_name(suspect.example)}."
     advice = (
         "Overlap it with computing (async_op=True, or DDP's buckets), send less (16 bits, or no_sync() while gradients "
         "accumulate), and check its bandwidth in kprof summary."
@@ -252,10 +252,8 @@ def _communication(suspect: Suspect) -> _Words:
 
 def _straggler(suspect: Suspect) -> _Words:
     more = f"{duration(suspect.time_ns)} more than the others' {duration(suspect.amounts['usual_ns'])}"
-    evidence = (
-        f"It works for {more}. The largest part, {duration(suspect.amounts['worst_ns'])}, is "
-        f'"{_name(suspect.example)}".'
-    )
+    most = f'{duration(suspect.amounts["worst_ns"])} longer than they do over "{_name(suspect.example)}"'
+    evidence = f"In all, it works for {more}. It takes {most}."
     advice = {
         "input": "Balance the ranks' data, and look at this one's disk and workers.",
         "compute": "Give every rank as much work, such as sequences of like length. If they have, check this "
@@ -330,7 +328,7 @@ def _float32(suspect: Suspect) -> _Words:
     advice = "Use torch.autocast with 16 bits" + ', or torch.set_float32_matmul_precision("high")' * (
         suspect.subject == "tf32"
     )
-    evidence = f"{_took(suspect, 'kernel')}, most of it in {_name(suspect.example)}."
+    evidence = f"{_took(suspect, 'kernel')}, chiefly in {_name(suspect.example)}."
     assumes = f"they gain half of the ratio of the {suspect.subject} peak to the float32 one"
     return _Words(
         "compute", "Float32 matmuls leave the tensor cores idle", evidence, f"{advice}. Check the accuracy.", assumes

@@ -36,6 +36,7 @@ from kprof_trace.report.page import (
 from kprof_trace.text import clipped, counted, duration, listing, size
 
 _Total = TypeVar("_Total", bound=Total)
+_Row = TypeVar("_Row")
 
 _RUNS_AHEAD = 1.1  # a step's time and the host's differ by this factor before the headline mentions both
 _UNEVEN = 1.25  # and the mean step and the typical one
@@ -106,7 +107,8 @@ def _kernels(rows: list[KernelRow], terminal_rows: int) -> Section[KernelRow]:
         Heading("module", lambda row: row.module, is_text=True, on_terminal=False),
         Heading("line", lambda row: row.line, is_text=True, on_terminal=False),
     ]
-    return marked_section("Kernels", headings, rows, terminal_rows, marks)
+    is_masked = any(row.useful_flops != row.known_flops for row in rows)
+    return _with_mask_legend(marked_section("Kernels", headings, rows, terminal_rows, marks), is_masked)
 
 
 def _slices(rows: list[SliceRow], terminal_rows: int) -> Section[SliceRow]:
@@ -176,7 +178,15 @@ def _steps(rows: list[StepRow]) -> Section[StepRow]:
         percent_of_peak(),
         Heading("FLOPs known", lambda row: row.flops_known_share, percent, dispensable=1),
     ]
-    return _totals_section("Steps", headings, rows, rates)
+    is_masked = any(
+        row.flops and row.flops_per_s and row.flops_per_s * row.time_ns / 1e9 < 0.999 * row.flops for row in rows
+    )
+    return _with_mask_legend(_totals_section("Steps", headings, rows, rates), is_masked)
+
+
+def _with_mask_legend(section: Section[_Row], is_masked: bool) -> Section[_Row]:
+    legends = [section.legend, "GFLOP/s leaves out what attention's causal mask makes useless" * is_masked]
+    return replace(section, legend="; ".join(filter(None, legends)))
 
 
 def _totals_section(
@@ -246,7 +256,9 @@ def _work_headline(summary: Summary) -> str:
 def _step_headline(all_steps: Sequence[StepRow]) -> str:
     steps = [step for step in all_steps if not step.cut_short] or all_steps
     typical = statistics.median(step.time_ns for step in steps)
-    sentence = f"A typical step takes {duration(typical)}, over {counted(len({step.step for step in steps}), 'step')}."
+    ranks = len({step.rank for step in steps})
+    over = counted(len({step.step for step in steps}), "step") + f" on {ranks} ranks" * (ranks > 1)
+    sentence = f"A typical step takes {duration(typical)}, over {over}."
     on_host = statistics.median(step.duration_ns for step in steps)
     if typical > _RUNS_AHEAD * on_host:
         sentence += f" The device sets that: the host runs ahead, and needs only {duration(on_host)}."

@@ -369,3 +369,33 @@ def test_a_wait_for_a_thread_that_loads_ahead_is_input(tmp_path):
     events += [span("aten::mm", 9000 * n, 2000) for n in range(6)]
     (found,) = kp.explain(write(tmp_path / "a.json", events)).to_dict()["findings"]
     assert found["kind"] == "input" and "does not keep up" in found["advice"]
+
+
+def test_input_is_counted_in_fetches_on_the_named_rank_and_placed_by_the_range_around_it(tmp_path):
+    loader = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+    for rank, fetching in enumerate([20, 4000]):
+        events = []
+        for number in range(3):
+            start = 1000 + (1000 + fetching) * number
+            events += [step(number, start, 1000 + fetching), span("load batch", start + 10, 10, "user_annotation")]
+            events += [span("evaluate", start + 100, fetching + 200, "user_annotation")]
+            events += [span("load batch", start + 110, fetching + 20, "user_annotation")]
+            events += [span(loader, start + 120, fetching, "user_annotation")]
+            events += [span("aten::mm", start + 400 + fetching, 500)]
+        write(tmp_path / f"rank{rank}.json", events, distributedInfo={"rank": rank})
+    (found,) = [one for one in kp.explain(tmp_path).to_dict()["findings"] if one["kind"] == "input"]
+    assert found["ranks"] == [1]
+    assert found["evidence"].startswith("6 fetches took 12.1 ms") and found["range"] == "evaluate"
+    assert "num_workers" in found["advice"]
+
+
+def test_communication_is_placed_where_its_longest_kind_is(tmp_path):
+    events = [step(0, 1000, 10_000), span("aten::mm", 1500, 100)]
+    for place, name, start, length in (("gather", "all_gather", 1010, 100), ("backward", "all_reduce", 2000, 8000)):
+        events += [
+            span(place, start, length + 50, "user_annotation"),
+            span(f"c10d::{name.replace('_', '')}_", start + 1, 10),
+        ]
+        events += [span(f"gloo:{name}", start + 20, length, "user_annotation", tid=42)]
+    (found,) = kp.explain(write(tmp_path / "a.json", events)).to_dict()["findings"]
+    assert "chiefly in gloo:all_reduce" in found["evidence"] and found["range"] == "backward"

@@ -44,18 +44,14 @@ def _of_tasks(graph: Graph, fault: Fault, chosen: Rows, factor: Column | float, 
         factors, duration = np.ones(len(tasks)), (tasks.end - tasks.start - tasks.wait)[chosen]
         factors[chosen] = factor
         _, heaviest = next(largest(tasks.label[chosen], duration))
-        row = int(tasks.row[chosen[heaviest[duration[heaviest].argmax()]]])
+        task = chosen[heaviest[duration[heaviest].argmax()]]
+        row, call = int(tasks.row[task]), int(tasks.call[task])
         steps = by_step(graph, tasks.issued[chosen], duration)
-        place = place_of(
-            graph.host,
-            row
-            if tasks.call[chosen[0]] < 0 or graph.host.index.place_in_work[row] >= 0
-            else int(tasks.call[chosen[0]]),
-        )
+        place = place_of(graph.host, row if call < 0 or graph.host.index.place_in_work[row] >= 0 else call)
         suspect = Suspect(
             fault, subject, graph.change(of_tasks=factors), len(chosen), int(duration.sum()), place, steps
         )
-        suspect.example = graph.host.part.name(row)
+        suspect.example, suspect.example_ns = graph.host.part.name(row), int(duration[heaviest].sum())
         suspect.amounts["unmatched"] = int((tasks.collective[chosen] < 0).sum())
         yield suspect
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +16,7 @@ from kprof_trace.analysis.explain.stretches import LONG_NS
 from kprof_trace.analysis.explain.suspects import Fault, Suspect, by_step, largest, unless
 from kprof_trace.knowledge import blocking, compiler
 from kprof_trace.model import paths
-from kprof_trace.model.columns import Mask, Rows, group_ids, marked, run_starts
+from kprof_trace.model.columns import Mask, Rows, group_ids, groups, marked, pick, run_starts
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Trait
 from kprof_trace.passes.enrich.compilations import compile_ids
@@ -70,7 +72,29 @@ def _input(graph: Graph, is_first_part: bool) -> Iterator[Suspect]:
     chosen = (graph.stretches.cause == Cause.INPUT) & ~graph.stretches.within(host.spans(from_workers[is_usual]))
     for suspect in _of_stretches(graph, Fault.INPUT, chosen):
         suspect.amounts["on another thread"] = int(not len(loading))
+        # A range of the user's or of a trainer's may hold the DataLoader's own.
+        names = f"{suspect.example} {suspect.place.range}"
+        suspect.amounts["from a DataLoader"] = suspect.time_ns * ("DataLoader" in names)
+        suspect.amounts["from workers"] = suspect.time_ns * bool(blocking.has_workers(names))
+        start, end = host.spans(loading)
+        by_start, moments = np.argsort(start, kind="stable"), graph.stretches.start[chosen]
+        fetch = pick(by_start, np.searchsorted(start[by_start], moments, "right") - 1)
+        is_fetching = moments < pick(end, fetch)
+        if is_fetching.any():  # a collection or a wait may cut one fetch into several stretches
+            fetches = loading[np.unique(fetch[is_fetching])]
+            suspect.count = len(fetches) + int((~is_fetching).sum())
+            suspect.place = suspect.place._replace(range=_range_around(graph, fetches))
         yield suspect
+
+
+def _range_around(graph: Graph, fetches: Rows) -> str | None:
+    """Return the range, such as "evaluate", in which these take longest, or else their own."""
+    part = graph.host.part
+    around, duration = Counter[str](), part.events.end[fetches] - part.events.start[fetches]
+    for text, members in groups(graph.host.index.finder.range(fetches)):
+        outer = [*itertools.takewhile(lambda name: not blocking.loads_input(name), paths.split(part.pool.text(text)))]
+        around[outer[-1] if outer else part.name(int(fetches[members[0]]))] += int(duration[members].sum())
+    return around.most_common(1)[0][0] or None
 
 
 def _compilation(graph: Graph) -> Iterator[Suspect]:

@@ -51,6 +51,7 @@ class Suspect:
     by_step: Counter[int] = field(default_factory=Counter)  # its time, by the steps' numbers
     amounts: Counter[str] = field(default_factory=Counter)  # more evidence, which adds up over parts
     example: str = ""
+    example_ns: int = 0  # the share of its time that is in things of that name, where that is known
 
 
 def by_step(graph: Graph, issued: Times, duration: Times) -> Counter[int]:

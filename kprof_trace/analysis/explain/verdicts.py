@@ -28,7 +28,7 @@ _SAME_SAVING = 0.8  # a straggler that saves this share of what a fault on its r
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
-    suspect: Suspect  # summed over parts and ranks
+    suspect: Suspect  # summed over parts, and over those ranks
     ranks: list[int]  # that have a fair share of it
     saving_ns: int
     saving_ns_per_step: int | None
@@ -97,19 +97,26 @@ def _with_causes_in_stragglers(verdicts: list[Verdict]) -> list[Verdict]:
 
 def _replayed(job: Job, parts: list[tuple[int, Suspect]]) -> Verdict:
     before, after = job.measured, job.replay((index, suspect.change) for index, suspect in parts)
-    of_ranks, by_step, amounts = Counter[int](), Counter[int](), Counter[str]()
-    for index, suspect in parts:
-        of_ranks[job.ranks[job.rank_of_piece[index]].number or 0] += suspect.time_ns
+    numbers, of_ranks = [job.ranks[job.rank_of_piece[index]].number or 0 for index, _ in parts], Counter[int]()
+    for number, (_, suspect) in zip(numbers, parts, strict=True):
+        of_ranks[number] += suspect.time_ns
+    ranks = sorted(rank for rank, time in of_ranks.items() if 4 * time >= max(of_ranks.values()))
+    # The evidence is of the ranks that are named. An imbalance is of all.
+    named = set(of_ranks if parts[0][1].fault is Fault.IMBALANCE else ranks)
+    whole = _summed([suspect for number, (_, suspect) in zip(numbers, parts, strict=True) if number in named])
+    per_step = None if before.step_ns is None or after.step_ns is None else round(before.step_ns - after.step_ns)
+    return Verdict(whole, ranks, before.span_ns - after.span_ns, per_step, _period(job, whole.by_step))
+
+
+def _summed(suspects: list[Suspect]) -> Suspect:
+    by_step, amounts, of_examples = Counter[int](), Counter[str](), Counter[str]()
+    for suspect in suspects:
         by_step.update(suspect.by_step)
         amounts.update(suspect.amounts)
-    ranks = sorted(rank for rank, time in of_ranks.items() if 4 * time >= max(of_ranks.values()))
-    heaviest = max((suspect for _, suspect in parts), key=lambda suspect: suspect.time_ns)
-    count = sum(suspect.count for _, suspect in parts)
-    whole = replace(
-        heaviest, change=Change.of(), count=count, time_ns=of_ranks.total(), by_step=by_step, amounts=amounts
-    )
-    per_step = None if before.step_ns is None or after.step_ns is None else round(before.step_ns - after.step_ns)
-    return Verdict(whole, ranks, before.span_ns - after.span_ns, per_step, _period(job, by_step))
+        of_examples[suspect.example] += suspect.example_ns
+    heaviest = max(suspects, key=lambda suspect: (of_examples[suspect.example], suspect.time_ns))
+    count, time = sum(suspect.count for suspect in suspects), sum(suspect.time_ns for suspect in suspects)
+    return replace(heaviest, change=Change.of(), count=count, time_ns=time, by_step=by_step, amounts=amounts)
 
 
 def _period(job: Job, by_step: Counter[int]) -> int | None:

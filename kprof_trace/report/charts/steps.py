@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from kprof_trace.analysis.explain.causes import KINDS
@@ -43,7 +43,12 @@ def paths(explanation: Explanation) -> Iterator[Chart]:
 
 
 def _longest(rows: Sequence[tuple[str, int]]) -> Iterator[str]:
-    return (f"{duration(time)} in {label(short_kernel_name(name), 44)}" for name, time in rows[:_NAMES_IN_HOVER])
+    """A name may come once for each rank."""
+    times = Counter[str]()
+    for name, time in rows:
+        times[name] += time
+    for name, time in times.most_common(_NAMES_IN_HOVER):
+        yield f"{duration(time)} in {label(short_kernel_name(name), 44)}"
 
 
 def _paths_of_steps(explanation: Explanation) -> Chart:
@@ -65,7 +70,10 @@ def _paths_of_steps(explanation: Explanation) -> Chart:
         data += [bars(kind, COLOURS[kind], [time / 1e6 for time in times], hovers)] if any(times) else []
     across = numbered_axis("step", [str(step.step) for step in steps], 10, range=[-0.6, max(len(steps), 4) - 0.4])
     layout = {"barmode": "stack", "showlegend": True, "xaxis": across, "yaxis": axis("ms")}
-    caption = "The critical path during each step. Waiting is not on it: what was waited for is." + thinned
+    whose = " of the lowest rank" * (
+        len({row.rank for row in explanation.idle} | {row.rank for row in explanation.path}) > 1
+    )
+    caption = f"The critical path during each step{whose}. Waiting is not on it: what was waited for is.{thinned}"
     return Chart("steps", "Where each step's time went", caption, data, layout)
 
 
