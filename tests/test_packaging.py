@@ -6,7 +6,7 @@ import zipfile
 from tests.support import ROOT, Seen, run
 
 
-def test_a_wheel_built_from_the_sdist_records_and_converts(tmp_path):
+def test_a_wheel_built_from_the_sdist_records_converts_and_explains(tmp_path):
     run(
         sys.executable,
         "-m",
@@ -27,7 +27,10 @@ def test_a_wheel_built_from_the_sdist_records_and_converts(tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     # -S leaves out the editable install, and the dependencies are found through the path.
     environment = {"PYTHONPATH": ":".join([str(site), *(entry for entry in sys.path if entry.endswith("-packages"))])}
-    source = "import kprof_trace as kp\nwith kp.record('a.json'), kp.annotate('work'): print(kp.__file__)"
+    source = """import torch, kprof_trace as kp
+with kp.record('a.json', engine='native'), kp.annotate('work'): torch.ones(9, 9).exp(), print(kp.__file__)"""
     assert run(sys.executable, "-S", "-c", source, cwd=tmp_path, env=environment).stdout.startswith(str(site))
     run(sys.executable, "-S", site / "bin" / "kprof", "convert", "a.json", cwd=tmp_path, env=environment)
-    assert Seen(tmp_path / "a.pftrace").one("work").dur > 0
+    assert "input devices" in Seen(tmp_path / "a.pftrace").one("aten::exp").args
+    command = sys.executable, "-S", site / "bin" / "kprof", "explain", "a.pftrace", "--html", "a.html"
+    assert "critical path" in run(*command, cwd=tmp_path, env=environment).stdout

@@ -31,7 +31,7 @@ def decoded(path):
 EXPECTED = [(index, f"DataLoader worker {index % 2}") for index in range(4)]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_ranges_are_recorded_with_no_warning(tmp_path, method):
     source = f"""
 if __name__ == "__main__":
@@ -48,7 +48,7 @@ if __name__ == "__main__":
 
 
 def test_under_children_workers_are_no_ranks(tmp_path):
-    kprof("run", "--children", script(tmp_path, LOADER + "list(loader(None))"), cwd=tmp_path)
+    kprof("run", "--children", script(tmp_path, LOADER + "if __name__ == '__main__': list(loader(None))"), cwd=tmp_path)
     assert (len(kp.load(tmp_path / "job.pftrace").table("ranks")["rank"]), decoded(tmp_path / "job.pftrace")) == (
         1,
         EXPECTED,

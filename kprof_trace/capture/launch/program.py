@@ -21,7 +21,9 @@ _run_as_main: Any = getattr(runpy, "_run_module_as_main")  # what the interprete
 def prepare(target: str, is_module: bool, arguments: list[str]) -> Callable[[], None]:
     """Check that there is something to run, and return the function that runs it."""
     main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     path = os.path.abspath(target)
     start: Callable[[], object]
     if is_module:
@@ -34,7 +36,9 @@ def prepare(target: str, is_module: bool, arguments: list[str]) -> Callable[[], 
                 source = file.read()
         except OSError as error:
             raise file_error(target, "be run", error) from None
-        vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        vars(main).update(__file__=path, __loader__=SourceFileLoader("__main__", path))
+        if sys.version_info < (3, 15):
+            vars(main).update(__cached__=None)
         first_entry = os.path.dirname(os.path.realpath(path))
         start = lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main))  # noqa: E731
 
