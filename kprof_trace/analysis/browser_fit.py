@@ -37,7 +37,7 @@ def fitting_cuts(timeline: Timeline, limit: int) -> FittingCuts:
             by_step[part.steps[place].number] += size
         reached = tally(in_blocks(_durations_reached, events.start, events.end), len(_DURATIONS_NS) + 1)
         at_least_so_long += len(events) - np.cumsum(reached)[:-1]
-        starts.append(events.start[::_SAMPLED])
+        starts.append(events.start[::_SAMPLED].copy())  # a view would keep every part's column
 
     steps, ranks = _first_that_fit(by_step, limit), _first_that_fit(by_rank, limit)
     shortest = next(

@@ -7,8 +7,9 @@ from enum import IntEnum
 
 import numpy as np
 
+from kprof_trace import _native
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Ids, Rows, Table, Times, column, marked, run_ends, run_starts
+from kprof_trace.model.columns import Ids, Rows, Table, Times, column, distinct, marked, run_ends, run_starts
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 
@@ -66,9 +67,13 @@ def of_part(part: Part) -> Stretches:
 def flattened(found: Stretches) -> Stretches:
     """Resolve overlaps, fill gaps with idle time, and join neighbours that are alike."""
     found = found.take(found.end > found.start)
-    edges = np.unique(np.concatenate([found.start, found.end]))
-    start, end = edges[:-1], edges[1:]
+    times = np.concatenate([found.start, found.end])
+    order = _native.time_order(times, times)
+    times, whose = times[order], np.tile(found.activity, 2)[order]
+    change, is_last = np.where(order < len(found), np.int8(1), np.int8(-1)), run_ends(times)
+    start, end = times[is_last][:-1], times[is_last][1:]
     doing = np.full(len(start), Activity.IDLE, np.uint8)
-    for activity in reversed(Activity):
-        doing[found.time_in(activity, start, end) > 0] = activity
+    for activity in reversed(distinct(found.activity)):
+        running = np.cumsum(change * (whose == activity), dtype=np.int32)[is_last][:-1]
+        doing[running > 0] = activity
     return Stretches.of(start[run_starts(doing)], end[run_ends(doing)], doing[run_starts(doing)])
