@@ -18,6 +18,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # A shell ignores SIGINT in what it runs in the background, and the jobs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ.pop("PYTHONUNBUFFERED", None)  # it would hide what is left in a job's buffers
 os.environ["COLUMNS"] = "100"  # reports follow the terminal
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import importlib
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,7 +17,6 @@ from click import argument, command, option, pass_obj
 from kprof_trace.capture.process import hidden
 from kprof_trace.choices import Engine
 from kprof_trace.cli import shared
-from kprof_trace.cli.console import complain
 from kprof_trace.errors import TraceError
 from kprof_trace.text import nanoseconds
 
@@ -163,12 +163,13 @@ def _seconds(text: str, option: str) -> float:
 
 
 def _print_summary(sessions: list[Session], pid: int) -> None:
+    from kprof_trace.capture.process import announce
     from kprof_trace.trace import Trace, summarize
 
     try:
         if os.getpid() == pid and sessions and sessions[0].is_finished:
             sink = sessions[0].sink
             if not (sink.handover.merges_ranks and sink.rank.number):  # rank 0 speaks for all
-                print(summarize(Trace(sink.timeline(), title=str(sink.path))), flush=True)
-    except (TraceError, OSError, ValueError) as error:  # the program may have closed its output
-        complain(error)
+                announce.write(sys.stdout, str(summarize(Trace(sink.timeline(), title=str(sink.path)))))
+    except (TraceError, OSError, ValueError, AttributeError) as error:  # the program may have closed its output
+        announce.show(f"kprof: error: {error}")

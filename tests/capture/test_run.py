@@ -190,3 +190,10 @@ def test_a_child_that_is_killed_is_noted(tmp_path):
     done = kprof("run", "--children", script(tmp_path, source), cwd=tmp_path)
     (note,) = kp.load(tmp_path / "job.pftrace").notes
     assert (note.reason, note.detail) == ("child_unfinished", done.stdout.strip())
+
+
+@pytest.mark.parametrize("breaks", ["os.close({})", "os.dup2(os.open('/dev/full', os.O_WRONLY), {})"])
+def test_a_summary_that_cannot_be_written_leaves_the_status_alone(tmp_path, breaks):
+    source = f"import os, sys\n{breaks.format(1)}, {breaks.format(2)}, sys.exit(5)"
+    kprof("run", "--summary", script(tmp_path, source), cwd=tmp_path, status=5)
+    assert kp.load(tmp_path / "job.pftrace").notes == []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from typing import TextIO
 
 from kprof_trace.capture.process import handlers
 from kprof_trace.text import printable
@@ -15,5 +16,15 @@ def say(message: str) -> None:
 
 def show(line: str) -> None:
     with handlers.deferred(), contextlib.suppress(Exception):  # a closed or full stderr must not break the job
-        sys.stderr.write(f"{printable(line)}\n")
-        sys.stderr.flush()
+        write(sys.stderr, printable(line))
+
+
+def write(stream: TextIO, line: str) -> None:
+    """Go round the buffer of Python's own streams. A line that was stuck there would make the job exit with 120."""
+    if stream is not sys.__stdout__ and stream is not sys.__stderr__:
+        stream.write(f"{line}\n")
+        stream.flush()
+        return
+    stream.flush()
+    with open(stream.fileno(), "w", encoding=stream.encoding, errors="backslashreplace", closefd=False) as own:
+        own.write(f"{line}\n")
