@@ -19,14 +19,7 @@ from kprof_trace.text import counted, printable, size
 @command()
 @shared.INPUTS
 @option("-o", "--output", "folder", type=Path, required=True, metavar="FOLDER", help="It gets one file for each table.")
-@option(
-    "--format",
-    "form",
-    type=shared.OneOf(TableFormat),
-    default=TableFormat.PARQUET.value,
-    show_default=True,
-    help="Parquet keeps types and nulls best.",
-)
+@shared.choice("--format", "form", default=TableFormat.PARQUET, help="Parquet keeps types and nulls best.")
 @option("--tables", "names", multiple=True, metavar="LIST", help="Write only these tables: kernels,steps.")
 @STEPS
 @RANKS

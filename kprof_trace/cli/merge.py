@@ -23,21 +23,9 @@ if TYPE_CHECKING:
 @command()
 @shared.INPUTS
 @option("-o", "--output", "out", required=True, metavar="OUT", help="The merged trace.")
-@option(
-    "--align",
-    type=shared.OneOf(Align),
-    default=Align.AUTO.value,
-    show_default=True,
-    help="Whether to correct the ranks' clocks.",
-)
+@shared.choice("--align", default=Align.AUTO, help="Whether to correct the ranks' clocks.")
 @option("--offset", multiple=True, metavar="RANK=TIME", help="Move a rank by hand: 1=-250us. A bare number is in ns.")
-@option(
-    "--layout",
-    type=shared.OneOf(Layout),
-    default=Layout.RANKS.value,
-    show_default=True,
-    help="Group by rank, or put all devices first.",
-)
+@shared.choice("--layout", default=Layout.RANKS, help="Group by rank, or put all devices first.")
 @shared.SCHEDULER
 @shared.JSON
 @with_all_cuts

@@ -38,13 +38,7 @@ if TYPE_CHECKING:
 @option("--duration", metavar="SECONDS", help="Save after this long; the job goes on.")
 @option("--children", is_flag=True, help="Record worker processes too, and merge them.")
 @option("--all-ranks", is_flag=True, help="Measure the ranks' clocks, and merge on rank 0.")
-@option(
-    "--engine",
-    type=shared.OneOf(Engine),
-    default=Engine.AUTO.value,
-    show_default=True,
-    help="What records torch's operators.",
-)
+@shared.choice("--engine", default=Engine.AUTO, help="What records torch's operators.")
 @option("--shapes/--no-shapes", default=None, help="Record operators' input shapes: on, unless --keep-last.")
 @option("--stacks", is_flag=True, help="Record Python frames and lines.")
 @option("--modules", is_flag=True, help="Record each module's calls, by its path.")

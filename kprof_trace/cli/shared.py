@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from click import Choice, Context, Parameter, argument, option
 
@@ -17,6 +17,8 @@ from kprof_trace.errors import TraceError, file_error
 if TYPE_CHECKING:
     from kprof_trace.model.timeline import Timeline
     from kprof_trace.parallel import Executor
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 INPUTS = argument("inputs", type=Path, nargs=-1, required=True, metavar="IN...")
 JSON = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -32,6 +34,11 @@ class OneOf(Choice):  # type: ignore[type-arg]  # it is generic only from click 
 
     def convert(self, value: Any, param: Parameter | None, ctx: Context | None) -> StrEnum:
         return self._members(super().convert(str(value), param, ctx))
+
+
+def choice(*names: str, default: StrEnum, help: str) -> Callable[[_Command], _Command]:
+    """An option that takes any member of its default's enumeration."""
+    return option(*names, type=OneOf(type(default)), default=default.value, show_default=True, help=help)
 
 
 def percentage(text: str, option: str) -> float:
