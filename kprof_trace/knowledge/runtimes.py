@@ -15,6 +15,7 @@ _NO_DEVICE_WORK = re.compile(r"Launch(HostFunc|Attribute|Config)")
 BEGINS_CAPTURE = re.compile(r"\w+StreamBeginCapture")
 ENDS_CAPTURE = re.compile(r"\w+StreamEndCapture")
 INSTANTIATES_GRAPH = re.compile(r"\w+GraphInstantiate")
+BUILDS_GRAPH = re.compile(r"\w+(StreamBeginCapture|GraphInstantiate)")
 UPDATES_GRAPH = re.compile(r"\w+GraphExecUpdate")
 MANAGES_GRAPH = re.compile(r"\w+Graph(Instantiate|Create|Add|Upload|Destroy|ExecDestroy|ExecUpdate)")
 

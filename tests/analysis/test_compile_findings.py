@@ -73,6 +73,13 @@ def test_a_capture_at_the_start_is_warm_up(tmp_path, steps, marks_steps):
     assert "graph-recapture" not in ids(capturing(tmp_path, steps, marks_steps=marks_steps))
 
 
+@pytest.mark.parametrize("steps", [[1], [2, 3], [9]])
+def test_a_capture_that_does_not_recur_is_left_out(tmp_path, steps):
+    found = capturing(tmp_path, steps)
+    assert ids(found) == ["warm-up"] and found["bound"] == "compute"
+    assert found["unprofiled_step_ns"] == pytest.approx(2030e3, rel=0.02)
+
+
 def broken(folder, work, nested=True, last_is_eager=False):
     """Three graphs, with 100 µs of overhead before each one's work."""
     job, each = Job(), work + 100

@@ -35,7 +35,8 @@ _FOR_GUARD = {
         "inputs to a few sizes, and make them contiguous."
     ),
     Guarded.TENSOR_TYPE: Advice(
-        "Give {value} the same dtype, device and requires_grad in every call, by converting it before the call."
+        "Give {value} the same dtype, device and requires_grad in every call, by converting it before the call.",
+        "{value} = {value}.to(device, dtype)",
     ),
     Guarded.LENGTH: Advice(
         "The length of {value} changes. Change it outside the compiled function, or use it only in a helper that is "
@@ -61,7 +62,10 @@ _FOR_GUARD = {
         FIND_BREAKS,
     ),
     Guarded.MODE: Advice("Call it under the same grad mode, autocast and number of threads each time."),
-    Guarded.OTHER: Advice("Keep what the guard checks the same in every call, or test it outside the function."),
+    Guarded.OTHER: Advice(
+        "Keep what the guard checks the same in every call, or use it only in a helper that is not compiled.",
+        "@torch.compiler.disable  # on the helper",
+    ),
 }
 _FOR_UNKNOWN_GUARD = Advice(
     "Keep what the guards check the same: pad or mark_dynamic shapes, and pass changing numbers as tensors. "

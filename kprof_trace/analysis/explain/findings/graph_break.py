@@ -229,10 +229,9 @@ def _about_breaks(seen: Breaks) -> str:
 
 
 def _in_words(reason: str) -> str:
-    """Some versions of Dynamo give only the name of their own function for the commonest break."""
-    if compiler.break_of(reason) is Break.BRANCH:
-        return "a branch on a tensor's value"
-    return clipped(reason.partition(": ")[0], 100).rstrip(".")
+    """For the commonest breaks Dynamo's own heading names only its internals, such as "generic_jump"."""
+    plain = {Break.BRANCH: "a branch on a tensor's value", Break.PRINT: "a call of print()"}
+    return plain.get(compiler.break_of(reason)) or clipped(reason.partition(": ")[0], 100).rstrip(".")
 
 
 def _describe_giving_up(seen: Breaks) -> Text:

@@ -46,6 +46,7 @@ class WarmUpRule(Rule[WarmUp]):
             else "what came before the first step",
             causes.START_UP: "imports, module loading and first launches",
             causes.COMPILATION: "compilation",
+            causes.CAPTURE: "capturing graphs",
         }
         times = (f"{duration(time)} for {words}" for name, words in parts.items() if (time := context.time_named(name)))
         evidence = f"The job took {listing(times)}."

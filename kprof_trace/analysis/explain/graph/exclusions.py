@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kprof_trace.analysis.explain.graph import causes
+from kprof_trace.analysis.explain.graph import captures, causes
 from kprof_trace.analysis.explain.graph.host import HostThreads, Spans, joined
 from kprof_trace.analysis.explain.graph.survey import Recurrence
 from kprof_trace.analysis.explain.graph.tasks import Tasks
@@ -33,6 +33,7 @@ def find(host: HostThreads, tasks: Tasks, blocked: Spans) -> dict[str, Spans]:
     warmed_up = np.clip(host.point(host.thread_at(first), survey.warm_up_end), first, last)
     return {
         causes.NO_REQUESTS: joined(_named_idle(host, tasks), _unnamed_idle(host, tasks)),
+        causes.CAPTURE: captures.find(host, tasks) if survey.captures_settle else (first[:0], last[:0]),
         causes.COMPILATION: host.spans(_warm_up_compilations(host)),
         causes.START_UP: joined(_on_threads(host, start_up), host.spans(_slow_first_calls(host, tasks, blocked))),
         causes.PROFILER_STALL: _on_threads(host, stalls),

@@ -10,7 +10,7 @@ import numpy as np
 
 from kprof_trace.analysis import stalls
 from kprof_trace.analysis.compare import series
-from kprof_trace.knowledge import blocking, operators
+from kprof_trace.knowledge import blocking, operators, runtimes
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, Column, Mask, Rows, Times, distinct
 from kprof_trace.model.kinds import Kind, Trait
@@ -20,6 +20,7 @@ from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Rank
 from kprof_trace.passes.enrich import inferred_steps
+from kprof_trace.passes.enrich.steps import step_at
 
 _LAST_EARLY_STEP = 3  # a trace that begins with a later step was cut from the middle of a job
 _TRAINING = Trait.BACKWARD | Trait.OPTIMIZER_STEP
@@ -41,6 +42,7 @@ class Survey:
     warm_up_end: int  # on the host, or -FOREVER
     start_up: Recurrence  # of imports and module loading
     compilation: Recurrence
+    captures_settle: bool  # the steps show that its captures of CUDA graphs come to an end
     lacks_gpu: bool  # it uses a GPU whose work is not in the trace
     gpu_times_steps: bool  # its kernels are not in the trace, but a flight recorder has timed its steps there
     trains: bool
@@ -58,6 +60,7 @@ class Survey:
             warm_up_end=-FOREVER if is_cut else tally.warm_up_end(),
             start_up=tally.recurrence(Trait.START_UP),
             compilation=Recurrence.SPORADIC if is_cut and compilation is Recurrence.EARLY else compilation,
+            captures_settle=tally.captures_settle(),
             lacks_gpu=not tally.has_device_work and tally.uses_gpu(rank, notes),
             gpu_times_steps=not tally.has_device_work and notes.count(Reason.DEVICE_WORK_NOT_KEPT) > 0,
             trains=bool(tally.traits & _TRAINING),
@@ -72,6 +75,7 @@ class _Tally:
         self._first, self._last, self._are_inferred = FOREVER, -FOREVER, False
         self._covered: dict[Trait, list[Times]] = {}  # the time in each step
         self._working: list[Times] = []  # likewise, with the time before the part's first step in front
+        self._capturing: set[int] = set()  # the numbers of the steps that build a CUDA graph
         self._before_ns = 0  # the job's time before its first step
         self._slow_reads_ns, self._names_gpu, self._names_cpu = 0, False, False
 
@@ -98,6 +102,8 @@ class _Tally:
             start, end = np.append(self._first, start), np.append(start[0], end)
             self._before_ns = int(end[0] - start[0] - covered(part.events.have(_NOT_THE_JOB), start[:1], end[:1])[0])
         self._working.append(covered(part.work.row, start, end))
+        builds = part.named(part.rows(Kind.RUNTIME), runtimes.BUILDS_GRAPH.match)
+        self._capturing |= {steps[one].number for one in step_at(steps, part.events.start[builds]) if one >= 0}
         self._are_inferred |= inferred_steps.are_inferred(part)
         self.steps += steps
 
@@ -128,6 +134,12 @@ class _Tally:
         if len(found) >= 3 and 2 * found[-1] >= count:
             return Recurrence.CONTINUAL
         return Recurrence.EARLY if count and 4 * (found.max(initial=-1) + 1) <= count else Recurrence.SPORADIC
+
+    def captures_settle(self) -> bool:
+        """torch.compile runs a graph eagerly at first, and captures it in one of the next steps."""
+        numbers, found = [step.number for step in self.steps], sorted(self._capturing)
+        goes_on = len(found) > 1 and found[-1] >= np.median(numbers)
+        return len(numbers) > 1 and not (goes_on and (len(found) >= 3 or found[0] > _LAST_EARLY_STEP))
 
     def uses_gpu(self, rank: Rank, notes: Diagnostics) -> bool:
         """A job on a machine with a GPU is taken to use it, unless its operators are seen to compute on the CPU."""
