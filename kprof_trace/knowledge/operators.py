@@ -146,6 +146,11 @@ def is_copy(name: str) -> bool:
     return base_name(name) in COPIES
 
 
+def only_frees(name: str) -> bool:
+    """Whether this is one of torch's own scopes that, between its operators, does nothing but drop tensors."""
+    return name.startswith("Optimizer.zero_grad#")
+
+
 def is_math_attention(name: str) -> bool:
     """Return whether this is the back end of scaled_dot_product_attention that is made of ordinary operators."""
     return name == "aten::_scaled_dot_product_attention_math"

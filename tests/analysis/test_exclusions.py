@@ -80,7 +80,7 @@ def test_first_launches_are_warm_up_in_a_trace_with_no_steps(tmp_path, record):
     synchronous(job, at)
     found = job.explain(tmp_path)
     assert (found["bound"], ids(found)) == ("compute", ["warm-up"])
-    assert on_path(found, "excluded") == pytest.approx(24_000, rel=0.002)
+    assert on_path(found, "excluded") == pytest.approx(2 * 8030 + 8005, rel=0.002)
 
 
 def compiling(tmp_path, steps):
@@ -266,3 +266,24 @@ def test_the_imports_of_a_real_script_are_not_its_verdict(tmp_path):
     found = kp.explain(tmp_path / "train.pftrace").to_dict()
     assert found["bound"] == "compute" and "warm-up" in ids(found) and not {"host-work", "gc"} & {*ids(found)}
     assert on_path(found, "excluded") * 1000 > found["span_ns"] - 12 * found["step_ns"]
+
+
+@pytest.mark.parametrize(("building", "is_left_out"), [(300_000, True), (3_000_000, False)])
+def test_what_lies_between_the_slow_calls_of_a_cold_start_is_start_up(tmp_path, building, is_left_out):
+    job, at = Job(), building + 5_000_000
+    job.add("aten::uniform_", 0, building)
+    job.call("cudaDeviceGetStreamPriorityRange", building, at)
+    for number in range(20):
+        job.run(f"gemm_{number}", at + 1000 * number, at + 1000 * number + 10, 990)  # so that no steps are inferred
+    found = job.explain(tmp_path)
+    assert (found["bound"], "host-work" in ids(found)) == (("compute", False) if is_left_out else ("host", True))
+
+
+@pytest.mark.parametrize(("stalls", "period"), [((3, 9, 15), "every 6 steps"), ((11, 17), "")])
+def test_a_period_must_hold_all_through_the_run(tmp_path, stalls, period):
+    job = Job()
+    lengths = [1000 + 20_000 * (number in stalls) for number in range(20)]
+    for at, length in zip(job.steps(lengths), lengths, strict=True):
+        job.add("load batch", at, length - 990, "user_annotation")
+        job.add("aten::mm", at + length - 990, 990)
+    assert job.explain(tmp_path)["findings"][0]["title"].partition(", ")[2] == period

@@ -292,3 +292,26 @@ def test_categories(operator, kernel, category):
 def test_a_real_model_has_the_finding_until_it_is_fixed(name):
     with torch.random.fork_rng([]):
         assert [name in ids(wasted.explained(wasted.job(name, fixed))) for fixed in (False, True)] == [True, False]
+
+
+@pytest.mark.parametrize(("freeing", "is_found"), [(8000, True), (1000, False)])
+def test_memory_that_a_cpu_job_gives_back_to_the_system(tmp_path, freeing, is_found):
+    job = Job()
+    for at in job.steps([20_000 + freeing] * STEPS):
+        job.add("aten::mm", at, 20_000)
+        job.add("Optimizer.zero_grad#SGD.zero_grad", at + 20_000, freeing, "user_annotation")
+    found = job.explain(tmp_path)["findings"]
+    assert [(one["id"], one["fix"]) for one in found] == [("allocator", "malloc")] * is_found
+    assert [per_step(one) for one in found] == [pytest.approx(freeing, rel=0.01)] * is_found
+
+
+def test_a_function_that_is_slow_in_float64_gains_more_than_twofold(tmp_path):
+    job, square = Job(), shapes([512, 512], [512, 512], dtype="double")
+    for at in job.steps([13_000] * STEPS):
+        job.add("aten::mm", at, 4000, **square)
+        for place in range(4):  # 6.3 MB in 150 µs
+            job.add("aten::add", at + 4000 + 150 * place, 150, **square)
+        job.add("aten::gelu", at + 4600, 8400, **shapes([512, 512], dtype="double"))
+    (found,) = job.explain(tmp_path)["findings"]
+    # GELU moves two thirds of a sum's bytes, in half the bits, at four times the cost for each.
+    assert per_step(found) == pytest.approx(2000 + 300 + 8400 - 200, rel=0.03)

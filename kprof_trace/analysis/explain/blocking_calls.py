@@ -10,6 +10,7 @@ import numpy as np
 
 from kprof_trace.analysis.explain.candidates import Candidate, Evidence, time_by_step, zero_factors
 from kprof_trace.analysis.explain.graph.causes import Cause
+from kprof_trace.analysis.explain.graph.host_intervals import inside
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.explain.locations import location_of
 from kprof_trace.knowledge import blocking
@@ -62,6 +63,7 @@ class BlockingCalls:
         calls = calls[
             (part.events.start[calls] >= graph.host.survey.warm_up_end) & ~np.isin(calls, tasks.lead_in.calls)
         ]
+        calls = calls[~inside(graph.start_up, graph.host.spans(calls)[0])]
         self._calls = calls[~part.map_names(calls, blocking.allocates, bool)]
         copies = np.flatnonzero(part.events.are(Kind.COPY, tasks.row) & (tasks.call >= 0))
         copies = copies[pick(work.crosses_link.astype(int), tasks.work_row[copies]) != 0]

@@ -17,6 +17,7 @@ from kprof_trace.analysis.explain.graph.assembly import JobGraph
 from kprof_trace.analysis.explain.graph.part_graph import Change
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Topic
 from kprof_trace.model.number_sets import format_runs
+from kprof_trace.model.reasons import Reason
 from kprof_trace.util.text import listing
 
 _NAMED_RANK_SHARE = 0.25  # a finding names the ranks that have this share of the most affected rank's time
@@ -151,7 +152,8 @@ def _period(job: JobGraph, by_step: Counter[int]) -> int | None:
     worst = np.flatnonzero(times > max(times.max() / 2, stalls.threshold(times.tolist())))
     gaps = set(np.diff(worst).tolist())
     if len(gaps) == 1 and 1 not in gaps:
-        return int(gaps.pop())
+        gap = int(gaps.pop())
+        return gap if worst[0] <= gap and len(times) - worst[-1] <= gap else None  # it must hold all through
     return series.period_of(times) if len(worst) > 2 else None
 
 
@@ -170,10 +172,10 @@ def row_of(found: Finding[Any], context: Context) -> FindingRow:
         title += f", every {found.period} steps"
     elif rule.lists_steps and 0 < len(steps) <= _MAX_STEPS_LISTED:
         evidence += f" It is in step {listing(steps)}."
+    dropped = [reason for reason in context.losses if reason != Reason.RANK_MISSING.name.lower()]
     if context.losses and rule.topic is Topic.SPEED:
-        caveat = (
-            f"The profiler dropped events ({listing(context.losses, 3)}), so this may be wrong. {caveat or ''}".rstrip()
-        )
+        lacks = f"The profiler dropped events ({listing(dropped, 3)})" if dropped else "Some ranks have no trace here"
+        caveat = f"{lacks}, so this may be wrong. {caveat or ''}".rstrip()
     return FindingRow(
         id=rule.id,
         kind=rule.kind,

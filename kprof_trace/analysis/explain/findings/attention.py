@@ -26,6 +26,7 @@ _SHARE_OF_PEAK = 0.5  # FlashAttention's papers report from half to three quarte
 _RECOMPUTING = 1.25  # a fused backward pass computes the scores again: five products for four
 _CPU_SOFTMAX = 1.25  # a CPU's fused kernel, over its products alone
 _MIN_KERNEL_NS = 5_000
+_LARGEST_SHARE = 0.25  # a product moves the scores once, and the softmax's backward pass three times
 _WORTH_NAMING = 0.03
 
 
@@ -52,6 +53,7 @@ class AttentionRule(Rule[Attention]):
         "host-work",
         "launch-bound",
         "small-operators",
+        "allocator",
     )
 
     def detect(self, graph: PartGraph) -> Iterator[Candidate[Attention]]:
@@ -89,7 +91,7 @@ class AttentionRule(Rule[Attention]):
             returns_weights=bool(is_averaged[~is_backward].all() and not is_backward.all()),
         )
         factor = np.minimum(fused_ns / time, 1)[block]
-        yield from with_faster_work(graph, chosen, factor, seen, around=_dispatch_factors(graph, *called))
+        yield from with_faster_work(graph, chosen, factor, seen, around=_dispatch_factors(graph, first, *called))
 
     def fix_of(self, found: Finding[Attention]) -> str | None:
         seen = found.evidence
@@ -100,7 +102,7 @@ class AttentionRule(Rule[Attention]):
         calls = counted(seen.forward, "call") + (f", and {seen.backward:,} backward," if seen.backward else "")
         evidence = f"{calls} took {duration(seen.time_ns)} in products, softmax and the steps between them."
         if not context.gpus and seen.around_ns > _WORTH_NAMING * seen.time_ns:
-            evidence += f" A further {duration(seen.around_ns)} went between them, where the scores are freed."
+            evidence += f" A further {duration(seen.around_ns)} went into freeing the scores."
         if 2 * seen.modelled_ns < seen.time_ns:
             assumes = "the fused kernel takes as long as the products alone do now"
         elif context.gpus:
@@ -193,7 +195,7 @@ def _fused_ns(graph: PartGraph, chosen: Rows, block: Rows, is_backward: Mask, is
     return np.maximum(fused, _MIN_KERNEL_NS), np.bincount(block, ~is_known, count) == 0
 
 
-def _dispatch_factors(graph: PartGraph, first: Rows, last: Rows) -> Column:
+def _dispatch_factors(graph: PartGraph, products: Rows, first: Rows, last: Rows) -> Column:
     """One call replaces all between the first product and the last. A CPU is also spared freeing the scores."""
     host, own = graph.host, graph.intervals
     is_known = (first >= 0) & (last >= 0)
@@ -202,4 +204,11 @@ def _dispatch_factors(graph: PartGraph, first: Rows, last: Rows) -> Column:
         following = np.sort(host.spans(host.part.work.row)[0])
         end = np.minimum(np.append(following, FOREVER)[np.searchsorted(following, end)], end + (end - start) // 4)
     chosen = own.within((start, end)) & np.isin(own.cause, (Cause.PYTHON, Cause.DISPATCH, Cause.LAUNCH))
-    return zero_factors(chosen & (own.is_overhead | (not host.part.uses_accelerator)), len(own))
+    if host.part.uses_accelerator:
+        return zero_factors(chosen & own.is_overhead, len(own))
+    return zero_factors(chosen | ((own.cause == Cause.ALLOCATOR) & _has_largest_tensors(graph, products)), len(own))
+
+
+def _has_largest_tensors(graph: PartGraph, products: Rows) -> bool:
+    """If so, it is the scores' memory that the C library gives back to the system, whenever that happens."""
+    return bool(graph.work.bytes[products].max() > _LARGEST_SHARE * graph.work.bytes.max() > 0)

@@ -9,13 +9,16 @@ from kprof_trace.analysis.explain.candidates import Candidate, Evidence, short, 
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text
 from kprof_trace.knowledge import costs, hardware
-from kprof_trace.model.columns import Rows, groups
+from kprof_trace.knowledge.categories import Category
+from kprof_trace.model.columns import Column, Rows, groups
 from kprof_trace.model.fields import Field
 from kprof_trace.model.timeline import Device
 
 _TENSOR_CORE_SHARE = 0.5  # of the tensor cores' theoretical speed-up, that a kernel is assumed to gain
 _LEAST_SPEED_UP = 2  # of 16 bits over float32, on any GPU with tensor cores
 _FLOAT32_SHARE_OF_PEAK = 0.6
+_SLOWEST_FUNCTION = 4  # in float32, over a plain sum of as many bytes
+_LARGE_BYTES = 256 << 10  # below this, much of an operator's time is the call
 _MIN_FLOPS_PER_BYTE = 4
 _MIN_KERNEL_NS = 5_000  # no kernel is assumed to get shorter than this
 _FLOAT64, _FLOAT32, _SOME_FLOAT32 = "float64", "float32", "some float32"
@@ -99,6 +102,17 @@ def _to_tensor_cores(graph: PartGraph, chosen: Rows, device: Device, is_mixed: b
     )
 
 
+def _without_slow_paths(graph: PartGraph, chosen: Rows) -> Column:
+    """On a CPU a few functions, such as GELU, can take tens of times as long in float64 as in float32."""
+    work = graph.work.take(chosen)
+    is_elementwise = (work.category == Category.ELEMENTWISE) & (work.bytes >= _LARGE_BYTES)
+    if not is_elementwise.any():
+        return np.ones(len(work))
+    ns_per_byte = work.time / np.maximum(work.bytes, 1)
+    slowest = _SLOWEST_FUNCTION * np.quantile(ns_per_byte[is_elementwise], 0.25)
+    return np.where(is_elementwise, slowest / 2 / ns_per_byte, 1)
+
+
 def _to_float32(graph: PartGraph, products: Rows, every: Rows, gpu: Device | None) -> Iterator[Candidate[Precision]]:
     """Other float64 work moves twice the bytes. A product's gain depends on how many float64 units the GPU has."""
     work, part = graph.work, graph.host.part
@@ -109,7 +123,9 @@ def _to_float32(graph: PartGraph, products: Rows, every: Rows, gpu: Device | Non
         is_double |= is_list
     chosen = np.union1d(products, every[is_double]) if len(products) else products
     factor, is_product = np.full(len(chosen), 0.5), np.isin(chosen, products)
-    if gpu is not None:
+    if gpu is None:
+        factor = np.minimum(factor, _without_slow_paths(graph, chosen))
+    else:
         factor[is_product] = 1 / 16 if hardware.is_slow_at_float64(gpu) else 0.5
         if peak := graph.host.index.hints.peak_flops(gpu, "fp32"):
             at_peak = work.flops[chosen] / (peak * _FLOAT32_SHARE_OF_PEAK) * 1e9 / work.time[chosen]

@@ -8,17 +8,19 @@ import numpy as np
 from kprof_trace.analysis.explain import compiled, savings
 from kprof_trace.analysis.explain.candidates import Candidate, Evidence, largest_groups, without_intervals
 from kprof_trace.analysis.explain.graph.causes import Cause
-from kprof_trace.analysis.explain.graph.part_graph import PartGraph
+from kprof_trace.analysis.explain.graph.part_graph import Change, PartGraph
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text
 from kprof_trace.knowledge import compiler
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import Rows
+from kprof_trace.model.columns import Mask, Rows
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Trait
 from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.part import Part
-from kprof_trace.passes.enrich.compilations import compile_ids, compiles_backward
+from kprof_trace.passes.enrich.compilations import compile_ids, compiles_backward, next_on_thread, regions
 from kprof_trace.util.text import clipped, counted, duration, listing
+
+_WARM_CALL_SHARE = 0.3  # of the overhead of a version's first call, that its later calls have
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class RecompileRule(Rule[Recompiles]):
         if not len(rows):
             return None
         for candidate in without_intervals(graph, graph.intervals.within(host.spans(rows)), Recompiles()):
+            first_calls = _of_first_calls(graph, rows)
+            candidate.evidence.around_ns = int(graph.own_ns[first_calls].sum())
+            changes = candidate.change, graph.change(np.where(first_calls, _WARM_CALL_SHARE, 1))
+            candidate.change = Change.concat([change for change in changes if change is not None])
             forward = rows[~compiles_backward(part, rows)]
             _name_costliest(graph, forward if len(forward) else rows, candidate.evidence)
             return candidate
@@ -99,6 +105,18 @@ class RecompileRule(Rule[Recompiles]):
             advice = "These are new functions to Dynamo. Define and compile each once, outside the loop."
             code = None
         return Text(title, evidence, advice, assumes="nothing is recompiled", code=code)
+
+
+def _of_first_calls(graph: PartGraph, compilations: Rows) -> Mask:
+    """Mark the overhead of each new version's first call, forward and backward, which finds every cache cold."""
+    host, part, own = graph.host, graph.host.part, graph.intervals
+    is_backward = compiles_backward(part, compilations)
+    forward = compilations[~is_backward]
+    called = next_on_thread(part, forward, regions(part))
+    nodes = part.holding(part.having(Trait.COMPILED_BACKWARD, host.rows), compilations[is_backward])
+    is_called = (called >= 0) & (part.events.step[called] == part.events.step[forward])
+    calls = host.spans(np.append(called[is_called], nodes[nodes >= 0]))
+    return own.within(calls) & np.isin(own.cause, (Cause.PYTHON, Cause.DISPATCH))
 
 
 def _name_costliest(graph: PartGraph, rows: Rows, seen: Recompiles) -> None:

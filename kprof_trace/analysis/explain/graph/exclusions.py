@@ -19,6 +19,7 @@ from kprof_trace.passes.enrich.compilations import compile_ids
 _HOLDS_SHARE = 0.8  # of an overhead record, that a call must contain to have been held up by it
 _SLOW_CALL_NS, _TIMES_SLOWER = 1_000_000, 10
 _MIN_IDLE_NS, _MIN_UNNAMED_IDLE_NS = 1_000_000, 10_000_000
+_COLD_SHARE = 0.9
 _MIN_ARRIVALS = 4
 # The standard deviation over the mean, of the times between requests. That of random arrivals is 1.
 _IRREGULAR = 0.25
@@ -31,11 +32,12 @@ def find(host: HostThreads, tasks: Tasks, blocked: Spans) -> dict[str, Spans]:
     stalls = np.setdiff1d(np.flatnonzero(events.have(Trait.PROFILER_STALL)), flushes)
     first, last = host.extents
     warmed_up = np.clip(host.point(host.thread_at(first), survey.warm_up_end), first, last)
+    slow_calls = _slow_first_calls(host, tasks, blocked)
     return {
         causes.NO_REQUESTS: joined(_named_idle(host, tasks), _unnamed_idle(host, tasks)),
         causes.CAPTURE: captures.find(host, tasks) if survey.captures_settle else (first[:0], last[:0]),
         causes.COMPILATION: host.spans(_warm_up_compilations(host)),
-        causes.START_UP: joined(_on_threads(host, start_up), host.spans(_slow_first_calls(host, tasks, blocked))),
+        causes.START_UP: joined(_on_threads(host, start_up), host.spans(slow_calls), _cold_start(host, slow_calls)),
         causes.PROFILER_STALL: _on_threads(host, stalls),
         causes.LEAD_IN: host.spans(tasks.lead_in.calls),
         causes.FIRST_STEPS: (first, warmed_up),
@@ -107,6 +109,20 @@ def _slow_first_calls(host: HostThreads, tasks: Tasks, blocked: Spans) -> Rows:
             least = max(_SLOW_CALL_NS, _TIMES_SLOWER**2 * np.median(own_ns[members]))
             is_slow[members] |= cannot_wait[members] & (own_ns[members] >= least)
     return calls.compress(is_slow)
+
+
+def _cold_start(host: HostThreads, slow_calls: Rows) -> Spans:
+    """Where no steps show a warm-up, return the time from the beginning that slow first calls all but fill.
+
+    What lies between those calls, such as building the model and growing the allocator's cache, is start-up too.
+    """
+    first, last = host.extents
+    start, end = intervals.joined(host.part.events.start[slow_calls], host.part.events.end[slow_calls])
+    follows_closely = end - start > start - np.append(host.begin, end[:-1])
+    is_filled = follows_closely & (np.cumsum(end - start) > _COLD_SHARE * (end - host.begin))
+    if host.part.steps or not host.is_first_part or not is_filled.any():
+        return first[:0], last[:0]
+    return first, np.clip(host.point(host.thread_at(first), end[is_filled][-1]), first, last)
 
 
 def _cannot_wait(call: str) -> bool:

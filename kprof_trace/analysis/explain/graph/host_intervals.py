@@ -22,6 +22,7 @@ from kprof_trace.passes.enrich.steps import step_at
 
 _WAKE_UP_SHARE = 0.2  # of a wait, that may pass between the end of what it waited for and its own end
 _BEHIND_SHARE = 0.2
+_TRIMS_NS = 2_000_000  # Python alone drops the gradients of a few thousand parameters in less
 LONG_NS = 500_000  # no operator takes this long to dispatch, and no call to return from a sync
 
 
@@ -137,6 +138,9 @@ def split(
     cause[calls[~launches]] = Cause.DISPATCH
     cause[calls[(waits_for != Waits.NOTHING) & (last[calls] - first[calls] > LONG_NS)]] = Cause.UNKNOWN
     cause[calls[part.map_texts(name[calls], blocking.allocates, bool)]] = Cause.ALLOCATOR
+    if not part.uses_accelerator:  # dropping a tensor is slow only if the C library gives its pages back to the system
+        freeing = inside(host.spans(part.named(rows, operators.only_frees)), first)
+        cause[freeing & (cause == Cause.PYTHON) & (last - first >= _TRIMS_NS)] = Cause.ALLOCATOR
     copy = np.flatnonzero(syncs.is_pageable | syncs.blocks_host)
     if len(copy):  # the call's own time goes to copying through the driver's buffer
         label_of_call = np.full(len(events), -1)

@@ -105,6 +105,7 @@ class PartGraph:
         hidden = [find(host, tasks, self.syncs) for find in (hidden_waits.for_queue, hidden_waits.for_polls)]
         found = Dependencies.concat([streams.dependencies(), self.syncs.dependencies(), *hidden, *of_threads])
         excluded = exclusions.find(host, tasks, found.blocked)
+        self.start_up = excluded[causes.START_UP]
         found = Dependencies.concat(
             [found, hidden_waits.for_spins(host, tasks, joined(found.blocked, *excluded.values()))]
         )
