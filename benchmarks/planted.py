@@ -43,7 +43,7 @@ def _batches(name: str, fixed: bool) -> Iterator[torch.Tensor]:
 
 def _fault(name: str, fixed: bool, rank: int) -> Callable[[int], Any]:
     """Return what each step does besides training."""
-    values = torch.ones(1500)
+    values = torch.ones(5000)
     if name == "tiny":
         return lambda _: values.sqrt().sum() if fixed else sum(values[index].sqrt() for index in range(len(values)))
     if name == "recompile":

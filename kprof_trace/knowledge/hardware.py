@@ -111,6 +111,10 @@ def has_tensor_cores(device: Device) -> bool:
     return bool(gpu_of(device) or compute_capability(device)[0] >= 7 or by_name)
 
 
+def is_amd(device: Device) -> bool:
+    return re.search(r"AMD|Instinct|Radeon|\bMI\d|gfx\d", device.model) is not None
+
+
 def is_slow_at_float64(device: Device) -> bool:
     """GPUs that are made for graphics or inference run float64 at a 32nd or a 64th of the float32 rate."""
     by_name = re.search(r"GeForce|RTX|Radeon|\b(T4|L4|L40S?|A10G?|A40|G?B300)\b", device.model)

@@ -155,9 +155,7 @@ def copying(time, stream=7):
 
 
 def test_copies(tmp_path):
-    assert finding(tmp_path, "serial-copy", copying(2000))["saving_ns"] == pytest.approx(
-        (STEPS - 1) * 2_000_000, rel=0.01
-    )
+    assert finding(tmp_path, "serial-copy", copying(2000))["saving_ns"] == pytest.approx(STEPS * 2_000_000, rel=0.01)
     assert not finding(tmp_path, "copy-volume", copying(2000))
     assert not finding(tmp_path, "serial-copy", copying(2000, stream=9))
     assert ids(copying(90_000).explain(tmp_path, **gpu())) == ["copy-volume"]
@@ -315,3 +313,54 @@ def test_a_function_that_is_slow_in_float64_gains_more_than_twofold(tmp_path):
     (found,) = job.explain(tmp_path)["findings"]
     # GELU moves two thirds of a sum's bytes, in half the bits, at four times the cost for each.
     assert per_step(found) == pytest.approx(2000 + 300 + 8400 - 200, rel=0.03)
+
+
+def test_fused_attention_must_still_read_the_keys_and_values(tmp_path):
+    """With one query, each product reads 268 MB: 155 µs at 85% of 2,039 GB/s."""
+    calls = [
+        ("aten::bmm", GEMM, 400, shapes([256, 1, 64], [256, 64, 8192])),
+        ("aten::_softmax", "cunn_SoftMaxForward", 90, shapes([256, 1, 8192])),
+        ("aten::bmm", GEMM, 400, shapes([256, 1, 8192], [256, 8192, 64])),
+    ]
+    assert per_step(finding(tmp_path, "attention", job_of(calls * 2))) == pytest.approx(2 * (890 - 310), rel=0.03)
+
+
+@pytest.mark.parametrize(("averaged", "code"), [([8, 8, 1024, 1024], "need_weights"), ([64, 1024, 64], "scaled_dot")])
+def test_only_a_mean_of_the_weights_shows_multihead_attention(tmp_path, averaged, code):
+    calls = attention(with_shapes=True)
+    calls[2] += (shapes([64, 1024, 1024]),)
+    job = job_of([*calls, ("aten::mean", "reduce_kernel", 100, shapes(averaged))])
+    assert code in finding(tmp_path, "attention", job)["code"]
+
+
+def test_a_slow_shape_is_found_among_an_operators_fast_ones(tmp_path):
+    fast = "aten::mm", GEMM, 550, shapes([4096, 4096], [4096, 4096])  # 137 GFLOP, or 441 µs at the peak
+    slow = "aten::mm", GEMM, 5000, shapes([2048, 8192], [8192, 4096])
+    found = finding(tmp_path, "low-utilization", job_of([fast] * 10 + [slow]))
+    assert per_step(found) == pytest.approx(5000 - 441 / 0.6, rel=0.02)
+
+
+def float32(time):
+    return "aten::mm", "ampere_sgemm_128x64_nn", time, shapes([4096, 4096], [4096, 4096], dtype="float")
+
+
+def test_a_copy_that_is_hidden_still_takes_its_time_once_the_kernels_are_fast(tmp_path):
+    copy = "aten::copy_", "Memcpy HtoD (Pinned -> Device)", 20_000, {}, {"cat": "gpu_memcpy", "bytes": 480_000_000}
+    found = job_of([copy, *[float32(7500)] * 4]).explain(tmp_path, **gpu())
+    assert set(ids(found)) == {"precision", "serial-copy"}
+    assert found["combined_saving_ns_per_step"] == pytest.approx(30e6, rel=0.01)
+
+
+def test_two_fixes_of_one_kernel_multiply(tmp_path):
+    found = job_of(lambda step: [float32(8000 if step < 4 else 16_000)]).explain(tmp_path, **gpu())
+    assert set(ids(found)) == {"precision", "slowdown"}
+    assert found["combined_saving_ns"] == pytest.approx(STEPS * (12e6 - 1e6), rel=0.01)
+
+
+@pytest.mark.parametrize(("other", "is_found"), [("aten::mul", True), ("aten::addmm", False)])
+def test_small_products_are_no_chain_that_a_compiler_could_fuse(tmp_path, other, is_found):
+    job = Job()
+    for at in job.steps([2000] * STEPS):
+        for place in range(100):
+            job.add(other if place % 2 else "aten::relu", at + 20 * place, 10)
+    assert ("small-operators" in ids(job.explain(tmp_path))) == is_found

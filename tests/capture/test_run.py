@@ -197,3 +197,17 @@ def test_a_summary_that_cannot_be_written_leaves_the_status_alone(tmp_path, brea
     source = f"import os, sys\n{breaks.format(1)}, {breaks.format(2)}, sys.exit(5)"
     kprof("run", "--summary", script(tmp_path, source), cwd=tmp_path, status=5)
     assert kp.load(tmp_path / "job.pftrace").notes == []
+
+
+def test_step_on_takes_the_scripts_own_function_over_a_librarys(tmp_path):
+    source = """
+import torch
+weight = torch.ones(2, requires_grad=True)
+optimizer = torch.optim.SGD([weight])
+def step():
+    weight.sum().backward(), optimizer.step()
+for _ in range(3):
+    step()
+"""
+    kprof("run", "--step-on", "step", "-o", "run.pftrace", script(tmp_path, source), cwd=tmp_path)
+    assert len(kp.summarize(tmp_path / "run.pftrace").to_dict()["steps"]) == 3

@@ -29,6 +29,7 @@ class Evidence:
     count: int = 0
     time_ns: int = 0  # whether on the critical path or not
     around_ns: int = 0  # the CPU's time that the fix would change besides
+    hidden_ns: int = 0  # the time that the fix would not remove, but run beside other work
     location: SourceLocation = NOWHERE
     by_step: Counter[int] = field(default_factory=Counter)  # the time, by step number
     example: str = ""  # the name of a typical event

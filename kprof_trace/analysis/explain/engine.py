@@ -114,9 +114,13 @@ def combined_saving(found: Sequence[Finding[Any]], context: Context) -> savings.
     by_step = sum((one.evidence.by_step for one in known), Counter[int]())
     if not all(one.evidence.by_step for one in known):
         by_step.clear()
-    total, per_step = savings.of_change(
-        context, Change.together([one.change for one in known if one.change is not None]), by_step
-    )
+    change = Change.together([one.change for one in known if one.change is not None], context.job.edges.min_ns)
+    total, per_step = savings.of_change(context, change, by_step)
+    # What a fix only hides behind other work still takes its time once that work is shorter.
+    if hidden_ns := max(one.evidence.hidden_ns / len(one.ranks) for one in known):
+        room = max(1 - hidden_ns / context.length_ns, 0)
+        total = min(total, round(room * context.length_ns))
+        per_step = per_step and min(per_step, round(room * (context.job.baseline.step_ns or 0)))
     steady = [one.saving_ns_per_step for one in known if one.saving_ns_per_step is not None]
     if per_step is not None and len(steady) < len(known):  # what happens once must not come back as a mean
         per_step = min(per_step, sum(steady))

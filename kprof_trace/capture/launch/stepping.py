@@ -136,7 +136,7 @@ class Stepper:
         key = code.co_filename, code.co_qualname
         if key not in self._matches:
             self._matches[key] = self._is_named(code, frame.f_globals.get("__name__", ""))
-        if not self._matches[key] or (frame.f_back and frame.f_back.f_code is code):
+        if not self._matches[key] or (frame.f_back and frame.f_back.f_code is code) or self._is_shadowed(frame):
             return None
         frame.f_trace_lines = False
         return self._on_return
@@ -144,9 +144,13 @@ class Stepper:
     def _is_named(self, code: CodeType, module: str) -> bool:
         stem = os.path.basename(code.co_filename).removesuffix(".py")
         names = (f".{prefix}.{code.co_qualname}" for prefix in (module, stem))
-        return not str(module).startswith("kprof_trace") and any(
-            n.endswith(f".{self.name}".replace(":", ".")) for n in names
-        )
+        is_internal = str(module).startswith(("kprof_trace", *(() if "." in str(self.name) else ("torch._",))))
+        return not is_internal and any(name.endswith(f".{self.name}".replace(":", ".")) for name in names)
+
+    def _is_shadowed(self, frame: FrameType) -> bool:
+        """If the script has a function of that name, it is the one that is meant, and not a library's method."""
+        own = vars(sys.modules["__main__"]).get(str(self.name))
+        return callable(own) and frame.f_code.co_qualname != getattr(own, "__qualname__", frame.f_code.co_qualname)
 
     def _on_return(self, frame: FrameType, event: str, argument: Any) -> Any:
         # A coroutine also "returns" each time that it waits.

@@ -1,5 +1,6 @@
 """Attention runs as separate products and a softmax, which write the whole score matrix to memory and read it back."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from kprof_trace.analysis.explain.candidates import Candidate, Evidence, with_fa
 from kprof_trace.analysis.explain.graph.causes import Cause
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text
-from kprof_trace.knowledge import categories, operators
+from kprof_trace.knowledge import categories, operators, tensors
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.model.columns import FOREVER, Column, Mask, Rows, groups, pick, reduce_by
 from kprof_trace.model.fields import Field
@@ -23,6 +24,7 @@ _MIN_SOFTMAX_SHARE = 0.15  # of the two products' time. A router's or a classifi
 _BETWEEN = (Category.ELEMENTWISE, Category.COPY, Category.REDUCTION, Category.OTHER)
 _BATCHED = ("bmm", "baddbmm")
 _SHARE_OF_PEAK = 0.5  # FlashAttention's papers report from half to three quarters
+_SHARE_OF_BANDWIDTH = 0.85
 _RECOMPUTING = 1.25  # a fused backward pass computes the scores again: five products for four
 _CPU_SOFTMAX = 1.25  # a CPU's fused kernel, over its products alone
 _MIN_KERNEL_NS = 5_000
@@ -62,25 +64,26 @@ class AttentionRule(Rule[Attention]):
         if not len(softmax):
             return
         drops = np.cumsum(part.map_texts(work.operator, operators.draws_dropout, bool))
-        averages = np.cumsum(part.map_texts(work.operator, "aten::mean".__eq__, bool))
         count = last - first + 1
         block = np.repeat(np.arange(len(first)), count)
         chosen = np.arange(len(block)) + (first - (np.cumsum(count) - count))[block]
         is_backward = part.map_texts(work.name[softmax], lambda name: "backward" in name.lower(), bool)
         time = np.bincount(block, work.time[chosen])
         called = host.index.on_host(work.row[first]), host.index.on_host(work.row[last])
-        math = part.named(part.rows(Kind.OPERATOR), operators.is_math_attention)
-        by_math = host.index.finder.callers.around(math, called[1]) >= 0
+        back_end = part.named(part.rows(Kind.OPERATOR), operators.is_math_attention)
+        by_math = host.index.finder.callers.around(back_end, called[1]) >= 0
         # That back end computes in float32, whatever it is given.
-        dtypes = part.field(Field.INPUT_DTYPES, math).text_ids()
+        dtypes = part.field(Field.INPUT_DTYPES, back_end).text_ids()
         is_half = (
-            len(math) > 0
+            len(back_end) > 0
             and part.map_texts(dtypes, lambda listed: "Half" in listed or "BFloat16" in listed, bool).all()
         )
         fused_ns, is_modelled = _fused_ns(
             graph, chosen, block, is_backward, bool(is_half and by_math[~is_backward].all())
         )
-        is_averaged = averages[np.minimum(last + _UNTIL_MEAN, len(work) - 1)] > averages[last]
+        if part.uses_accelerator:
+            fused_ns = np.maximum(fused_ns, _reading_ns(graph, chosen, block, softmax))
+        is_averaged = _are_averaged(graph, softmax, last)
         seen = Attention(
             forward=int((~is_backward).sum()),
             backward=int(is_backward.sum()),
@@ -106,7 +109,7 @@ class AttentionRule(Rule[Attention]):
         if 2 * seen.modelled_ns < seen.time_ns:
             assumes = "the fused kernel takes as long as the products alone do now"
         elif context.gpus:
-            assumes = f"the fused kernel reaches {_SHARE_OF_PEAK:.0%} of the peak FLOP/s"
+            assumes = f"the fused kernel reaches {_SHARE_OF_PEAK:.0%} of the peak FLOP/s, unless memory limits it"
         else:
             assumes = "the fused kernel runs nearly at the rate of the faster product"
         if seen.drops_on_cpu:
@@ -170,6 +173,44 @@ def _find(graph: PartGraph) -> tuple[Rows, Rows, Rows]:
     softmax, first, last = softmax[fits], first[fits], last[fits]
     is_apart = first > np.append(-1, np.maximum.accumulate(last)[:-1])
     return softmax[is_apart], first[is_apart], last[is_apart]
+
+
+def _elements(graph: PartGraph, rows: Rows) -> Column:
+    """Return the size of each row's first input, or 0 if that is unknown."""
+    shapes = graph.work.take(rows).field(graph.host.part, Field.INPUT_SHAPES)
+    return graph.host.part.map_texts(shapes, lambda listed: sum(map(math.prod, tensors.shapes_in(listed)[:1])), float)
+
+
+def _are_averaged(graph: PartGraph, softmax: Rows, last: Rows) -> Mask:
+    """Mark the blocks after whose output projection a mean is taken of the softmax's result, and not of some other."""
+    work, part = graph.work, graph.host.part
+    means = np.flatnonzero(part.map_texts(work.operator, "aten::mean".__eq__, bool))
+    mean = np.append(means, -1)[np.searchsorted(means, last)]
+    products = np.cumsum(work.category == Category.MATMUL)
+    is_near = (mean >= 0) & (mean - last <= _UNTIL_MEAN) & (products[mean] == products[last] + 1)
+    return np.asarray(is_near & (_elements(graph, mean) == _elements(graph, softmax)))
+
+
+def _reading_ns(graph: PartGraph, chosen: Rows, block: Rows, softmax: Rows) -> Column:
+    """Return each block's time to move its queries, keys and values, which is the limit in decoding."""
+    index, part = graph.host.index, graph.host.part
+    is_product = graph.work.category[chosen] == Category.MATMUL
+    work, block = graph.work.take(chosen[is_product]), block[is_product]
+    elements = part.map_texts(work.field(part, Field.INPUT_SHAPES), _elements_of_product, float)
+    scores = _elements(graph, softmax)[block]
+    share = np.clip(1 - scores / np.maximum(elements, 1), 0, 1) * (scores > 0)
+    bandwidth = np.array([index.hints.peak_bandwidth(index.rank.device(name)) or np.inf for name in index.device_names])
+    least = np.maximum(work.bytes, 0) * share / (bandwidth[work.device] * _SHARE_OF_BANDWIDTH) * 1e9
+    return np.bincount(block, np.minimum(least, work.time), len(softmax))
+
+
+def _elements_of_product(listed: str) -> float:
+    """Count the elements of a batched product's two factors and its result."""
+    factors = [shape for shape in tensors.shapes_in(listed) if len(shape) == 3][-2:]
+    if len(factors) < 2:
+        return 0
+    (batch, rows, inner), (_, _, columns) = factors
+    return batch * (rows * inner + inner * columns + rows * columns)
 
 
 def _fused_ns(graph: PartGraph, chosen: Rows, block: Rows, is_backward: Mask, is_half: bool) -> tuple[Column, Mask]:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from kprof_trace.analysis.explain.candidates import Candidate, Evidence, largest_groups, short, with_faster_tasks
-from kprof_trace.analysis.explain.graph.causes import Cause
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text
+from kprof_trace.analysis.index import WorkKind
 from kprof_trace.analysis.roofline import sums_by
 from kprof_trace.knowledge.categories import Category
-from kprof_trace.model.columns import number_by_first_use, pick
+from kprof_trace.model.columns import group_ids, number_by_first_use
+from kprof_trace.model.fields import Field
 
 _LOW_PERCENT, _GOOD_PERCENT = 30, 60  # of the peak
 _MIN_KERNEL_NS = 20_000  # a shorter kernel cannot get near the peak
@@ -28,21 +29,23 @@ class LowUtilizationRule(Rule[Utilization]):
 
     def detect(self, graph: PartGraph) -> Iterator[Candidate[Utilization]]:
         """Each operator, or kernel without one, is a subject."""
-        index, tasks, times = graph.host.index, graph.tasks, graph.tasks.duration
-        computes = (tasks.work_row >= 0) & (tasks.cause == Cause.COMPUTE) & ~tasks.is_excluded
+        index, work = graph.host.index, graph.work
+        computes = (work.task >= 0) & (work.kind == WorkKind.COMPUTE) & (work.time >= _MIN_KERNEL_NS)
         # Fused attention is already the best that there is, and its FLOPs are far from all of its work.
-        computes &= pick(index.category, tasks.work_row) != Category.ATTENTION
-        task = np.flatnonzero(computes & (times >= _MIN_KERNEL_NS))
-        work = index.work.take(tasks.work_row[task])
-        number, names = number_by_first_use(np.where(work.operator > 0, work.operator, work.name))
-        sums = sums_by(index, work, number, len(names))
+        work = work.take(computes & (work.category != Category.ATTENTION))
+        owner = np.where(work.operator > 0, work.operator, work.name)
+        # Each shape is judged alone, or an operator's healthy calls would hide its slow ones.
+        shape, firsts = group_ids(owner, work.field(index.part, Field.INPUT_SHAPES))
+        sums = sums_by(index, work, shape, len(firsts))
         is_low = np.array([(own.percent_of_peak or 100) < _LOW_PERCENT for own in sums], bool)
         is_low &= np.array([own.fully_judged_ns == own.total_ns for own in sums], bool)
-        task, number = task[is_low[number]], number[is_low[number]]
-        for group, members in largest_groups(graph, number, times[task]):
+        work = work.take(is_low[shape])
+        number, names = number_by_first_use(owner[is_low[shape]])
+        sums = sums_by(index, work, number, len(names))
+        for group, members in largest_groups(graph, number, work.time):
             factor, subject = (sums[group].percent_of_peak or 0) / _GOOD_PERCENT, index.part.pool.text(names[group])
             seen = Utilization(at_peak_ns=round(sums[group].least_ns))
-            yield from with_faster_tasks(graph, task[members], factor, seen, subject)
+            yield from with_faster_tasks(graph, work.task[members], factor, seen, subject)
 
     def describe(self, found: Finding[Utilization], context: Context) -> Text:
         seen = found.evidence

@@ -77,6 +77,7 @@ class RecompileRule(Rule[Recompiles]):
         last = [one.evidence for one in parts.values() if one.evidence.example == seen.example][-1]
         seen.guard, seen.limit, seen.location = last.guard, last.limit, last.location
         seen.example_ns = sum(one.evidence.example_ns for one in parts.values() if one.evidence.example == seen.example)
+        seen.example_ns = min(seen.example_ns, seen.time_ns)  # the whole is without the profiler's cost
         change = context.job.change([(index, one.change) for index, one in parts.items() if one.change is not None])
         found = Candidate(seen, change, ranks=sorted({context.job.subgraphs[index].rank for index in parts}))
         if seen.limit is None:

@@ -17,14 +17,14 @@ class SerialCopyRule(Rule[Transfers]):
     kind = "copy"
 
     def detect(self, graph: PartGraph) -> Iterator[Candidate[Transfers]]:
-        """Copies can hide behind as much time as the kernels take. Nothing hides the first."""
+        """Copies can hide behind as much time as the kernels take."""
         work, copies = graph.work, transfers.large_copies(graph)
         copies = copies[~graph.syncs.is_pageable[work.task[copies]]]
         copies = copies[np.isin(work.lane[copies], work.lane[work.kind == WorkKind.COMPUTE])]
         if len(copies) > 1:
             seen = transfers.measure(graph, copies)
-            factor = np.full(len(copies), max(1 - seen.compute_ns / work.time[copies].sum(), 0))
-            factor[0] = 1
+            seen.hidden_ns = int(work.time[copies].sum())
+            factor = max(1 - seen.compute_ns / seen.hidden_ns, 0)
             yield from with_faster_work(graph, copies, factor, seen)
 
     def describe(self, found: Finding[Transfers], context: Context) -> Text:

@@ -9,6 +9,7 @@ from kprof_trace.analysis.explain.candidates import Candidate, Evidence, short, 
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text
 from kprof_trace.analysis.index import WorkKind
+from kprof_trace.knowledge import hardware
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.model.columns import count_earlier_equals, group_ids
 from kprof_trace.model.fields import Field
@@ -25,6 +26,7 @@ class Slowdown(Evidence):
     before_ns: int = 0  # what that work took at first
     since: str = ""  # a step's number
     has_shapes: bool = False
+    on_amd: bool = False
 
 
 class SlowdownRule(Rule[Slowdown]):
@@ -58,6 +60,8 @@ class SlowdownRule(Rule[Slowdown]):
             slow = (step >= since) & (runs > 0)
             number = str(part.steps[steps[since]].number)
             seen = Slowdown(before_ns=int(usual[slow].sum()), since=number, has_shapes=bool(shapes.any()))
+            device = graph.host.index.rank.device(graph.host.index.device_names[work.device[0]])
+            seen.on_amd = hardware.is_amd(device)
             yield from with_faster_work(graph, chosen[slow], usual[slow] / work.time[slow], seen)
 
     def describe(self, found: Finding[Slowdown], context: Context) -> Text:
@@ -67,6 +71,7 @@ class SlowdownRule(Rule[Slowdown]):
         if context.gpus:
             advice = "The GPU may be throttled by heat or power, or shared with another process. Check its clocks."
             code = "nvidia-smi --query-gpu=clocks.sm,temperature.gpu,clocks_throttle_reasons.active --format=csv"
+            code = "rocm-smi --showclocks --showtemp --showpower" if seen.on_amd else code
         return Text(
             f"The same {'kernels' if context.gpus else 'operators'} get slower from step {seen.since} on",
             f"They took {duration(seen.time_ns)}, which is {seen.time_ns / max(seen.before_ns, 1):.2g} times what they "

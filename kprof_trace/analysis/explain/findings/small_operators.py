@@ -10,9 +10,11 @@ from kprof_trace.analysis.explain.graph.causes import Cause
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.explain.locations import busiest_location
 from kprof_trace.analysis.explain.rule import SPECULATIVE_MIN_SHARE, Context, Finding, Rule, Text
+from kprof_trace.knowledge.categories import Category
 from kprof_trace.model.columns import marked, run_starts
 
 _SMALL_NS, _MIN_CHAIN, _MAX_GAP_NS = 50_000, 16, 200_000
+_NOT_FUSED = (Category.MATMUL, Category.CONVOLUTION, Category.ATTENTION)  # a compiler calls the same library for these
 
 
 @dataclass
@@ -32,9 +34,13 @@ class SmallOperatorsRule(Rule[Chains]):
             return
         rows = host.called[np.argsort(host.spans(host.called)[0], kind="stable")]
         start, end = host.spans(rows)
-        small = np.flatnonzero(end - start < _SMALL_NS)
-        # One slow call, such as one that the machine interrupted, does not end a chain.
-        chain = np.cumsum(np.append(True, start[small][1:] - end[small][:-1] > _MAX_GAP_NS))[: len(small)]
+        products = graph.work.row[np.isin(graph.work.category, _NOT_FUSED)]
+        callers = np.append(products, host.index.finder.callers.around(host.called, products))
+        is_product = np.isin(rows, callers)
+        small = np.flatnonzero((end - start < _SMALL_NS) & ~is_product)
+        # A product ends a chain. Another slow call, such as one that the machine interrupted, does not.
+        is_apart = (start[small][1:] - end[small][:-1] > _MAX_GAP_NS) | (np.diff(np.cumsum(is_product)[small]) > 0)
+        chain = np.cumsum(np.append(True, is_apart))[: len(small)]
         is_long = np.bincount(chain)[chain] >= _MIN_CHAIN
         small, firsts = small[is_long], run_starts(chain[is_long])
         large = ~marked(small, len(rows))

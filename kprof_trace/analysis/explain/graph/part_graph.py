@@ -69,14 +69,23 @@ class Change(Table):
         return cls.of(edges, np.rint(np.clip(by, REMOVED, -REMOVED)), interval)
 
     @classmethod
-    def together(cls, fixes: list[Change]) -> Change:
-        """Join several fixes. Where two shorten the same task or interval, the one that takes more from it counts."""
+    def together(cls, fixes: list[Change], lengths: Times | None = None) -> Change:
+        """Join several fixes. Where two shorten the same task or interval, the one that takes more from it counts.
+
+        With the edges' `lengths`, fixes of one task are taken to be independent, and their factors are multiplied.
+        """
         joined = cls.concat(fixes)
         fix = np.repeat(np.arange(len(fixes)), list(map(len, fixes)))
         group, firsts = group_ids(joined.edge, joined.interval, fix)
         summed = cls.rounded(joined.edge[firsts], np.bincount(group, joined.by, len(firsts)), joined.interval[firsts])
         group, firsts = group_ids(summed.edge, summed.interval)
-        return replace(summed.take(firsts), by=reduce_by(np.minimum, group, summed.by, len(firsts), FOREVER))
+        by = reduce_by(np.minimum, group, summed.by, len(firsts), FOREVER)
+        if lengths is not None:
+            length = np.maximum(lengths[summed.edge], 1)
+            factor = reduce_by(np.multiply, group, np.clip(1 + summed.by / length, 0, 1), len(firsts), 1)
+            multiplied = np.rint((factor - 1) * length[firsts]).astype(np.int64)
+            by = np.where(summed.interval[firsts] < 0, np.minimum(by, multiplied), by)
+        return replace(summed.take(firsts), by=by)
 
 
 @dataclass(frozen=True, eq=False)
