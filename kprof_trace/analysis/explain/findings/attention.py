@@ -15,7 +15,7 @@ from kprof_trace.knowledge import categories, operators, tensors
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.model.columns import FOREVER, Column, Mask, Rows, groups, pick, reduce_by
 from kprof_trace.model.fields import Field
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.util.text import counted, duration
 
 _MOST_BETWEEN = 10  # scaling, masking, casts, dropout and copies, between a product and the softmax
@@ -247,7 +247,10 @@ def _dispatch_factors(graph: PartGraph, products: Rows, first: Rows, last: Rows)
     chosen = own.within((start, end)) & np.isin(own.cause, (Cause.PYTHON, Cause.DISPATCH, Cause.LAUNCH))
     if host.part.uses_accelerator:
         return zero_factors(chosen & own.is_overhead, len(own))
-    return zero_factors(chosen | ((own.cause == Cause.ALLOCATOR) & _has_largest_tensors(graph, products)), len(own))
+    # Between its operators, a node of the backward pass drops the tensors that it had saved.
+    in_node = (own.row >= 0) & host.part.events.have(Trait.BACKWARD, own.row) & (own.cause == Cause.DISPATCH)
+    frees = (own.cause == Cause.ALLOCATOR) | (in_node & ~own.is_overhead)
+    return zero_factors(chosen | (frees & _has_largest_tensors(graph, products)), len(own))
 
 
 def _has_largest_tensors(graph: PartGraph, products: Rows) -> bool:
