@@ -14,7 +14,20 @@ from kprof_trace.analysis.hints import NO_HINTS, Hints
 from kprof_trace.knowledge import categories, kernel_names, runtimes
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.model import paths
-from kprof_trace.model.columns import Amounts, Column, Ids, Mask, Rows, Table, Times, map_rows, marked, pick, spread
+from kprof_trace.model.columns import (
+    FOREVER,
+    Amounts,
+    Column,
+    Ids,
+    Mask,
+    Rows,
+    Table,
+    Times,
+    map_rows,
+    marked,
+    pick,
+    spread,
+)
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Rank, Timeline
@@ -127,17 +140,29 @@ class Index:
 
     @cached_property
     def category(self) -> Ids:
-        """The `Category` of each row of `work`. Whatever an optimizer's step runs is the optimizer's."""
+        """The `Category` of each row of `work`. Whatever an optimizer's update runs is the optimizer's."""
         part, work = self.part, self.work
 
         def of_names(operator: int, kernel: int) -> int:
             return categories.category_of(part.pool.text(operator), part.pool.text(kernel))
 
         found = map_rows(of_names, np.int8, work.operator, part.full_names(work.row))
-        found[self.inside(Trait.OPTIMIZER_STEP, work.row) >= 0] = Category.OPTIMIZER
+        step = self.inside(Trait.OPTIMIZER_STEP, work.row)
+        own = np.flatnonzero(step >= 0)
+        is_update = part.events.start[self.on_host(work.row[own])] >= self.update_starts(step[own])
+        found[own[is_update]] = Category.OPTIMIZER
         found[work.kind == WorkKind.COPY] = Category.COPY
         found[work.kind == WorkKind.COMMUNICATION] = Category.COMMUNICATION
         return found
+
+    def update_starts(self, steps: Rows) -> Times:
+        """Return when these steps of an optimizer begin to update: after the backward pass, if a closure runs one.
+
+        Lightning passes the whole forward and backward pass as a closure.
+        """
+        events = self.part.events
+        ends = np.sort(np.append(-FOREVER, events.end[events.have(Trait.BACKWARD)]))
+        return np.maximum(events.start[steps], ends[np.searchsorted(ends, events.end[steps], "right") - 1])
 
     def inside(self, trait: Trait, work_rows: Rows) -> Rows:
         """Return the host's slice with this trait in which each piece of work was launched or ran, or -1."""

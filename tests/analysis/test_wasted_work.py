@@ -364,3 +364,14 @@ def test_small_products_are_no_chain_that_a_compiler_could_fuse(tmp_path, other,
         for place in range(100):
             job.add(other if place % 2 else "aten::relu", at + 20 * place, 10)
     assert ("small-operators" in ids(job.explain(tmp_path))) == is_found
+
+
+def test_the_closure_of_an_optimizers_step_is_not_its_update():
+    """Lightning runs the forward and the backward pass that way."""
+    model = torch.nn.Linear(256, 256)
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(4096, 256)
+    with kp.record() as recording:
+        for _ in range(4):
+            optimizer.step(lambda: model(x).sum().backward()), kp.step()
+    shares = {row["name"]: row["share"] for row in kp.explain(recording.trace).to_dict()["categories"]}
+    assert shares["matmul"] > shares["optimizer"] > 0

@@ -44,7 +44,7 @@ class AllocatorRule(Rule[Allocations]):
                 f"It took {duration(seen.time_ns)} in zero_grad(), which only drops tensors.",
                 "glibc unmaps large blocks, and the next step must fault their pages in again. Have it keep them.",
                 assumes="freeing takes no time. The page faults are not counted, so the gain may be larger",
-                code="export MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_MAX_=0",
+                code="export MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_MAX_=0",
             )
         advice = "Its cache is still growing. Record after a warm-up, and if that goes on, keep shapes steady."
         if seen.frees:

@@ -53,7 +53,9 @@ class OptimizerRule(Rule[Updates]):
                 share = work.time[chosen[last]].sum() / work.time[chosen].sum()
                 factor = share * _ADAM_OVER_ADDCDIV if last.any() else _ADAM_OVER_ALL
                 factor = min(factor * (1 if part.uses_accelerator else _CPU_ARITHMETIC), 1)
-            in_step = graph.intervals.within(host.spans(steps[steps >= 0]))
+            steps = steps[steps >= 0]
+            updating = host.point(host.thread[steps], host.index.update_starts(steps)), host.spans(steps)[1]
+            in_step = graph.intervals.within(updating)
             in_step &= np.isin(graph.intervals.cause, (Cause.PYTHON, Cause.DISPATCH, Cause.LAUNCH))
             around = np.where(in_step, _PYTHON_LEFT_OF_FOREACH if "foreach" in names else _PYTHON_LEFT, 1)
             subject = part.pool.text(max(name, 0))
