@@ -13,6 +13,7 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS kprof_trace/_native/*.cpp)
 # The operator recorder is built where it is used, against the torch that is installed there.
 list(FILTER sources EXCLUDE REGEX "/_native/torch/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/_native/sandbox/[^/]*$")
 # NOMINSIZE keeps -O3: nanobind would otherwise optimise the scanning loops for size.
 nanobind_add_module(_kprof_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 # As one unit the parsers' small functions are inlined across files, and nanobind's headers are compiled once.
@@ -22,3 +23,14 @@ target_link_libraries(_kprof_native PRIVATE Threads::Threads)
 target_compile_options(_kprof_native PRIVATE -Wall -Wextra $<$<BOOL:${KPROF_WERROR}>:-Werror>)
 
 install(TARGETS _kprof_native LIBRARY DESTINATION .)
+
+# The trials of `kprof tune` preload this, so it must not bring a C++ runtime into their processes.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  file(GLOB sandbox_sources CONFIGURE_DEPENDS kprof_trace/_native/sandbox/*.cpp)
+  add_library(_kprof_sandbox MODULE ${sandbox_sources})
+  set_target_properties(_kprof_sandbox PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
+  target_compile_options(_kprof_sandbox PRIVATE -O2 -fno-exceptions -fno-rtti -Wall -Wextra $<$<BOOL:${KPROF_WERROR}>:-Werror>)
+  target_link_options(_kprof_sandbox PRIVATE -Wl,--as-needed)
+  target_link_libraries(_kprof_sandbox PRIVATE ${CMAKE_DL_LIBS})
+  install(TARGETS _kprof_sandbox LIBRARY DESTINATION .)
+endif()

@@ -26,7 +26,7 @@ def build(folder: Path, optimisation: str) -> Path:
         "nanobind_DIR": nanobind.cmake_dir(),
     }
     configure = ["cmake", "-S", ROOT, "-B", folder, *(f"-D{name}={value}" for name, value in settings.items())]
-    for command in (configure, ["cmake", "--build", folder, "--parallel", "2"]):
+    for command in (configure, ["cmake", "--build", folder, "--parallel", "2", "--target", "_kprof_native"]):
         subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
     return next(folder.glob("_kprof_native*.so"))
 
