@@ -1,0 +1,1 @@
+"""What runs in the job's own processes. It is loaded as Python starts, and imports torch only once the job has."""
