@@ -55,6 +55,7 @@ def _with_recording_flags(function: _Command) -> _Command:
 @option("-m", "module", is_flag=True, help="Run a module, as python -m does.")
 @option("-o", "--output", metavar="OUT", help="By default, named after it.")
 @_with_recording_flags
+@option("--fix", "fixes", multiple=True, metavar="ID,...", help="Apply these fixes of kprof tune.")
 @option("--summary", is_flag=True, help="Print the summary at the end.")
 @pass_obj
 def run(
@@ -65,6 +66,7 @@ def run(
     module: bool,
     output: str | None,
     summary: bool,
+    fixes: Sequence[str],
     **flags: Any,
 ) -> None:
     """Record a script with no change to it. Options go before the script.
@@ -81,6 +83,11 @@ def run(
     path = shared.in_folder(output, Path(f"{target if module else Path(target).resolve().stem}.pftrace"))
     outputs.check_file(path, [Path(target)], Origin.RECORDING)
 
+    if fixes:
+        from kprof_trace.tuning import fixes as registry
+        from kprof_trace.tuning.agent.fixing import start_here
+
+        start_here(registry.parse(shared.split(fixes) or (), "--fix"))
     sessions: list[Session] = []
     if summary:
         atexit.register(_print_summary, sessions, os.getpid())  # first, so that it runs after the trace is saved
