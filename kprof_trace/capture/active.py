@@ -27,3 +27,5 @@ class Listener(Protocol):
 
 
 session: Listener | None = None
+# In a trial of `kprof tune` or `kprof bench`, this hears of the job's steps, and the job's own recordings are off.
+on_step: Callable[[], None] | None = None

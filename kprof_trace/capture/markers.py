@@ -111,7 +111,10 @@ def _is_real(value: object) -> bool:
 @when_compiled(nothing)
 def step() -> None:
     """End the current step and begin the next."""
-    if (session := active.session) is not None and not is_tracing():
+    if active.on_step is not None:
+        if not is_tracing():
+            active.on_step()
+    elif (session := active.session) is not None and not is_tracing():
         session.step()
 
 

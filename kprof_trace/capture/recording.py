@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ParamSpec, Self
 
 from kprof_trace.api.trace import StrPath, Trace
+from kprof_trace.capture import active
 from kprof_trace.capture.collectors.events import EventCollector
 from kprof_trace.capture.launch import ranks
 from kprof_trace.capture.options import RecordOptions
@@ -46,7 +47,7 @@ def _recorder_taking(arguments: Callable[_Parameters, _Arguments]) -> Callable[_
         except TypeError as error:  # the dataclass's own error would name the dataclass
             raise TypeError(f"record(): {error}") from None
         given = arguments(*positional, **keywords)
-        if not given.enabled:
+        if not given.enabled or active.on_step:
             return Recording(None, None)
         path = None if given.path is None else Path(given.path)
         return Recording(path, lambda: new_session(path, given, ranks.follow(given), yields=given.give_way))
@@ -99,6 +100,8 @@ class Recording:
         """End the current step and begin the next."""
         if self._session:
             self._session.step()
+        elif active.on_step:
+            active.on_step()
 
     def add(self, event: Event) -> None:
         """Add an event of the event API. A wrong one raises TraceError at once."""

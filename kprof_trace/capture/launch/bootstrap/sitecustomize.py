@@ -1,4 +1,4 @@
-"""Starts the recording of a spawned rank, or of a child of `kprof run --children`. Python imports this at start-up."""
+"""Starts what `kprof` asks of a new process: a recording, fixes or a trial. Python imports this at start-up."""
 
 import contextlib
 import importlib
@@ -15,9 +15,12 @@ def _start() -> None:
             importlib.import_module(__name__)
     finally:
         sys.modules.setdefault(__name__, ours)
+    modules = ["tuning.agent.start"] * ("KPROF_TRIAL" in os.environ)
+    if "KPROF_INVITATION" in os.environ or "KPROF_PLAN" in os.environ:
+        modules.append("capture.launch.spawns" if "KPROF_INVITATION" in os.environ else "capture.launch.children")
     with contextlib.suppress(ImportError):  # the child may be another Python, without this package
-        module = "spawns" if "KPROF_INVITATION" in os.environ else "children"
-        importlib.import_module(f"kprof_trace.capture.launch.{module}").start_in_new_interpreter()
+        for module in modules:
+            importlib.import_module(f"kprof_trace.{module}").start_in_new_interpreter()
 
 
 if __name__ == "sitecustomize":
