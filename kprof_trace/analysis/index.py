@@ -162,7 +162,8 @@ class Index:
         """
         events = self.part.events
         ends = np.sort(np.append(-FOREVER, events.end[events.have(Trait.BACKWARD)]))
-        return np.maximum(events.start[steps], ends[np.searchsorted(ends, events.end[steps], "right") - 1])
+        last = ends[np.searchsorted(ends, events.end[steps], "right") - 1]
+        return np.asarray(np.maximum(events.start[steps], last))
 
     def inside(self, trait: Trait, work_rows: Rows) -> Rows:
         """Return the host's slice with this trait in which each piece of work was launched or ran, or -1."""

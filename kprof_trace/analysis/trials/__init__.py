@@ -1,0 +1,1 @@
+"""Judges trials, which are runs with no profiler: their times, and whether their results hold."""
