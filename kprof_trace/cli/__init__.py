@@ -17,7 +17,7 @@ def main() -> None:
     """Turn the failures that we expect into a message and an exit status."""
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command != "run":
-        _tune_process()
+        _tune_process(starts_jobs=command in ("tune", "bench"))
     from kprof_trace.cli import app, console
 
     programs: list[Callable[[], None]] = []
@@ -34,10 +34,11 @@ def main() -> None:
     programs[0]()
 
 
-def _tune_process() -> None:
+def _tune_process(starts_jobs: bool) -> None:
     """Tune the process for a short command. `run` skips this, because the user's program would notice."""
     # We multiply no matrices, and OpenBLAS's idle threads would cost more than a small conversion.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if not starts_jobs:  # which would inherit this
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Nearly all our objects are modules, so looking for garbage among them, often or at exit, is wasted.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

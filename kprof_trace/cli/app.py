@@ -11,6 +11,7 @@ import click
 
 # Each module, and the commands in it, in the order of `kprof --help`.
 _MODULES = {
+    "tuning": ["tune", "bench"],
     "run": ["run"],
     "files": ["convert", "merge"],
     "reports": ["summary", "explain", "compare"],

@@ -169,7 +169,7 @@ def compare(
         raise TraceError(f"--{'strict' if strict else 'no-strict'} needs a gate: give --fail-above too")
     if devices and after in (None, before):
         metric = metric or Metric.DEVICE  # two devices of one trace share its steps
-    threshold = None if fail_above is None else _percentage(fail_above)
+    threshold = None if fail_above is None else shared.percentage(fail_above)
     paths, sides = [before, after or before], []
     for path, rank, device in zip(paths, _pair(ranks, "--ranks"), _pair(devices, "--devices"), strict=True):
         title = ", ".join(filter(None, [title_of([path]), rank and f"rank {rank}", device]))
@@ -190,13 +190,6 @@ def compare(
         shared.show(compared.report, as_json)
     if not compared.passed:
         sys.exit(1)
-
-
-def _percentage(text: str) -> float:
-    try:
-        return float(text.strip().removesuffix("%"))
-    except ValueError:
-        raise TraceError(f"--fail-above: {text!r} is not a percentage, such as 5 or 2.5%") from None
 
 
 def _pair(text: str | None, option: str) -> Sequence[str | None]:

@@ -42,6 +42,13 @@ def split(lists: Sequence[str]) -> list[str] | None:
     return [item.strip() for listed in lists for item in listed.split(",")] if lists else None
 
 
+def percentage(text: str) -> float:
+    try:
+        return float(text.strip().removesuffix("%"))
+    except ValueError:
+        raise TraceError(f"--fail-above: {text!r} is not a percentage, such as 5 or 2.5%") from None
+
+
 def in_folder(output: str | Path | None, default: Path) -> Path:
     """Return the output's path. In a folder it gets the default name, and a trailing slash creates the folder."""
     if output is None:

@@ -55,6 +55,12 @@ def of_comparison(report: Report) -> str:
     return _render(replace(page, headlines=headlines), list(changes.charts(result_of(report), page.short)), title)
 
 
+def of_page(report: Report, title: str) -> str:
+    """Render a report that has no charts."""
+    page = page_of(report)
+    return _render(replace(page, headlines=[line for line in page.headlines if line != page.verdict]), [], title)
+
+
 def _render(page: Page, charts: Sequence[Chart], title: str, subtitle: str = "") -> str:
     """Tables go in as data, and the page makes elements only for the rows that it shows."""
     sections = [section for section in (*page.sections, html.notes_section(page)) if section.rows]

@@ -72,6 +72,7 @@ class Item:
 
     title: str
     lines: Sequence[str]
+    code: Sequence[str] = ()  # lines to paste, which are never wrapped
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Page:
     listing: Sequence[str] = ()  # lines that go before the notes
     items: Sequence[Item] = ()  # these follow the headlines
     keeps_lines: bool = False  # whether the listing's lines stay whole on a narrow terminal
+    is_of_trace: bool = True  # if so, it says that there are no notes
     verdict: str = ""  # the headline that matters most
     short: ShortNames = field(default_factory=ShortNames)  # the kernels' names in the tables, for the charts
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kprof_trace.report.page import Heading, Page, Section
+from kprof_trace.report.page import Heading, Item, Page, Section
 from kprof_trace.util.text import abridged_apart, printable
 
 _USUAL_WIDTH, _LEAST_WIDTH = 100, 40
@@ -27,12 +27,17 @@ def render(page: Page) -> str:
     console = Console(file=io.StringIO(), width=width, color_system=None, force_jupyter=False, legacy_windows=False)
     blocks = [
         _paragraphs(console, [*page.warnings, *page.headlines]),
-        *(_wrapped(console, item.title) + _paragraphs(console, item.lines, _ITEM_INDENT) for item in page.items),
+        *(_item(console, item) for item in page.items),
         *(list(_section(console, section)) for section in page.sections if section.rows),
         [printable(line) if page.keeps_lines else _clipped(line, width) for line in page.listing],
-        ["Notes", *_paragraphs(console, _notes(page) or ["none"], _INDENT)],
+        ["Notes", *_paragraphs(console, _notes(page) or ["none"], _INDENT)] * page.is_of_trace,
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _item(console: Console, item: Item) -> list[str]:
+    code = [f"{_ITEM_INDENT}{_INDENT}{printable(line.expandtabs(4))}" for line in item.code]
+    return _wrapped(console, item.title) + _paragraphs(console, item.lines, _ITEM_INDENT) + code
 
 
 def _notes(page: Page) -> list[str]:
