@@ -373,5 +373,5 @@ def test_the_closure_of_an_optimizers_step_is_not_its_update():
     with kp.record() as recording:
         for _ in range(4):
             optimizer.step(lambda: model(x).sum().backward()), kp.step()
-    shares = {row["name"]: row["share"] for row in kp.explain(recording.trace).to_dict()["categories"]}
+    shares = {row["category"]: row["share"] for row in kp.explain(recording.trace).to_dict()["categories"]}
     assert shares["matmul"] > shares["optimizer"] > 0
