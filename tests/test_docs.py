@@ -87,16 +87,21 @@ def test_the_guides_gpu_profile():
 
 
 def test_the_recipe_for_ci_fails_a_slower_revision(tmp_path):
-    job = "import time, kprof_trace as kp\nfor _ in range(4): time.sleep({}); kp.step()\nprint('noise')"
+    job = "import time, kprof_trace as kp\nfor _ in range(8): time.sleep({}); kp.step()\nprint('noise')"
     script(tmp_path, job.format(0.01))
     for command in ("init", "add job.py", "-c user.name=a -c user.email=a@example.com commit -m first"):
         run("git", *command.split(), cwd=tmp_path)
-    script(tmp_path, job.format(0.2))
-    environment = {"RUNS": "3", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    script(tmp_path, job.format(0.05))
+    environment = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     recipe = ROOT / "examples" / "compare_revisions.sh"
-    said = run(recipe, "HEAD", "job.py", cwd=tmp_path, env=environment, status=1).stdout
-    assert said.startswith("### before → after") and "**The gate at 5% FAILED.**" in said and "3 runs against 3" in said
-    for wrong in (["HEAD", "missing.py"], ["HEAD", tmp_path / "job.py"], ["no-such-revision", "job.py"], []):
+    said = run(recipe, "HEAD", "python job.py", cwd=tmp_path, env=environment, status=1).stdout
+    assert said.startswith("### cd ") and "**The gate at 5% FAILED.**" in said and "Step time went from 1" in said
+    for wrong in (
+        ["HEAD", "python missing.py"],
+        ["HEAD", f"python {tmp_path}/job.py"],
+        ["no-such-revision", "job.py"],
+        [],
+    ):
         run(recipe, *wrong, cwd=tmp_path, env=environment, status=2)
     assert len(run("git", "worktree", "list", cwd=tmp_path).stdout.splitlines()) == 1
 
