@@ -28,6 +28,7 @@ _FEWEST_STEPS_ON_GPU = 4  # in a block, since the CPU can run ahead only within 
 _MOST_SETTLING, _LONGEST_STARVED_BLOCK_NS = 8, 5e9
 _WANTED_ERROR, _MOST_FOR_NOISE = 0.02, 2  # of a round, and the times its start-up that it may measure for that
 _LEAST_PATIENCE_SECONDS, _TIMES_SLOWER = 20, 10
+_COMPILING_SHARE = 0.6  # of the budget that is left, after which a compiler is taken to hang
 _NEEDS_ROOM = re.compile(r"out of memory|ALLOC_FAILED|MemoryError|allocate|already in use|busy or unavailable", re.I)
 
 
@@ -209,8 +210,10 @@ class Duel:
             patience = max(
                 _TIMES_SLOWER * trial.last_step_ns * (until - trial.steps) / 1e9, 3 * _LEAST_PATIENCE_SECONDS
             )
-        elif is_trusted or (self._compiles and is_warming_up):
+        elif is_trusted:
             patience = math.inf
+        elif self._compiles and is_warming_up:
+            patience = max(patience, _COMPILING_SHARE * self._workspace.seconds_left)
         try:
             return trial.advance(until, patience)
         except HangError:

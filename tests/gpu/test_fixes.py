@@ -49,7 +49,7 @@ def test_their_code_does_the_same(tmp_path, monkeypatch):
     assert said(trial.printed) == said(pasted(tmp_path, trial)) == "state True torch.bfloat16 True True True False"
 
 
-def test_cuda_graphs_replay_the_compiled_model(tmp_path):
+def test_cuda_graphs_replay_the_compiled_model(tmp_path, monkeypatch):
     source = """
 import torch
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).cuda()
@@ -57,8 +57,11 @@ optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(64, 64, device="c
 for _ in range(8):
     model(x).sum().backward(), optimizer.step(), optimizer.zero_grad()
 """
-    names = recorded(tmp_path, source, "--fix", "cuda-graphs")
-    assert "cudaGraphLaunch" in names and "triton_" in names
+    monkeypatch.chdir(tmp_path)
+    applied = recorded(tmp_path, source, "--fix", "cuda-graphs")
+    pasted(tmp_path, tried(tmp_path, source, {"cuda-graphs": None}))
+    for names in (applied, recorded(tmp_path, (tmp_path / "job.py").read_text())):
+        assert "cudaGraphLaunch" in names and "triton_" in names
 
 
 def test_launches_no_longer_wait(tmp_path):

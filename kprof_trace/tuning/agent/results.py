@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import random
 import sys
@@ -33,9 +34,10 @@ class Results:
     def watch_torch(self) -> None:
         import torch
 
+        add = torch._disable_dynamo(functools.partial(Results.add, self))  # the whole step may be compiled
+
         def backward(original: Callable[..., None], tensors: Any, *arguments: Any, **keywords: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.add(tensors)
+            add(tensors)
             original(tensors, *arguments, **keywords)
 
         self._patches.wrap(torch.autograd, "backward", backward)

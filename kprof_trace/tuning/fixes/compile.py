@@ -25,7 +25,14 @@ class Compile(Fix):
     def on_model(self, model: Model) -> None:
         import torch
 
-        if not model.is_compiled:
-            model.call, model.is_compiled = torch.compile(model.call, mode=self.mode), True
-            arguments = f'mode="{self.mode}"' if self.mode else ""
-            self.edits.append(model.set_up.adding(f"{model.code_of()}.compile({arguments})"))
+        if model.is_compiled or isinstance(model.module, torch.jit.ScriptModule):
+            return
+        model.is_compiled, name, options = True, model.code_of(), [f'mode="{self.mode}"'] * bool(self.mode)
+        # On one of torch's own layers or containers, Module.compile finds no code that Dynamo would compile.
+        if type(model.module).forward.__module__.startswith("torch.nn.modules."):
+            model.module.forward = torch.compile(model.module.forward, mode=self.mode)
+            code = f"{name}.forward = torch.compile({', '.join([f'{name}.forward', *options])})"
+            self.edits.append(model.set_up.adding(code, needs="torch"))
+        else:
+            model.call = torch.compile(model.call, mode=self.mode)
+            self.edits.append(model.set_up.adding(f"{name}.compile({', '.join(options)})"))
