@@ -128,7 +128,7 @@ def bench(
 @contextlib.contextmanager
 def _trials(seconds: float, title: str | None) -> Iterator[Workspace]:
     """Say what is not contained, and turn a failure of the user's own command into an error."""
-    from kprof_trace.tuning.trial import OutOfStepsError, OutOfTimeError, TrialError
+    from kprof_trace.tuning.trial import OutOfStepsError, OutOfTimeError, SeveralProgramsError, TrialError
     from kprof_trace.tuning.workspace import UNCONTAINED, Workspace
 
     try:
@@ -139,7 +139,9 @@ def _trials(seconds: float, title: str | None) -> Iterator[Workspace]:
     except TrialError as error:
         for line in error.output.rpartition("(most recent call last):\n")[2].splitlines()[-_SHOWN_LINES:]:
             tell(f"  | {line}")
-        raise TraceError(f"{title or error.side.command[-1]}: failed with no fix applied: {error}") from None
+        raise TraceError(f"{title}: failed with no fix applied: {error}" if title else str(error)) from None
+    except SeveralProgramsError:
+        raise TraceError(f"{title}: runs several programs with steps, one after another; tune each alone") from None
     except OutOfStepsError as error:
         raise TraceError(
             f"{title}: ended after {error.steps} steps, and measuring needs two or more. A step ends with an "

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from kprof_trace.analysis.trials import gate
 from kprof_trace.analysis.trials.rows import Benchmark, RoundRow
 from kprof_trace.errors import TraceError
+from kprof_trace.tuning import commands
 from kprof_trace.tuning.duel import Duel, Limits
-from kprof_trace.tuning.trial import OutOfStepsError, OutOfTimeError, Side, Trial
+from kprof_trace.tuning.trial import OutOfStepsError, OutOfTimeError, SeveralProgramsError, Side, Trial, TrialError
 from kprof_trace.tuning.workspace import Workspace
 from kprof_trace.util.text import duration
 
@@ -42,7 +43,22 @@ class Bench:
         takes_turns = bool(self._step) and self._limits.takes_turns
         return Benchmark(*titles, self._step, takes_turns, low, high, cut_short, judged, self._rounds)
 
+    def _name_of(self, side: Side) -> str:
+        return "B" if side is self._sides[1] else "A"
+
     def _play(self) -> Iterator[RoundRow]:
+        try:
+            if not any(commands.has_later_script(side.command[-1]) for side in self._sides):
+                yield from self._by_steps()
+            else:
+                self._tell("A command runs several scripts, so each is timed whole")
+            self._rounds, self._step = [], None
+            yield from self._whole()
+        except TrialError as error:
+            raise TrialError(error.side, f"command {self._name_of(error.side)} failed: {error}", error.output) from None
+
+    def _by_steps(self) -> Iterator[RoundRow]:
+        """This ends only if the commands turn out to have no steps that can be compared."""
         duel = Duel(self._workspace, self._sides, self._limits, trusts=2, compiles=False)
         try:
             while True:
@@ -58,8 +74,10 @@ class Bench:
                 raise TraceError(
                     f"--step-on: {self._sides[0].step_on!r} ended under two steps in one command"
                 ) from None
-            self._tell(f"Command {'AB'[error.side is self._sides[1]]} has no steps to measure, so each is timed whole")
-        self._rounds, self._step = [], None
+            why = "runs several programs with steps" if isinstance(error, SeveralProgramsError) else "has no steps"
+            self._tell(f"Command {self._name_of(error.side)} {why}, so each is timed whole")
+
+    def _whole(self) -> Iterator[RoundRow]:
         while True:
             times = {}
             for place in (1, 0) if len(self._rounds) % 2 else (0, 1):

@@ -50,6 +50,8 @@ class Candidates:
                 is_wanted &= probe.facts.on_gpu or not fix.needs_gpu
             if is_wanted:
                 number = (self._wanted or {}).get(name) or fix.choose_number(probe.facts, share)
+                if saving and share:
+                    saving = round(saving * fix.reachable_share(probe.facts, share, number) / share)
                 yield Candidate(fix, number, saving, share)
 
     def _is_new(self, candidate: Candidate, kept: Settings) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from kprof_trace.capture.launch import program
 from kprof_trace.errors import TraceError
 
+_QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 # What torchrun tells its ranks, and must not reach the ranks of another.
 _OF_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
@@ -39,3 +41,12 @@ def of_line(line: str) -> list[str]:
         raise TraceError("a command is empty; give two, each in quotes, as in 'python old.py' 'python new.py'")
     is_script = line.split()[0].endswith(".py") and os.path.isfile(line.split()[0])
     return ["/bin/sh", "-c", f"{shlex.quote(sys.executable)} {line}" if is_script else line]
+
+
+def has_later_script(line: str) -> bool:
+    """Whether a line runs one script after another. A trial ends within the first that has steps."""
+    return sum(".py" in piece for piece in re.split(r"&&|;|\n", _QUOTED.sub(_quoted, line))) > 1
+
+
+def _quoted(found: re.Match[str]) -> str:
+    return ".py" if ".py" in found[0] else ""

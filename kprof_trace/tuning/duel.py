@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from kprof_trace.tuning.edits import Edit
 from kprof_trace.tuning.protocol import Facts, Prefetch
-from kprof_trace.tuning.trial import HangError, OutOfStepsError, Side, Trial, TrialError
+from kprof_trace.tuning.trial import HangError, OutOfStepsError, SeveralProgramsError, Side, Trial, TrialError
 from kprof_trace.tuning.workspace import Workspace
 
 WARM_UP_STEPS = 3
@@ -141,7 +141,7 @@ class Duel:
             try:
                 blocks.append(self._advance(trials, until))
             except OutOfStepsError as error:
-                if not blocks:
+                if not blocks or isinstance(error, SeveralProgramsError):
                     raise
                 self._limits.steps = min(error.steps, self._limits.steps)
                 break

@@ -14,7 +14,7 @@ from kprof_trace.errors import TraceError
 from kprof_trace.report.base import result_of
 from kprof_trace.tuning.duel import WARM_UP_STEPS, Limits
 from kprof_trace.tuning.protocol import Facts
-from kprof_trace.tuning.trial import OutOfStepsError, Side, Trial
+from kprof_trace.tuning.trial import OutOfStepsError, SeveralProgramsError, Side, Trial
 from kprof_trace.tuning.workspace import Workspace
 
 _RECORDED_NS, _FEWEST_RECORDED, _MOST_RECORDED = 2e9, 3, 12
@@ -46,6 +46,8 @@ def explained(workspace: Workspace, side: Side, limits: Limits, folder: Path) ->
             if math.isinf(limits.steps) and not side.fixes:  # a short job's length decides how it can be measured
                 trial.advance(trial.steps + min(max(round(_FURTHER_NS / step_ns), 1), _FURTHER_STEPS))
                 values = trial.values
+        except SeveralProgramsError:
+            raise
         except OutOfStepsError as error:
             limits.steps = min(error.steps, limits.steps)
     if paths := sorted(folder.glob("*.pftrace")):

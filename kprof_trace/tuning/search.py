@@ -117,16 +117,17 @@ class Search:
             self._tell(f"Trying {fix.id}" + (f"={candidate.number}" if candidate.number else ""))
             self._try(duel, row, fixes)
         except OutOfTimeError:
-            row.status, row.reason, self._cut_short = Status.NOT_TRIED, _NO_TIME, "budget"
+            row.status, self._cut_short = Status.NOT_TRIED, "budget"
+            row.reason = "the budget ran out before its trial was complete" if duel.rounds else _NO_TIME
         except TrialError as error:
             row.status, row.reason = Status.FAILED, str(error)
         except OutOfStepsError:
             row.status, row.reason = Status.FAILED, "the job ran out of steps sooner than before"
-        if row.reason != _NO_TIME or duel.rounds:
+        if row.reason != _NO_TIME:
             self._tell(f"  {row.status}: {row.reason or _change(duel.rounds)}")
         if row.status == Status.KEPT:
             self._keep(duel, row, earlier, fixes)
-        elif earlier and earlier.status != Status.KEPT and row.reason != _NO_TIME:
+        elif earlier and earlier.status != Status.KEPT and row.status != Status.NOT_TRIED:
             self._rows[fix.id] = row
 
     def _try(self, duel: Duel, row: FixRow, fixes: Settings) -> None:
@@ -164,8 +165,8 @@ class Search:
         try:
             self._tell("Recording the job again")
             self._explain()
-        except (OutOfTimeError, OutOfStepsError, TrialError):
-            self._tell("  that failed, so the earlier findings stand")
+        except (OutOfTimeError, OutOfStepsError, TrialError) as error:
+            self._tell(f"  {error if isinstance(error, TrialError) else _NO_TIME}, so the earlier findings stand")
 
     def _confirm(self) -> None:
         """The best of noisy trials is flattered, so the figure comes from rounds that had no part in the choice."""
@@ -177,7 +178,8 @@ class Search:
                 self._final.play()
                 self._tell(f"  {_change(self._final.rounds[-1:])}")
         except (OutOfTimeError, OutOfStepsError):
-            self._cut_short = self._cut_short or "budget"
+            if len(self._final.rounds) < _FEWEST_ROUNDS:
+                self._cut_short = "budget"
         except TrialError as error:
             self._drop_all(Status.FAILED, f"in the final measurement, {error}")
         if len(self._final.rounds) >= _FEWEST_ROUNDS and intervals.at_one_look(self._final.ratios).high >= 1:

@@ -55,6 +55,10 @@ class OutOfStepsError(Exception):
         self.side, self.steps = side, steps
 
 
+class SeveralProgramsError(OutOfStepsError):
+    """A program with steps has ended, and the command has started another."""
+
+
 class OutOfTimeError(Exception):
     pass
 
@@ -164,7 +168,10 @@ class Trial:
         exited = os.pidfd_open(self._process.pid) if self._process.poll() is None else None
         try:
             for _ in self._polls(math.inf):
-                if exited is None or wait([exited], _POLL_SECONDS):
+                ready = [exited] if exited is None else wait([exited, self._listener], _POLL_SECONDS)
+                if self._listener in ready:
+                    raise SeveralProgramsError(self.side, 0)
+                if ready:
                     break
         finally:
             if exited is not None:

@@ -1,6 +1,7 @@
 """`kprof tune` and `kprof bench`, from end to end. The jobs sleep, so that their times are known."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -165,4 +166,13 @@ def test_commands_with_no_steps_are_timed_whole(tmp_path):
     done = kprof("bench", "sleep 0.1; touch made", "sleep 0.2", "--markdown", cwd=tmp_path, timeout=200)
     assert "The whole command's time went from 1" in done.stdout and "The change is real" in done.stdout
     assert list(tmp_path.iterdir()) == []
-    assert "exited with status 3" in kprof("bench", "true", "exit 3", status=2, timeout=200).stderr
+    assert "command B failed: it exited with status 3" in kprof("bench", "true", "exit 3", status=2, timeout=200).stderr
+
+
+@pytest.mark.parametrize("line", ["python job.py pass && python job.py pass", "sh twice.sh"])
+def test_a_command_with_two_programs_is_timed_whole(tmp_path, line):
+    script(tmp_path, SLEEPER.replace("12", "5"))
+    script(tmp_path, "for _ in 1 2; do python job.py pass; done", "twice.sh")
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    result = json.loads(kprof("bench", line, "python job.py pass", "--json", cwd=tmp_path, env=path).stdout)
+    assert result["step"] is None and result["gate"]["before_ns"] > 2 * 5 * 20e6

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kprof_trace.tuning import edits
 from kprof_trace.tuning.agent import source
 from kprof_trace.tuning.fixes import FIXES
+from kprof_trace.tuning.protocol import Facts
 from tests.support import ROOT, kprof, script
 from tests.tuning.trials import code_of, pasted, said, tried
 
@@ -111,6 +112,21 @@ with torch.no_grad():
     trial = tried(tmp_path, job, {"compile": None})
     assert code_of(trial) == {"compile": "pipeline.net.compile()"} and trial.facts.step_end == "model"
     assert [set(step) for step in trial.values] == [{1}, {1}] and 20 < len(trial.values[0]) <= 256
+
+
+def test_workers_see_a_dataset_that_changes_between_epochs(tmp_path):
+    job = """
+import torch
+data = [0]
+loader = torch.utils.data.DataLoader(data)
+for data[0] in range(3):
+    print(*map(int, loader))
+"""
+    assert kprof("run", "--fix", "loader-workers=1", script(tmp_path, job), cwd=tmp_path).stdout == "0\n1\n2\n"
+
+
+def test_two_workers_are_predicted_to_halve_the_loading():
+    assert FIXES["loader-workers"].reachable_share(Facts("optimizer"), 0.9, 2) == pytest.approx(0.55)
 
 
 def test_workers_would_repeat_an_iterable_dataset(tmp_path):

@@ -104,7 +104,7 @@ print(*(int(one.sum()) for one in (*loaded, *batches)), *sqlite3.connect("runs.d
 
 
 def test_other_programs_are_contained(tmp_path):
-    commands = "echo new >> a; cp -r d copy; rm -r d; sed -i s/b/B/g copy/b; mv copy/e e; cp /bin/cat .; cd e; "
+    commands = "echo new >> a; cp -a d copy; rm -r d; sed -i s/b/B/g copy/b; mv copy/e e; cp /bin/cat .; cd e; "
     commands += "../cat ../a c ../copy/b"
     assert contained(users_files(tmp_path), "sh", "-ec", commands) == "aanew\nd/e/cd/e/cd/Bd/B"
 

@@ -141,6 +141,7 @@ REDIRECT(int, statx, (int at, Text path, int flags, unsigned mask, void* out),
          (at, to_read(at, path, flags), flags, mask, out))
 REDIRECT_BOTH(int, statvfs, (Text path, void* out), (to_read(path), out))
 REDIRECT_BOTH(int, statfs, (Text path, void* out), (to_read(path), out))
+REDIRECT(long, pathconf, (Text path, int name), (to_read(path), name))
 REDIRECT(int, access, (Text path, int mode), (to_read(path), mode))
 REDIRECT(int, euidaccess, (Text path, int mode), (to_read(path), mode))
 REDIRECT(int, faccessat, (int at, Text path, int mode, int flags), (at, to_read(at, path, flags), mode, flags))
@@ -163,6 +164,13 @@ REDIRECT(int, utime, (Text path, const void* times), (to_change(path), times))
 REDIRECT(int, utimes, (Text path, const void* times), (to_change(path), times))
 REDIRECT(int, utimensat, (int at, Text path, const void* times, int flags),
          (at, to_change(at, path, flags), times, flags))
+REDIRECT(int, lchmod, (Text path, mode_t mode), (to_change(path, Links::kKeep), mode))
+REDIRECT(int, lchown, (Text path, uid_t user, gid_t group), (to_change(path, Links::kKeep), user, group))
+REDIRECT(int, lutimes, (Text path, const void* times), (to_change(path, Links::kKeep), times))
+REDIRECT(int, removexattr, (Text path, Text name), (to_change(path), name))
+REDIRECT(int, lremovexattr, (Text path, Text name), (to_change(path, Links::kKeep), name))
+REDIRECT(int, lsetxattr, (Text path, Text name, const void* value, size_t size, int flags),
+         (to_change(path, Links::kKeep), name, value, size, flags))
 REDIRECT(int, setxattr, (Text path, Text name, const void* value, size_t size, int flags),
          (to_change(path), name, value, size, flags))
 

@@ -15,11 +15,12 @@ _HUB_UPLOADS = ("create_commit", "upload_large_folder", "create_tag", "create_br
 
 
 def variables(scratch: Path) -> dict[str, str]:
-    store = f"sqlite:///{scratch / 'mlflow.db'}"
+    store = (scratch.absolute() / "mlruns").as_uri()  # the one sort of store that needs no other package
     return {
         "WANDB_MODE": "disabled",
         "MLFLOW_TRACKING_URI": store,
         "MLFLOW_REGISTRY_URI": store,
+        "MLFLOW_ALLOW_FILE_STORE": "true",
         "COMET_MODE": "offline",
         "COMET_START_ONLINE": "0",
         "NEPTUNE_MODE": "debug",
@@ -42,8 +43,8 @@ def silence() -> None:
 
         imports.when_imported(module, lambda: patches.wrap(sys.modules[module], function, call))
 
-    def mlflow_client(original: Callable[..., None], *_: Any, **__: Any) -> None:
-        original(kept["MLFLOW_TRACKING_URI"], kept["MLFLOW_REGISTRY_URI"])
+    def mlflow_store(original: Callable[..., Any], *_: Any, **__: Any) -> Any:
+        return original(kept["MLFLOW_TRACKING_URI"])
 
     def hub() -> None:
         api = sys.modules["huggingface_hub.hf_api"].HfApi
@@ -53,6 +54,8 @@ def silence() -> None:
     with_mode("wandb", "init", "disabled")
     with_mode("swanlab", "init", "disabled")
     with_mode("neptune", "init_run", "debug")
-    client = "mlflow.tracking.client"
-    imports.when_imported(client, lambda: patches.wrap(sys.modules[client].MlflowClient, "__init__", mlflow_client))
+    name = "mlflow.tracking._tracking_service.registry"
+    imports.when_imported(
+        name, lambda: patches.wrap(sys.modules[name].TrackingStoreRegistry, "get_store", mlflow_store)
+    )
     imports.when_imported("huggingface_hub.hf_api", hub)

@@ -46,6 +46,11 @@ class Fix:
         """`share` is the part of a step that its finding would save."""
         return None
 
+    @classmethod
+    def reachable_share(cls, job: Facts, share: float, number: int | None) -> float:
+        """Return the part of a step that it is predicted to save with this number."""
+        return share
+
     def at_start(self) -> None:
         """Python is starting."""
 

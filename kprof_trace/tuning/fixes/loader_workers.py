@@ -30,10 +30,16 @@ class LoaderWorkers(LoaderFix):
         needed = math.ceil(_SPARE * max(job.loader_workers, 1) / max(1 - share, 0.01) - (not job.loader_workers))
         return min(max(needed, 2), max(job.cores, _MOST_BEYOND_CORES))
 
+    @classmethod
+    def reachable_share(cls, job: Facts, share: float, number: int | None) -> float:
+        """The finding takes every batch to be ready, and too few workers cannot do that."""
+        return min(share, max(1 - (job.loader_workers or share) / (number or _USUAL), 0))
+
     def changes(self, given: Mapping[str, Any]) -> dict[str, object]:
         from torch.utils.data import IterableDataset
 
         workers = self.number or _USUAL
         if isinstance(given.get("dataset"), IterableDataset) or given.get("num_workers", 0) >= workers:
             return {}
-        return {"num_workers": workers, "persistent_workers": True}
+        # Persistent workers would keep their first copy of the dataset, and so miss a `set_epoch`.
+        return {"num_workers": workers}

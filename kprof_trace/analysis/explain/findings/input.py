@@ -61,11 +61,7 @@ class InputRule(Rule[Loading]):
         evidence = f'{found.evidence.took("fetch")}, in "{short(found.evidence.example)}".'
         assumes = "each batch is ready when it is asked for"
         in_process = found.evidence.in_dataloader_ns - found.evidence.from_workers_ns
-        code = (
-            "DataLoader(..., num_workers=4, persistent_workers=True)"
-            if 2 * in_process > found.evidence.time_ns
-            else None
-        )
+        code = "DataLoader(..., num_workers=4)" if 2 * in_process > found.evidence.time_ns else None
         return Text("Loading input holds up the job", evidence, _advice(found.evidence), assumes, code=code)
 
 
@@ -77,7 +73,7 @@ def _advice(seen: Loading) -> str:
             "The thread that loads ahead does not keep up. Use several, or processes, or make a batch cheaper to load."
         )
     if 2 * seen.in_dataloader_ns > seen.time_ns:
-        return "The DataLoader works in the training process. Give it num_workers, and persistent_workers=True."
+        return "The DataLoader works in the training process. Give it num_workers."
     return "Load the next batch while this one is computed: in a DataLoader with workers, or on a thread."
 
 
