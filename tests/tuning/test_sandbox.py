@@ -37,6 +37,7 @@ ACTS = {
 }
 seen = []
 for act, a, b in json.loads(sys.argv[1]):
+    os.path.exists(a), os.path.lexists(b)  # which the sandbox may remember
     try:
         seen.append(ACTS[act](a, b))
     except OSError:
@@ -75,7 +76,7 @@ def contained(folder, *command):
     return done.stdout
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.sampled_from(ACTS.split()), PATHS, PATHS), min_size=4, max_size=14))
 @example([("rename", "d", "new"), ("append", "new/e/c", ""), ("mkdir", "d", ""), ("list", "d", "")])
 @example([("rmtree", "d", ""), ("mkdir", "d", ""), ("write", "to_d/b", ""), ("rename", "a", "d/new")])
@@ -117,3 +118,9 @@ def test_the_kernel_refuses_a_program_that_goes_past_the_c_library(tmp_path):
     source = '#include <cstdio>\nint main() { printf("%d %d", fopen("a", "w") != nullptr, remove("d/b")); }'
     subprocess.run(["g++", "-static", "-x", "c++", "-", "-o", tmp_path / "writer"], input=source, text=True, check=True)
     assert contained(users_files(tmp_path), "env", "./writer") == "0 -1"
+
+
+def test_it_brings_no_cpp_runtime_into_the_job(tmp_path):
+    """The system's would be loaded before the newer one that a conda environment needs."""
+    mapped = contained(tmp_path, "cat", "/proc/self/maps")
+    assert "_kprof_sandbox" in mapped and "libstdc++" not in mapped

@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "settings.h"
+#include "untouched.h"
 
 namespace sandbox {
 namespace {
@@ -19,6 +20,7 @@ namespace {
 constexpr mode_t kPartial = S_ISVTX | S_IRWXU, kWhole = 0755;
 constexpr char kPlaceholder[] = "/././.";  // in front of a real file's path, which the system still follows
 constexpr size_t kPlaceholderLength = sizeof kPlaceholder - 1;
+constexpr char kNowhere[] = "";  // every call fails on this
 constexpr int kMostLinks = 40;
 constexpr off_t kLargestCopy = off_t{4} << 30;
 
@@ -159,19 +161,41 @@ void unshadow(char* path) {
 Place::Place(int folder, const char* path, Use use, Links links) : result_(path) {
   if (!settings().root[0] || !path || !*path) return;
   const int error = errno;
-  const bool writes = use != Use::kRead && use != Use::kRun && use != Use::kEnter;
-  Path rest;
-  found_ = *path == '/' || find_folder(folder, rest) ? walk(rest.add("/").add(path), links) : Found::kNoWay;
-  const bool is_known = actual_.length && !rest.overflowed && !seen_.overflowed && !actual_.overflowed;
-  const bool only_looks = use == Use::kRead || (use == Use::kCreate && found_ != Found::kNothing);
-  if (found_ == Found::kLoop) {
-    result_ = "";
-  } else if (is_known && (use == Use::kRun ? found_ == Found::kOwn : only_looks || prepare(use))) {
-    result_ = actual_.add(path[strlen(path) - 1] == '/' ? "/" : "").text;
-  } else if (writes) {
-    result_ = "";  // every call fails on this
+  writes_ = use != Use::kRead && use != Use::kRun && use != Use::kEnter;
+  Path whole;
+  if ((*path == '/' || (find_folder(folder, whole) && !whole.add("/").overflowed)) && !whole.add(path).overflowed) {
+    locate(whole, use, links);
+  } else if (writes_) {
+    result_ = kNowhere;
   }
   errno = error;
+}
+
+Place::~Place() {
+  const int error = errno;
+  if (writes_ && found_ != Found::kLeftAlone) Untouched::forget_all();  // the call has been made by now
+  errno = error;
+}
+
+void Place::locate(const Path& path, Use use, Links links) {
+  const Untouched untouched(path.text, links == Links::kFollow);
+  if (use == Use::kRead && untouched.is_known()) {
+    result_ = actual_.add(path.text).text;
+    return;
+  }
+  Path rest = path;
+  found_ = walk(rest, links);
+  const bool is_known = !rest.overflowed && !seen_.overflowed && !actual_.overflowed;
+  const bool only_looks = use == Use::kRead || (use == Use::kCreate && found_ != Found::kNothing);
+  if (use == Use::kRead && is_known && found_ != Found::kLoop && strcmp(actual_.text, path.text) == 0)
+    untouched.remember();
+  if (found_ == Found::kLoop) {
+    result_ = kNowhere;
+  } else if (is_known && (use == Use::kRun ? found_ == Found::kOwn : only_looks || prepare(use))) {
+    result_ = actual_.add(path.text[path.length - 1] == '/' ? "/" : "").text;
+  } else if (writes_) {
+    result_ = kNowhere;
+  }
 }
 
 // Follows an absolute path, name by name. It leaves `seen_` without links, and `actual_` at what is to be read.

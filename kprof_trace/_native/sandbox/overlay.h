@@ -50,17 +50,20 @@ class Place {
   Place(int folder, const char* path, Use use, Links links = Links::kFollow);
   Place(const char* path, Use use, Links links = Links::kFollow) : Place(AT_FDCWD, path, use, links) {}
   Place(const Place&) = delete;
+  ~Place();
 
   operator const char*() const { return result_; }
 
  private:
   enum class Found { kLeftAlone, kNoWay, kLoop, kNothing, kOwn, kRealFile, kRealFolder, kSpecial };
 
+  void locate(const Path& path, Use use, Links links);
   Found walk(Path& rest, Links links);
   bool prepare(Use use);
 
   Path seen_, actual_;
   Found found_ = Found::kLeftAlone;
+  bool writes_ = false;
   const char* result_;
 };
 

@@ -69,7 +69,8 @@ Place to_open(Text path, Text mode) {
 template <typename Make>
 int make_temporary(char* pattern, Make make) {
   sandbox::Path made;
-  const int result = make(made.add(to_create(pattern)).text);
+  const Place place = to_create(pattern);
+  const int result = make(made.add(place).text);
   const char* name = strrchr(made.text, '/');
   if (name && result >= 0) strcpy(pattern + strlen(pattern) - strlen(name + 1), name + 1);
   return result;
@@ -91,7 +92,8 @@ int with_address(const sockaddr* address, socklen_t size, Use use, Call call) {
   if (local.sun_family != AF_UNIX || !local.sun_path[0]) return call(address, size);
   sandbox::Path given, actual;
   given.add(local.sun_path, strnlen(local.sun_path, sizeof local.sun_path));
-  char* name = strrchr(actual.add(Place(given.text, use)).text, '/');
+  const Place place(given.text, use);
+  char* name = strrchr(actual.add(place).text, '/');
   if (!name || strcmp(actual.text, given.text) == 0) return call(address, size);
   *name++ = '\0';
   const int folder = syscall(SYS_openat, AT_FDCWD, actual.text, O_PATH | O_CLOEXEC);
