@@ -206,7 +206,9 @@ class Duel:
     def _turn(self, trial: Trial, until: int) -> int:
         is_trusted, is_warming_up = _is_among(trial.side, self._trusted), until <= _COMPILED_WARM_UP_STEPS
         patience = max(_TIMES_SLOWER * self._times.get(until, math.inf) / 1e9, _LEAST_PATIENCE_SECONDS)
-        if is_trusted and not is_warming_up:  # its steps may be over, with a long evaluation after them
+        # Its steps may be over, with a long evaluation after them. If the first side got further, it is only slow.
+        may_be_over = trial.side is self._sides[0] or until not in self._times
+        if is_trusted and may_be_over and not is_warming_up:
             patience = max(
                 _TIMES_SLOWER * trial.last_step_ns * (until - trial.steps) / 1e9, 3 * _LEAST_PATIENCE_SECONDS
             )

@@ -111,6 +111,13 @@ def test_two_copies_that_cannot_both_be_alive_run_apart(tmp_path, monkeypatch, o
     assert (played.first_ns, played.second_ns) == pytest.approx((20e6, 40e6), rel=0.25)
 
 
+def test_a_stall_that_only_the_second_command_has_is_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(duel, "_LEAST_PATIENCE_SECONDS", 0.3)
+    with Workspace(60) as workspace:
+        both = sides(tmp_path, "pass", "step == 9 and time.sleep(2)")
+        assert Duel(workspace, both, Limits(steps=12), trusts=2, compiles=False).play().second_ns > 200e6
+
+
 def test_step_on_leaves_no_trace_hook(tmp_path):
     source = """
 import sys

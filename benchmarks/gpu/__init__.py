@@ -1,0 +1,1 @@
+"""Benchmarks that need a real GPU: `python -m benchmarks.gpu FOLDER [PAIR ...]`."""
