@@ -60,8 +60,7 @@ def claim(script: str, folder: Path) -> str:
 
 def nothing(trials: int) -> str:
     """`gc-freeze` takes effect in this job, and cannot gain anything there."""
-    fixes = "gc-freeze,threads,malloc"
-    results = [_kprof("tune", "--fixes", fixes, "tuned_already.py", folder=SCRIPTS)[0] for _ in range(trials)]
+    results = [_kprof("tune", "--fixes", "gc-freeze", "tuned_already.py", folder=SCRIPTS)[0] for _ in range(trials)]
     kept = [[fix["id"] for fix in result["fixes"] if fix["status"] == "kept"] for result in results]
     return f"No fix was kept in {kept.count([])} of {trials} trials. Kept: {[one for one in kept if one]}"
 

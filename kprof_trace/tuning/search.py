@@ -182,7 +182,11 @@ class Search:
                 self._cut_short = "budget"
         except TrialError as error:
             self._drop_all(Status.FAILED, f"in the final measurement, {error}")
-        if len(self._final.rounds) >= _FEWEST_ROUNDS and intervals.at_one_look(self._final.ratios).high >= 1:
+            return
+        if len(self._final.rounds) < _FEWEST_ROUNDS:
+            return
+        interval = intervals.at_one_look(self._final.ratios)
+        if interval.high >= 1 or interval.estimate > 1 - _LEAST_GAIN:
             self._drop_all(Status.NO_GAIN, f"the final measurement did not confirm it: {_change(self._final.rounds)}")
 
     def _drop_all(self, status: Status, reason: str) -> None:
