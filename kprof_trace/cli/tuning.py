@@ -77,7 +77,7 @@ def tune(
         if output:
             tell(keeping.keep(output, search, report))
     if html:
-        outputs.write_text(html, document.of_page(report, title))
+        outputs.write_text(html, document.of_page(report, "kprof tune"))
         tell(f"wrote {html}")
     if result.cut_short == "interrupted":
         sys.exit(_INTERRUPTED)
