@@ -40,9 +40,7 @@ class Family:
         self.pause()
         _signal(self._paused, signal.SIGKILL)
         until = time.monotonic() + _DYING_SECONDS  # their memory is free only once they have ended
-        while time.monotonic() < until and any(
-            os.path.exists(f"/proc/{pid}") and not has_ended(pid) for pid in self._paused
-        ):
+        while time.monotonic() < until and not all(map(has_ended, self._paused)):
             time.sleep(0.005)
 
     def peak_memory(self, ranks: Iterable[int]) -> int:

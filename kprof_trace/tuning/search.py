@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from kprof_trace.analysis.trials import intervals
 from kprof_trace.analysis.trials.rows import CodeRow, FixRow, Status, Tuning
@@ -217,7 +216,7 @@ class Search:
             compared=("losses" if facts.trains else "outputs") if has_values else None,
             memory="GPU" if facts.on_gpu else "CPU",
             cut_short=self._cut_short,
-            fixes=sorted(map(replace, self._rows.values()), key=lambda row: order.index(Status(row.status))),
+            fixes=sorted(self._rows.values(), key=lambda row: order.index(Status(row.status))),
             edits=_code_rows(self.edits),
             findings=[
                 one

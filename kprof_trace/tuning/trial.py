@@ -80,7 +80,9 @@ class Trial:
             self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.bind(address := f"\0kprof-{secrets.token_hex(8)}")
             self._listener.listen(256)
-            plan = Plan(self.side.fixes, True, None if self._runs_whole else address, *self.side[2:])
+            plan = Plan(
+                self.side.fixes, True, None if self._runs_whole else address, self.side.step_on, self.side.other_seed
+            )
             environment |= plan.variables(environment)
             self._began = time.perf_counter_ns()
             self._process = self._spawn(environment)
@@ -99,13 +101,19 @@ class Trial:
     def _spawn(self, environment: dict[str, str]) -> subprocess.Popen[bytes]:
         try:
             with open(self._folder / "output", "wb") as log:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                process = subprocess.Popen(self.side.command, env=environment, start_new_session=True, **streams)  # type: ignore[call-overload]
+                process = subprocess.Popen(
+                    self.side.command,
+                    env=environment,
+                    start_new_session=True,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
         except OSError as error:
             raise file_error(self.side.command[0], "be run", error) from None
         with contextlib.suppress(OSError):  # if memory runs out, the trial should go, and not the user's other work
             Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
-        return process  # type: ignore[no-any-return]
+        return process
 
     @property
     def progress(self) -> list[Progress]:

@@ -176,7 +176,7 @@ def row_of(found: Finding[Any], context: Context) -> FindingRow:
         title += f", every {found.period} steps"
     elif rule.lists_steps and 0 < len(steps) <= _MAX_STEPS_LISTED:
         evidence += f" It is in step {listing(steps)}."
-    dropped = [reason for reason in context.losses if reason != Reason.RANK_MISSING.name.lower()]
+    dropped = [reason for reason in context.losses if reason != Reason.RANK_MISSING.code]
     if context.losses and rule.topic is Topic.SPEED:
         lacks = f"The profiler dropped events ({listing(dropped, 3)})" if dropped else "Some ranks have no trace here"
         caveat = f"{lacks}, so this may be wrong. {caveat or ''}".rstrip()
