@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.knowledge import compiler
+from kprof_trace.knowledge import compiler, parallel
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Rows, marked
 from kprof_trace.model.fields import LEFT_OPEN, Mark
@@ -22,7 +22,7 @@ from kprof_trace.model.part import Part
 from kprof_trace.model.tables import CompilerEvents, Copies
 
 # This is saved with each part. Raise it when a rule is added, and older files are translated again as they load.
-REVISION = 4
+REVISION = 5
 
 JIT_CALL = re.compile("^PjitFunction")
 CALLBACK = re.compile("^(pure|io|debug)_callback")
@@ -107,6 +107,7 @@ def translate(part: Part) -> Part:
     if (left_open := part.pool.find(LEFT_OPEN)) >= 0:
         part = part.with_traits(on_host[part.arg(Mark.REPAIRED, on_host).text_ids() == left_open], Trait.LEFT_OPEN)
     part = replace(part, copies=_copies(part), compiler_events=_compiler_events(part, labelled))
+    part = replace(part, parallel_ranges=parallel.ranges_among(part, labelled))
     return replace(part, runs_python=part.runs_python or _runs_python(part))
 
 

@@ -33,6 +33,7 @@ from kprof_trace.model.columns import (
 )
 from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import FLAGS, Kind, Trait
+from kprof_trace.model.parallel import ParallelRanges
 from kprof_trace.model.tables import (
     Allocations,
     Arrows,
@@ -79,6 +80,7 @@ class Part:
     call_sites: CallSites = field(default_factory=CallSites.of)
     copies: Copies = field(default_factory=Copies.of)
     compiler_events: CompilerEvents = field(default_factory=CompilerEvents.of)
+    parallel_ranges: ParallelRanges = field(default_factory=ParallelRanges.of)
     aliases: Mapping[Field, str] = field(default_factory=dict)
     uses_accelerator: bool = False  # its operators launch kernels, and so do not count as work themselves
     runs_python: bool = False  # its threads or its operators show that the process runs Python
