@@ -151,6 +151,7 @@ class Index:
         own = np.flatnonzero(step >= 0)
         is_update = part.events.start[self.on_host(work.row[own])] >= self.update_starts(step[own])
         found[own[is_update]] = Category.OPTIMIZER
+        found[self.finder.as_captured("updates", work.row) > 0] = Category.OPTIMIZER
         found[work.kind == WorkKind.COPY] = Category.COPY
         found[work.kind == WorkKind.COMMUNICATION] = Category.COMMUNICATION
         return found

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace.knowledge import compiler, parallel
+from kprof_trace.knowledge import compiler, parallel, serving
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Rows, marked
 from kprof_trace.model.fields import LEFT_OPEN, Mark
@@ -108,6 +108,7 @@ def translate(part: Part) -> Part:
         part = part.with_traits(on_host[part.arg(Mark.REPAIRED, on_host).text_ids() == left_open], Trait.LEFT_OPEN)
     part = replace(part, copies=_copies(part), compiler_events=_compiler_events(part, labelled))
     part = replace(part, parallel_ranges=parallel.ranges_among(part, labelled))
+    part = replace(part, batches=part.batches if len(part.batches) else serving.batches_among(part, labelled))
     return replace(part, runs_python=part.runs_python or _runs_python(part))
 
 

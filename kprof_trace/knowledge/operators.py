@@ -132,6 +132,11 @@ def is_called(name: str) -> bool:
     return is_generated(name) or ("::" in name and not name.startswith(("autograd::", "torch::")))
 
 
+def may_be_users_function(name: str) -> bool:
+    """Return whether this is named like a custom autograd function, which has its class's name."""
+    return name.isidentifier() and name[0].isupper() and name not in _PYTHON_DISPATCH
+
+
 def is_fusible(name: str) -> bool:
     """Return whether a compiler could fuse this operator with similar ones."""
     base = base_name(name)

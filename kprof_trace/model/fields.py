@@ -41,6 +41,11 @@ class Field(StrEnum):
     GIVEN_UP = "functions given up"
     SKIPS_GUARDS = "skips guards"  # of a check that runs only the guards that tell versions apart
 
+    # Of a range in which a language model runs one batch.
+    PREFILL_TOKENS = "prefill_tokens"
+    DECODE_TOKENS = "decode_tokens"
+    CACHED_TOKENS = "cached_tokens"
+
     # Of a sync's record.
     STREAM = "stream"
     AWAITED_STREAM = "wait_on_stream"
@@ -61,6 +66,9 @@ class Field(StrEnum):
     GRID = "grid"
     BLOCK = "block"
     GRAPH_ID = "graph id"
+    GRAPH_NODE = "graph node id"
+    KERNEL = "kernel"  # of a launch that names its kernel, as ROCm's do
+    CAPTURE = "graph capture"  # of a replay's launch: a number for the capture, if our recorder saw that
     LAUNCH_ID = "correlation"
     REPLAY = "graph replay"  # a number that a graph's slice shares with its entries, unique within a rank
     FULL_NAME = "full name"  # of a kernel whose name was shortened

@@ -37,6 +37,7 @@ from kprof_trace.model.parallel import ParallelRanges
 from kprof_trace.model.tables import (
     Allocations,
     Arrows,
+    Batches,
     CallSites,
     Collectives,
     CollectiveWaits,
@@ -48,6 +49,7 @@ from kprof_trace.model.tables import (
     Launches,
     Links,
     Messages,
+    Replayed,
     Samples,
     Step,
     Work,
@@ -73,6 +75,8 @@ class Part:
     work: Work = field(default_factory=Work.of)
     costs: Costs = field(default_factory=Costs.of)
     graph_entries: GraphEntries = field(default_factory=GraphEntries.of)
+    replayed: Replayed = field(default_factory=Replayed.of)
+    batches: Batches = field(default_factory=Batches.of)
     collectives: Collectives = field(default_factory=Collectives.of)
     messages: Messages = field(default_factory=Messages.of)
     waits: CollectiveWaits = field(default_factory=CollectiveWaits.of)

@@ -15,6 +15,15 @@ def below(parent: str, name: str) -> str:
     return f"{parent}{_SEPARATOR}{name}" if parent else name
 
 
+def joined(outer: str, inner: str) -> str:
+    return _SEPARATOR.join(filter(None, (outer, inner)))
+
+
+def relative(path: str, ancestor: str) -> str:
+    """Return what lies below an ancestor on a path."""
+    return "" if path == ancestor else path.removeprefix(ancestor + _SEPARATOR)
+
+
 def split(path: str) -> Path:
     return tuple(path.split(_SEPARATOR)) if path else ()
 

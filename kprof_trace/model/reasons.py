@@ -85,6 +85,17 @@ class Reason(Enum):
         "graph replays that were recorded without their kernels",
         "They count as busy time, and not as kernels. Record with nsys --cuda-graph-trace=node to see inside.",
     )
+    GRAPH_IN_DOUBT = (
+        "warning",
+        "graph replays that could not be matched with a capture for certain",
+        "What is in doubt is left unknown. Give the captures of this very run, or record it with kprof run.",
+    )
+    CAPTURES_JOINED = (
+        "info",
+        "files that only capture graphs",
+        "They give the replays their operators, and are not on the timeline.",
+    )
+    CAPTURE_UNREADABLE = "warning", "files of captures that could not be used", "Their graphs' replays have no owners."
     STEP_CUT_SHORT = "info", "last steps that the profiler's stop cut short", "They stay out of step statistics."
     STEPS_INFERRED = (
         "info",

@@ -127,6 +127,41 @@ class GraphEntries(Table):
 
 
 @dataclass(frozen=True, eq=False)
+class Replayed(Table):
+    """The call sites that a graph's capture gives to the work of its replays.
+
+    The slices that are drawn for that work are listed too. That of a module or a range has only its own path.
+    """
+
+    row: Rows = column(np.int32, content=Content.EVENTS)
+    call: Rows = column(np.int32, content=Content.EVENTS)  # the replay's launch
+    shape: Ids = column(np.uint32, content=Content.TEXTS)
+    module: Ids = column(np.uint32, content=Content.TEXTS)
+    line: Ids = column(np.uint32, content=Content.TEXTS)
+    range: Ids = column(np.uint32, content=Content.TEXTS)  # below the ranges around the launch
+    backward: Mask = column(np.bool_)
+    updates: Mask = column(np.bool_)  # it is part of an optimizer's update
+
+
+@dataclass(frozen=True, eq=False)
+class Batches(Table):
+    """The ranges in which a language model runs one batch. An amount that is unknown is -1."""
+
+    row: Rows = column(np.int32, content=Content.EVENTS)
+    prefill_tokens: Amounts = column(np.int64)
+    decode_tokens: Amounts = column(np.int64)
+    requests: Amounts = column(np.int64, -1)
+    cached_tokens: Amounts = column(np.int64, -1)  # of its requests, with the new ones
+    delay: Times = column(np.int64)  # from the range's start to that of its work
+    time: Times = column(np.int64)  # from then to the end of its work
+
+    @property
+    def tokens(self) -> Amounts:
+        is_known = (self.prefill_tokens >= 0) & (self.decode_tokens >= 0)
+        return np.where(is_known, self.prefill_tokens + self.decode_tokens, -1)
+
+
+@dataclass(frozen=True, eq=False)
 class Collectives(Table):
     """Communication: kernels, and the ranges in which a CPU library such as Gloo communicates."""
 

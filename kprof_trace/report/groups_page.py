@@ -65,7 +65,7 @@ def headlines(rows: list[GroupRow], coverage: Coverage) -> Iterator[str]:
         yield f"The {what}: {duration(top.self_ns)}, or {percent(share)} of all."
     if coverage.unowned_ns >= _WORTH_MENTIONING * whole:
         causes = {"has no launch in the trace": coverage.without_launch_ns}
-        causes |= {"was replayed from graphs, which keep no owners": coverage.replayed_ns}
+        causes |= {"was replayed from graphs that no capture explains": coverage.replayed_ns}
         because = " and ".join(f"{percent(time / whole)} {cause}" for cause, time in causes.items() if time)
         yield f"{percent(coverage.unowned_ns / whole)} of the time has no owner{f': {because}' if because else ''}."
 

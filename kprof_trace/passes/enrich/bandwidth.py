@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from kprof_trace import _native
 from kprof_trace.model.columns import Amounts, Column, Rows, Times, groups, run_ends, run_starts
 from kprof_trace.model.kinds import Trait
-from kprof_trace.model.part import Part
+from kprof_trace.model.part import Part, concat
 from kprof_trace.model.tables import Samples
 from kprof_trace.model.tracks import RATE_UNIT, Role, Track, TrackList, device_track
 
@@ -33,6 +35,12 @@ def draw(part: Part) -> Part:
         times, total = _running_total(start[members], end[members], rate[members])
         samples.append(Samples.of(times, tracks.number(track), total).take(run_starts(total)))
     return Part(part.pool, tracks.freeze(), samples=Samples.concat(samples))
+
+
+def drawn_again(part: Part) -> Part:
+    """Replace the counter of an enriched part that has gained costs."""
+    is_other = part.map_tracks(lambda track: not track.name.endswith(_NAME), bool)[part.samples.track]
+    return replace(concat([replace(part, samples=part.samples.take(is_other)), draw(part)]), is_enriched=True)
 
 
 def passes(part: Part, rows: Rows) -> Amounts:

@@ -48,17 +48,19 @@ class CallSiteFinder:
         self._part, self.callers = part, Callers(part)
 
     def operator(self, rows: Rows) -> Ids:
-        return owners.names(self._part, rows, self._owner(rows))
+        return owners.names(self._part, rows, self.owner(rows))
 
     def shape(self, rows: Rows) -> Ids:
-        part, owner = self._part, self._owner(rows)
+        part, owner = self._part, self.owner(rows)
         columns = [part.field(field, owner).text_ids() for field in (Field.INPUT_SHAPES, Field.INPUT_DTYPES)]
         names = owners.names(part, rows, owner)
-        return np.where(owner >= 0, self._part.convert_texts(_with_inputs, names, *columns), names)
+        found = np.where(owner >= 0, self._part.convert_texts(_with_inputs, names, *columns), names)
+        return self._or_as_captured("shape", rows, found)
 
     def module(self, rows: Rows) -> Ids:
         scopes, path = self._modules
         found = self._text_of(scopes, path, self._forward_scope(scopes, self._host(rows)))
+        found = self._or_as_captured("module", rows, found)
         stated = self._part.field(Field.SCOPE, rows).text_ids()
         return np.where(stated > 0, self._part.convert_texts(_path_of_scope, stated), found) if stated.any() else found
 
@@ -71,10 +73,15 @@ class CallSiteFinder:
             found = np.where(scope >= 0, part.events.name[scope], found)
         if part.pool.find(part.key_of(Field.STACK)) >= 0:
             found = np.where(found > 0, found, self._line_in_stack(host))
-        return found
+        return self._or_as_captured("line", rows, found)
 
     def range(self, rows: Rows) -> Ids:
-        """Return each row's path of ranges. Autograd's threads inherit those of the thread that called backward()."""
+        """Return each row's path of ranges. In a replay, those of the capture lie below those of the launch."""
+        around, captured = self._range_around(rows), self.as_captured("range", rows)
+        return self._part.convert_texts(paths.joined, around, captured) if captured.any() else around
+
+    def _range_around(self, rows: Rows) -> Ids:
+        """Autograd's threads inherit the ranges of the thread that called backward()."""
         part, callers, (scopes, path) = self._part, self.callers, self._ranges
         if not len(scopes):
             return np.zeros(len(rows), np.int64)
@@ -86,7 +93,19 @@ class CallSiteFinder:
 
     def backward(self, rows: Rows) -> Mask:
         stated = self._part.map_texts(self._part.field(Field.SCOPE, rows).text_ids(), is_backward, bool)
+        stated |= self.as_captured("backward", rows) > 0
         return np.logical_or(stated, self.callers.backward_node(self._host(rows)) >= 0)
+
+    def as_captured(self, column: str, rows: Rows) -> Ids:
+        """Return a column of `Replayed` for these events, with 0 for any that no capture describes."""
+        table = self._part.replayed
+        if not len(table):
+            return np.zeros(len(rows), np.int64)
+        return np.maximum(spread(table.row, vars(table)[column].astype(np.int64), len(self._part.events))[rows], 0)
+
+    def _or_as_captured(self, column: str, rows: Rows, found: Ids) -> Ids:
+        captured = self.as_captured(column, rows)
+        return np.where(captured > 0, captured, found)
 
     def at(self, thread: Ids, time: Times) -> dict[str, Ids]:
         """Return the range, the line and the module that each thread was in at each time."""
@@ -102,12 +121,16 @@ class CallSiteFinder:
 
     def scopes(self, column: str) -> tuple[Rows, Ids]:
         """Return the slices of every "module" or "range" with their paths, or for "operator" of compiled graphs."""
-        if column != "module":
-            return self._ranges if column == "range" else self._graphs
-        modules, path = self._modules
-        # A wrapper, such as DistributedDataParallel, has the path of the module inside it.
-        is_own_call = pick(path, self.callers.parents(modules)) != path
-        return modules[is_own_call], path[is_own_call]
+        if column == "operator":
+            return self._graphs
+        part, (rows, path) = self._part, self._ranges if column == "range" else self._modules
+        drawn = part.replayed.take((vars(part.replayed)[column] > 0) & part.events.are(Kind.OTHER, part.replayed.row))
+        if column == "range":
+            of_drawn = part.convert_texts(paths.joined, self._range_around(drawn.call), drawn.range)
+        else:  # a wrapper, such as DistributedDataParallel, has the path of the module inside it
+            is_own_call = pick(path, self.callers.parents(rows)) != path
+            rows, path, of_drawn = rows[is_own_call], path[is_own_call], drawn.module
+        return np.append(rows, drawn.row), np.append(path, of_drawn)
 
     def _host(self, rows: Rows) -> Rows:
         """Return the host event for each row: a kernel's launch, an instant's operator, or else the row itself."""
@@ -123,7 +146,8 @@ class CallSiteFinder:
     def _launch(self) -> Rows:
         return self._part.launch_calls()
 
-    def _owner(self, rows: Rows) -> Rows:
+    def owner(self, rows: Rows) -> Rows:
+        """Return the slice of each row's operator, or -1."""
         part, events = self._part, self._part.events
         owner = np.where(events.are(Kind.ON_DEVICE, rows), self._launch[rows], rows)
         inside = np.flatnonzero((owner >= 0) & ~events.are(Kind.OPERATOR, owner))

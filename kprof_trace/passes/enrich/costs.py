@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +41,7 @@ def estimate_again(part: Part) -> Part:
 
 def _for_cpu_kernels(part: Part, diagnostics: Diagnostics) -> Part:
     rows = part.named(part.work.row[part.events.are(Kind.OPERATOR, part.work.row)], formulas.formula_for)
-    estimates = _stated_or_estimated(part, rows)
+    estimates = stated_or_estimated(part, rows)
     seconds = (part.events.end[rows] - part.events.start[rows] + _CLOCK_RESOLUTION_NS) / 1e9
     reads_all = ~part.map_names(rows, COMPILED_KERNEL.match, bool)  # a generated kernel may read part of an input
     too_fast = estimates.flops > formulas.CPU_LIMIT_FLOPS * seconds
@@ -71,21 +73,31 @@ def _aborted_by_checkpointing(part: Part, rows: Rows, flops: Amounts) -> Mask:
 
 
 def _for_device_kernels(part: Part) -> Part:
-    """Split each operator's cost among its kernels, in proportion to their durations."""
-    events, rows = part.events, part.rows(Kind.OPERATOR)
-    computation = operators.computations(part, rows)
-    is_wrapper = (computation == Computation.MAYBE) & ~marked(np.maximum(part.work.operator_call, 0), len(events))[rows]
-    costed = part.outermost(part.named(rows[(computation != Computation.DELEGATE) & ~is_wrapper], formulas.formula_for))
-    launches = part.launches.take(events.are(Kind.KERNEL, part.launches.row))
-    owner = part.holding(costed, launches.call)
-    kernels, owner = launches.row[owner >= 0], owner[owner >= 0]
+    launches = part.launches.take(part.events.are(Kind.KERNEL, part.launches.row))
+    owner = part.holding(costed_operators(part, part.work.operator_call), launches.call)
+    return share_out(part, launches.row[owner >= 0], owner[owner >= 0], partial(stated_or_estimated, part))
 
+
+def costed_operators(part: Part, owners: Rows) -> Rows:
+    """Return the operators whose cost their kernels share. `owners` are those that own some work."""
+    rows = part.rows(Kind.OPERATOR)
+    computation = operators.computations(part, rows)
+    is_wrapper = (computation == Computation.MAYBE) & ~marked(owners[owners >= 0], len(part.events))[rows]
+    return part.outermost(part.named(rows[(computation != Computation.DELEGATE) & ~is_wrapper], formulas.formula_for))
+
+
+def share_out(part: Part, kernels: Rows, owner: Ids, costs_of: Callable[[Ids, Ids], Estimates]) -> Part:
+    """Split each call's cost among its kernels, in proportion to their durations.
+
+    `owner` has each kernel's call, and `costs_of` takes distinct calls with the name of each one's longest kernel.
+    """
+    events = part.events
     duration = np.where(events.have(Trait.IMPLAUSIBLE, kernels), 0, events.end[kernels] - events.start[kernels])
     longest_first = np.lexsort((-duration, owner))
     kernels, owner, duration = kernels[longest_first], owner[longest_first], duration[longest_first]
     is_longest = run_starts(owner)
     call, main_kernels = np.cumsum(is_longest) - 1, events.name[kernels[is_longest]]
-    totals = _stated_or_estimated(part, owner[is_longest], main_kernels)
+    totals = costs_of(owner[is_longest], main_kernels)
     totals = replace(totals, precision=_as_computed(part, totals.precision, main_kernels))
     # If one duration is implausible, the split among the others would be wrong too.
     is_doubtful = marked(call[events.have(Trait.IMPLAUSIBLE, kernels)], len(totals))[call]
@@ -110,7 +122,7 @@ def _as_computed(part: Part, precision: Ids, kernel_names: Ids) -> Ids:
     return np.where(is_float32, found, precision)
 
 
-def _stated_or_estimated(part: Part, rows: Rows, kernel_names: Ids | None = None) -> Estimates:
+def stated_or_estimated(part: Part, rows: Rows, kernel_names: Ids | None = None) -> Estimates:
     found, stated = of_operators(part, rows, kernel_names), _stated(part, rows)
     is_other_count = (stated["flops"] >= 0) & (stated["flops"] != found.flops)
     size, flops = _either(stated["bytes"], found.bytes), _either(stated["flops"], found.flops)

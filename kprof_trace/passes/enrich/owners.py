@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from kprof_trace.knowledge.collectives import is_collective_operator, is_collective_record
+from kprof_trace.knowledge.costs import formula_for
+from kprof_trace.knowledge.operators import is_aten, is_generated, may_be_users_function
 from kprof_trace.model.columns import Ids, Rows, marked, spread
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
@@ -41,12 +43,24 @@ def names(part: Part, rows: Rows, owners: Rows) -> Ids:
 
 
 def launching_operators(part: Part, computing: Rows, calls: Rows) -> Rows:
-    """Return the computing operator around each call, or else the innermost operator of any type, or -1."""
+    """Return the computing operator around each call, or else the innermost operator of any type, or -1.
+
+    A library's operator may wrap a whole layer, and a custom autograd function inside it then says more.
+    """
     owners = part.holding(computing, calls)
     elsewhere = owners < 0
+    is_opaque = marked(part.named(computing, _is_opaque), len(part.events) + 1)[owners]
+    if is_opaque.any():
+        inner = part.holding(part.named(part.rows(Kind.OPERATOR), may_be_users_function), calls[is_opaque])
+        is_inside = (inner >= 0) & (part.events.start[inner] > part.events.start[owners[is_opaque]])
+        owners[np.flatnonzero(is_opaque)[is_inside]] = inner[is_inside]
     if elsewhere.any():
         rows = part.rows(Kind.OPERATOR)
         records = part.named(rows, is_collective_record)
         described = records[part.holding(part.named(rows, is_collective_operator), records) >= 0]
         owners[elsewhere] = part.holding(rows[~marked(described, len(part.events))[rows]], calls[elsewhere])
     return owners
+
+
+def _is_opaque(operator: str) -> bool:
+    return not (is_aten(operator) or is_generated(operator) or formula_for(operator))

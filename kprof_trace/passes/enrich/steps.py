@@ -23,6 +23,11 @@ from kprof_trace.passes.enrich import lead_in, pacing
 def assign(part: Part) -> Part:
     if not part.steps:
         return part
+    part = with_owning_steps(part)
+    return replace(part, steps=_with_queued_times(part))
+
+
+def with_owning_steps(part: Part) -> Part:
     step = step_at(part.steps, part.events.start)
     launched = np.append(np.flatnonzero(part.events.have(Trait.LAUNCHED_EARLIER)), part.launches.row)
     step[launched] = step_at(part.steps, _issue_times(part, launched))
@@ -30,8 +35,8 @@ def assign(part: Part) -> Part:
     spans = part.rows(Kind.DEVICE_RANGE | Kind.GRAPH)
     first_work = _first_work_under(part, spans)
     step[spans[first_work >= 0]] = step[first_work[first_work >= 0]]
-    part = part.with_events(step=step)
-    return replace(part, steps=_with_queued_times(part))
+    step[part.replayed.row] = step[part.replayed.call]
+    return part.with_events(step=step)
 
 
 def step_at(steps: Sequence[Step], times: Times) -> Rows:

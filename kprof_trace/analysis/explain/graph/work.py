@@ -10,7 +10,7 @@ from kprof_trace.analysis.explain.graph.host import HostThreads
 from kprof_trace.analysis.explain.graph.host_intervals import HostIntervals
 from kprof_trace.analysis.explain.graph.tasks import Tasks
 from kprof_trace.analysis.index import Index, WorkRuns
-from kprof_trace.model.columns import Ids, Rows, Times, pick, reduce_by, spread
+from kprof_trace.model.columns import Ids, Rows, Times, marked, pick, reduce_by, spread
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
@@ -46,6 +46,12 @@ class SteadyWork(WorkRuns):
 
 
 def _operator_rows(index: Index) -> Rows:
+    """The work of a replay has its operator's inputs itself."""
+    is_replayed = marked(index.part.replayed.row, len(index.part.events))[index.work.row]
+    return np.where(is_replayed & (index.work.operator > 0), index.work.row, _slices_of_owners(index))
+
+
+def _slices_of_owners(index: Index) -> Rows:
     """The owner is stored by name, so its slice is the innermost one of that name around the work or its launch."""
     part, work, callers = index.part, index.work, index.finder.callers
     scopes = part.rows(Kind.OPERATOR)

@@ -1,0 +1,76 @@
+"""Times each batch of a language model by its work, and makes it a step if nothing else marks steps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.model import intervals
+from kprof_trace.model.columns import FOREVER, Rows, Times, marked, reduce_by, spread
+from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Step
+from kprof_trace.passes.enrich import lead_in
+from kprof_trace.passes.enrich.callers import Callers
+from kprof_trace.passes.enrich.capture_faults import unanswered_launches
+
+
+def timed(part: Part) -> Part:
+    """Leave one row for each batch, with its time. SGLang's range may lie inside another of the same batch."""
+    if not len(part.batches):
+        return part
+    events, callers = part.events, Callers(part)
+    found = part.batches.take(np.argsort(events.start[part.batches.row], kind="stable"))
+    is_inner = callers.parents(found.row) >= 0
+    outer, inner = found.take(~is_inner & ~events.have(Trait.LEFT_OPEN, found.row)), found.row[is_inner]
+    part = replace(part, batches=outer)
+    # Before the inner range begins, the outer one waits for the batch before.
+    begun = reduce_by(np.minimum, of_calls(part, inner), events.start[inner], len(outer) + 1, FOREVER)[:-1]
+    begun = np.where(begun < FOREVER, begun, events.start[outer.row])
+    if not part.uses_accelerator:
+        return replace(
+            part, batches=replace(outer, delay=begun - events.start[outer.row], time=events.end[outer.row] - begun)
+        )
+
+    launches = part.launches.take(events.are(Kind.DEVICE_WORK, part.launches.row))
+    launches = launches.take(~events.have(Trait.IMPLAUSIBLE, launches.row))
+    batch = of_calls(part, launches.call)
+    is_own = (batch >= 0) & (events.start[launches.call] >= begun[batch])
+    work, batch = launches.row[is_own], batch[is_own]
+    start = reduce_by(np.minimum, batch, events.start[work], len(outer), FOREVER)
+    end = reduce_by(np.maximum, batch, events.end[work], len(outer), -FOREVER)
+    # A batch whose last kernels the profiler did not wait for would seem faster than it was.
+    lost = unanswered_launches(part)
+    last_answered = reduce_by(np.maximum, batch, events.start[launches.call[is_own]], len(outer) + 1, -FOREVER)
+    cut = of_calls(part, lost)
+    is_whole = (start <= end) & ~marked(cut[(cut >= 0) & (events.start[lost] > last_answered[cut])], len(outer))
+    outer, start, end = outer.take(is_whole), start[is_whole], end[is_whole]
+    # A copy may run on a stream of its own while the batch before still computes.
+    busy_until = np.maximum(_end_of_previous(callers.thread[outer.row], end), lead_in.find(part).end)
+    start = np.where(busy_until < end, np.maximum(start, busy_until), start)
+    return replace(part, batches=replace(outer, delay=start - events.start[outer.row], time=end - start))
+
+
+def of_calls(part: Part, calls: Rows) -> Rows:
+    """Return the row of `part.batches` in which each of these events of the host begins, or -1."""
+    events, rows = part.events, part.batches.row
+    if not len(rows):
+        return np.full(len(calls), -1)
+    thread = Callers(part).thread
+    found = intervals.around(thread[rows], events.start[rows], events.end[rows], thread[calls], events.start[calls])
+    return np.where(calls >= 0, found, -1)
+
+
+def as_steps(part: Part, first_number: int) -> tuple[Step, ...]:
+    """Return a step for each batch. Its queued times make it as long as its work, however long its range is."""
+    found = part.batches.take(np.argsort(part.events.start[part.batches.row], kind="stable"))
+    start, end = part.events.start[found.row], part.events.end[found.row]
+    columns = start, end, found.delay, start + found.delay + found.time - end
+    return tuple(map(Step, range(first_number, first_number + len(found)), *(cells.tolist() for cells in columns)))
+
+
+def _end_of_previous(thread: Rows, end: Times) -> Times:
+    order = np.argsort(thread, kind="stable")
+    previous = np.where(np.diff(thread[order], prepend=-1) == 0, np.roll(end[order], 1), -FOREVER)
+    return spread(order, previous, len(end))
