@@ -11,7 +11,7 @@ from kprof_trace.analysis.compare import comparison
 from kprof_trace.analysis.compare.gate import CompareOptions
 from kprof_trace.analysis.compare.runs import SIDES, Run
 from kprof_trace.analysis.summary.question import ask
-from kprof_trace.api import loading
+from kprof_trace.api import captures
 from kprof_trace.api.duplicates import each_once
 from kprof_trace.api.inputs import Inputs, errors_about
 from kprof_trace.errors import TraceError
@@ -43,8 +43,8 @@ class _LoadedSide:
         # A rank or a device is picked from the whole job, not from each of its files.
         sources = [inputs.merged()] if inputs.filters.ranks or inputs.filters.devices else inputs.sources
         placed: list[list[runs.Source]] = []
-        for source in each_once(expand_folders(sources)):
-            timeline, name = self._load(source), source.name if isinstance(source, Path) else ""
+        for source, read in captures.read_each(each_once(expand_folders(sources))):
+            timeline, name = self._filtered(source, read), source.name if isinstance(source, Path) else ""
             number = runs.place(runs.Source(timeline, name), placed)
             ranks = tuple(replace(rank, number=stated_number(rank, name)) for rank in timeline.ranks)
             if number == len(self.runs):
@@ -58,13 +58,12 @@ class _LoadedSide:
     def first_run(self) -> Timeline:
         from kprof_trace.api import merging
 
-        loaded = list(map(self._load, self._first_run))
+        loaded = [self._filtered(*pair) for pair in captures.read_each(self._first_run)]
         return loaded[0] if len(loaded) == 1 else merging.merge(loaded)
 
-    def _load(self, source: Path | Timeline) -> Timeline:
+    def _filtered(self, source: Path | Timeline, timeline: Timeline) -> Timeline:
         if isinstance(source, Timeline):
-            return self._inputs.filtered(source)
-        timeline = loading.read(source)
+            return self._inputs.filtered(timeline)
         with errors_about(source):
             return self._inputs.filters.apply(timeline)
 

@@ -86,11 +86,11 @@ class Inputs:
 
     def merged(self) -> Timeline:
         """Read one trace, or merge several. The filters are not applied."""
-        from kprof_trace.api import loading
+        from kprof_trace.api import captures
 
         sources, first = self.sources, self.sources[0]
         if self.is_one_trace:
-            timeline = loading.read(first) if isinstance(first, Path) else first
+            timeline = captures.read(first, self.executor) if isinstance(first, Path) else first
             # The processes of one file share a clock, but only a merge matches their collectives.
             if len(timeline.ranks) == 1 or any(rank.alignment or not rank.measured for rank in timeline.ranks):
                 return timeline

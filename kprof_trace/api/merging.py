@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kprof_trace.api import loading
+from kprof_trace.api import captures, loading
 from kprof_trace.api.duplicates import each_once
 from kprof_trace.api.inputs import Inputs, title_of
 from kprof_trace.formats.folders import expand_folders
@@ -81,7 +81,8 @@ def _read_all(inputs: Sequence[Path | Timeline], executor: Executor | None) -> l
     freezes = executor is not None or len(inputs) > 1  # a single trace fits in memory as it is
     jobs = [(given.absolute() if executor and isinstance(given, Path) else given, freezes) for given in inputs]
     results = map_in_order(_read, jobs, executor) if freezes else [_read(*jobs[0])]
-    for index, (header, found, activity) in enumerate(results):
+    graphs = []
+    for index, (header, found, activity, of_file) in enumerate(results):
         progress.report("Reading", index + 1, len(inputs))
         given = inputs[index]
         name = valid_unicode(given.name) if isinstance(given, Path) else f"trace {index}"
@@ -89,13 +90,22 @@ def _read_all(inputs: Sequence[Path | Timeline], executor: Executor | None) -> l
         source = runs.Source(replace(header, ranks=tuple(read.rank for read in found)), name, activity)
         members = [_member(read, name, folder, header.clock, f"input {index}", spool) for read in found]
         files.append(_File(name, folder, header, members, source))
-    return files
+        graphs.append(of_file)
+    joined = captures.joined(
+        [captures.Read(file.alone(), own) for file, own in zip(files, graphs, strict=True)], executor
+    )
+    for index, timeline in joined.items():
+        files[index].header = replace(timeline, ranks=())
+        for member, rank in zip(files[index].members, timeline.ranks, strict=True):
+            member.rank = rank
+    return [files[index] for index in joined]
 
 
-def _read(given: Path | Timeline, freezes: bool) -> tuple[Timeline, list[_ReadRank], runs.Activity]:
+def _read(given: Path | Timeline, freezes: bool) -> tuple[Timeline, list[_ReadRank], runs.Activity, captures.Graphs]:
     """Return a timeline without its ranks, the ranks, and what they did. Any worker that sees the file can run this."""
     timeline = loading.read(given) if isinstance(given, Path) else given
     found, patterns, activity = [], collectives.users_patterns(), runs.Activity()
+    graphs = captures.Graphs(given if isinstance(given, Path) else None)
     for rank in timeline.ranks:
         read = _ReadRank(replace(rank, parts=()) if freezes else rank)
         for part in rank.load():
@@ -105,8 +115,9 @@ def _read(given: Path | Timeline, freezes: bool) -> tuple[Timeline, list[_ReadRa
             read.participants.append(participants_of(part))
             read.starts += (part.span() or ())[:1]
             activity.add(part)
+            graphs.add(rank, part)
         found.append(read)
-    return replace(timeline, ranks=()), found, activity
+    return replace(timeline, ranks=()), found, activity, graphs
 
 
 def _runs_of(files: Sequence[_File]) -> list[list[_File]]:
