@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kprof_trace.capture import workload
 from kprof_trace.capture.buffer.own import Buffer
@@ -24,6 +24,9 @@ from kprof_trace.model.timeline import Device, new_recording_id
 from kprof_trace.model.tracks import Track, thread_track
 from kprof_trace.util.choices import Engine
 from kprof_trace.util.text import valid_unicode
+
+if TYPE_CHECKING:
+    from kprof_trace.passes.enrich.graphs.captures import Capture
 
 MOST_THREAD_NAMES = 200  # in a buffer's metadata
 
@@ -78,6 +81,7 @@ class Context:
     raw_files: RawFiles = field(default_factory=RawFiles)
     pauses: Pauses = field(default_factory=Pauses)
     replay_numbers: Iterator[int] = field(default_factory=itertools.count)
+    captures: dict[int, Capture] = field(default_factory=dict)  # of the graphs that the next part replays
     recording: str = field(default_factory=new_recording_id)
     buffer: Buffer | None = None
     event_costs: EventCosts = field(default_factory=EventCosts)

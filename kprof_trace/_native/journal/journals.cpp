@@ -14,13 +14,13 @@ namespace {
 
 // A thread may write until the process is gone, so none of these is ever destroyed.
 struct Stores {
-  Heap heap, values;
+  Heap heap, values, capture;
   Ring ring;
   std::shared_ptr<Mapping> ring_file;
   std::shared_ptr<Backup> backup;
-  Writer shared_writer;
+  Writer shared_writer, capture_writer;
 
-  std::array<LeasingStore*, 3> all() { return {&heap, &ring, &values}; }  // in the order of `Slot`
+  std::array<LeasingStore*, 4> all() { return {&heap, &ring, &values, &capture}; }  // in the order of `Slot`
 }& stores = *new Stores;
 
 thread_local Writer own_writers[2];
@@ -30,7 +30,7 @@ Store& store_of(Slot slot) { return *stores.all()[static_cast<size_t>(slot)]; }
 
 Heap& heap_of(Slot slot) {
   require(slot != Slot::kRing, "the ring is no heap");
-  return slot == Slot::kHeap ? stores.heap : stores.values;
+  return slot == Slot::kHeap ? stores.heap : slot == Slot::kValues ? stores.values : stores.capture;
 }
 
 // Chunks on their way from a store or a file to the reader. Python only passes them on.
@@ -174,7 +174,8 @@ void bind_layout(nb::module_& module) {
   module.attr("HEADER_FIELDS") = fields;
 
   // clang-format off
-  bind_enum<Slot>(module, "Slot", {{"HEAP", Slot::kHeap}, {"RING", Slot::kRing}, {"VALUES", Slot::kValues}});
+  bind_enum<Slot>(module, "Slot",
+                  {{"HEAP", Slot::kHeap}, {"RING", Slot::kRing}, {"VALUES", Slot::kValues}, {"CAPTURE", Slot::kCapture}});
   bind_enum<Phase>(module, "Phase", {
       {"BEGIN", Phase::kBegin}, {"END", Phase::kEnd}, {"COMPLETE", Phase::kComplete}, {"INSTANT", Phase::kInstant}});
   bind_enum<Tag>(module, "Tag", {
@@ -207,7 +208,8 @@ void write(Slot slot, Record record, const Description& description) {
   // for every short-lived thread. In the ring, a thread that hangs must keep a chunk of its own.
   const bool needs_thread =
       record.tag == Tag::kOperator || record.tag == Tag::kTorchRange || record.tag == Tag::kRuntimeCall;
-  Writer& writer = slot == Slot::kRing ? own_writers[0] : needs_thread ? own_writers[1] : stores.shared_writer;
+  Writer& shared = slot == Slot::kCapture ? stores.capture_writer : stores.shared_writer;
+  Writer& writer = slot == Slot::kRing ? own_writers[0] : needs_thread ? own_writers[1] : shared;
   if (record.has_thread() && record.number < 0) record.number = known_tid ? known_tid : known_tid = this_thread_id();
   const Key key = description.bytes.empty() ? Key() : Key(description.bytes);
   Store& store = store_of(slot);
@@ -231,6 +233,11 @@ void bind_journals(nb::module_& module) {
   module.def("copy_chunks", &copy_chunks);
   module.def("read_chunks", &read_chunks);
 
+  module.def("follow_capture", [](uintptr_t function) {
+    note_boundary();
+    flush_line();
+    count_nodes = reinterpret_cast<void (*)()>(function);
+  });
   module.def("open_heap", [](Slot slot) { heap_of(slot).open(); });
   module.def("close_heap", [](Slot slot) { heap_of(slot).close(); });
   module.def("count_records", [](Slot slot) { return heap_of(slot).count_records(); });

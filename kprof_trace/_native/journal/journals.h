@@ -10,4 +10,15 @@ namespace kprof::journal {
 Description describe(nb::handle name, nb::handle args);
 void write(Slot slot, Record record, const Description& description);
 
+// While a CUDA graph is being captured, this is the operator recorder's function that counts its nodes.
+inline void (*count_nodes)() = nullptr;
+
+// Call this before a range or a line begins or ends, so that the nodes so far are known to be from before that.
+inline void note_boundary() {
+  if (count_nodes) count_nodes();
+}
+
+// Writes the line that is being followed, if there is one, up to now.
+void flush_line();
+
 }  // namespace kprof::journal

@@ -16,8 +16,9 @@ namespace kprof::journal {
 
 constexpr int kVersion = 2;
 
-// A process has up to three journals: a recording's, a flight recorder's, and one for the operator log's values.
-enum class Slot : int { kHeap, kRing, kValues };
+// A process has up to four journals: a recording's, a flight recorder's, one for the operator log's values, and one
+// for the CUDA graph that is being captured.
+enum class Slot : int { kHeap, kRing, kValues, kCapture };
 
 // A call's beginning and its end are a record each, so an end may come from another thread, or never.
 enum class Phase : uint8_t { kBegin, kEnd, kComplete, kInstant };

@@ -65,6 +65,7 @@ void tell_listeners(journal::Record record, const journal::Description& descript
 }
 
 void enter(Range& range) {
+  journal::note_boundary();
   const journal::Description description = describe_annotation(range.name, range.args);
   if (range.newest.call) range.earlier.push_back(range.newest);
   range.newest = {++last_call, PyThread_get_thread_ident()};
@@ -73,6 +74,7 @@ void enter(Range& range) {
 
 // Ends this thread's newest entry; failing that any, since a generator can resume on another thread.
 void leave(Range& range) {
+  journal::note_boundary();
   const int64_t time = raw_clock_ns();
   uint64_t call = std::exchange(range.newest.call, 0);
   if (std::vector<Entry>& open = range.earlier; !open.empty()) {

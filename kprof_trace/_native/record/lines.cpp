@@ -43,12 +43,17 @@ const Code* code_of(PyFrameObject* frame) {
 }
 
 void move_to(const Code* code, int line) {
+  journal::note_boundary();
   const int64_t now = raw_clock_ns();
   const uint64_t since = std::exchange(lines->since, now);
   if (lines->code && now - static_cast<int64_t>(since) >= kShortestLineNs) {
     const std::string name = lines->code->file + '(' + std::to_string(lines->line) + "): " + lines->code->function;
     const journal::Record record{now, since, lines->tid, 0, journal::Phase::kComplete, journal::Tag::kLine};
-    journal::write(lines->slot, record, journal::Description(name));
+    const journal::Description description(name);
+    journal::write(lines->slot, record, description);
+    if (journal::count_nodes && lines->slot != journal::Slot::kCapture) {
+      journal::write(journal::Slot::kCapture, record, description);
+    }
     lines->since = raw_clock_ns();  // so that our own time is in no line
   }
   lines->code = code, lines->line = line;
@@ -92,6 +97,12 @@ bool is_following_lines() {
 
 }  // namespace
 
+void journal::flush_line() {
+  if (!lines) return;
+  if (!is_following_lines()) lines->code = nullptr;  // nothing says when its last line ended
+  move_to(lines->code, lines->line);
+}
+
 void bind_lines(nb::module_& module) {
   module.def("start_lines", [](journal::Slot slot, nb::object is_library) {
     PyThreadState* thread = PyThreadState_Get();
@@ -101,11 +112,7 @@ void bind_lines(nb::module_& module) {
     PyEval_SetTrace(follow_line, nullptr);
     return true;
   });
-  module.def("flush_line", [] {
-    require(lines, "no lines are followed");
-    if (!is_following_lines()) lines->code = nullptr;  // nothing says when its last line ended
-    move_to(lines->code, lines->line);
-  });
+  module.def("flush_line", journal::flush_line);
   module.def("stop_lines", [] {
     if (PyThreadState_Get()->c_tracefunc == follow_line) PyEval_SetTrace(nullptr, nullptr);
     delete std::exchange(lines, nullptr);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "torch/describe.h"
+#include "torch/nodes.h"
 #include "torch/watch.h"
 
 namespace kprof {
@@ -15,7 +16,7 @@ using journal::Record;
 using journal::Slot;
 using journal::Tag;
 
-constexpr size_t kSlots = 3;
+constexpr size_t kSlots = 4;
 
 // One callback of torch's, and the journal that it writes to.
 struct Log {
@@ -123,6 +124,20 @@ at::RecordFunctionCallback event_callback(bool shapes, bool ids) {
   return at::RecordFunctionCallback(begins[shapes][ids], end_event<kSlot>).needsInputs(shapes).needsIds(ids);
 }
 
+template <bool kShapes>
+at::RecordFunctionCallback capture_callback() {
+  at::RecordFunctionCallback callback(
+      [](const at::RecordFunction& call) {
+        nodes::count();
+        return begin_event<Slot::kCapture, kShapes, false>(call);
+      },
+      [](const at::RecordFunction& call, at::ObserverContext* context) {
+        nodes::count();
+        end_event<Slot::kCapture>(call, context);
+      });
+  return callback.needsInputs(kShapes);
+}
+
 // `key` is "inputs" or "outputs".
 template <class Values>
 void write_values(const at::RecordFunction& call, const char* name, const char* overload, const char* key,
@@ -192,6 +207,30 @@ void kprof_start(Slot slot, journal::Store* store, int shapes, int ids) {
   log.callback = at::addGlobalCallback(slot == Slot::kValues ? values_callback()
                                        : slot == Slot::kRing ? event_callback<Slot::kRing>(shapes, ids)
                                                              : event_callback<Slot::kHeap>(shapes, ids));
+}
+
+// Records the operators of this thread, and of the backward passes that it starts, while a stream is captured.
+void kprof_begin_capture(journal::Store* store, int shapes, void* stream, nodes::GetCaptureInfo* get_capture_info,
+                         nodes::GetNodes* get_nodes) {
+  const std::lock_guard hold(nodes::counter.lock);
+  nodes::counter.stream = stream, nodes::counter.thread = pthread_self();
+  nodes::counter.get_capture_info = get_capture_info, nodes::counter.get_nodes = get_nodes;
+  Log& log = log_of(Slot::kCapture);
+  log.store = store;
+  log.session = ++log.last_session;
+  log.callback = at::addThreadLocalCallback(shapes ? capture_callback<true>() : capture_callback<false>());
+}
+
+void kprof_count_nodes() { nodes::count_on_own_thread(); }
+
+// Gives `read` each time at which the graph was found to have grown.
+void kprof_end_capture(void (*read)(int64_t time, uint32_t thread, size_t nodes)) {
+  kprof_stop(Slot::kCapture);
+  std::unique_lock hold(nodes::counter.lock);
+  nodes::counter.get_capture_info = nullptr;
+  const std::vector<nodes::Count> counts = std::exchange(nodes::counter.counts, {});
+  hold.unlock();
+  for (const nodes::Count& count : counts) read(count.time, count.thread, count.nodes);
 }
 
 // Gives `read` each thread that has run its first operator of the latest session since the last call.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from enum import StrEnum
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from kprof_trace.capture.context import Context, Stop
 from kprof_trace.capture.journal.base import Journal
@@ -28,6 +28,15 @@ class Data(StrEnum):
     LINES = "lines"
     MODULES = "modules"
     STEP_TIMES = "steps' times on a GPU"
+
+
+class Lookout(Protocol):
+    """Watches, from a recording's start, for what happens outside its window but explains events inside."""
+
+    def step_aside(self) -> None:
+        """The collectors are about to warm up or start."""
+
+    def close(self) -> None: ...
 
 
 class Collector:

@@ -14,7 +14,7 @@ import numpy as np
 
 from kprof_trace._native import Tag, raw_clock_ns
 from kprof_trace.capture.collectors.annotations import AnnotationCollector
-from kprof_trace.capture.collectors.base import Collector, Converter
+from kprof_trace.capture.collectors.base import Collector, Converter, Lookout
 from kprof_trace.capture.collectors.cuda.stream_ranges import StreamRangeCollector
 from kprof_trace.capture.collectors.registry import RUNTIMES, choose_collectors
 from kprof_trace.capture.context import Context, Machine, Stop
@@ -44,8 +44,9 @@ class Collectors:
         self._runtimes: dict[Collector, str] = {}  # of those that have not failed, in the order in which they joined
         self._started: list[Collector] = []
         self._step_followers: list[Collector] = []
+        self._lookouts: list[Lookout] = []
         self._provided: set[str] = set()
-        self._enricher = Enricher(context.diagnostics, context.replay_numbers)
+        self._enricher = Enricher(context.diagnostics, context.replay_numbers, context.captures)
         self._imports = ImportWatcher()
         self._is_collecting = self._is_watching = False
         self._since = 0
@@ -63,9 +64,15 @@ class Collectors:
         self.journal.open()
         context.children_before += context.children_cpu_ns()
         self._guarded(HOST, partial(self._join, HOST, is_importing=False))
+        for name in context.options.runtimes:
+            if make := RUNTIMES[name].lookout:
+                post = partial(self._guarded, name, partial(self._post, make))
+                self._imports.when_imported(RUNTIMES[name].module or "sys", post)
 
     def warm_up(self) -> None:
         with self._lock:
+            for lookout in self._lookouts:
+                lookout.step_aside()
             if not self._is_watching:
                 self._is_watching = True
                 for name in self.context.options.runtimes:
@@ -173,6 +180,10 @@ class Collectors:
         except Exception as error:  # it will recur when the runtime joins, and be noted then
             handlers.reraise_if_the_jobs(error)
 
+    def _post(self, make: Callable[[Context], Lookout]) -> None:
+        self._lookouts.append(lookout := make(self.context))
+        self.context.collectors[type(lookout)] = lookout
+
     def _join_now(self, name: str, is_importing: bool) -> None:
         context = self.context
         with context.exclusive(), self._lock:
@@ -228,6 +239,8 @@ class Collectors:
         self._is_watching = True  # so that nothing begins to watch again
         self._imports.close()
         self._call(self._runtimes, action)
+        while self._lookouts:
+            self._guarded("lookout", self._lookouts.pop().close)
         self._runtimes, self._started, self._step_followers = {}, [], []
         self.context.collectors.clear()
 

@@ -20,8 +20,11 @@ class LineCollector(Collector):
             self._libraries = frames.libraries_here()
 
     def start(self, journal: Journal) -> None:
+        self.follow(journal.slot)
+
+    def follow(self, slot: _native.Slot) -> None:
         self.context.name_thread(threading.current_thread())
-        self._is_following = _native.start_lines(journal.slot, self._libraries.match)
+        self._is_following = _native.start_lines(slot, self._libraries.match)
 
     def stop(self, why: Stop) -> None:
         if self._is_following:

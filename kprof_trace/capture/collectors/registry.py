@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from kprof_trace.capture.collectors.annotations import AnnotationCollector, GcCollector
-from kprof_trace.capture.collectors.base import Collector, Data
+from kprof_trace.capture.collectors.base import Collector, Data, Lookout
 from kprof_trace.capture.collectors.cuda.step_times import StepTimeCollector
 from kprof_trace.capture.collectors.cuda.stream_ranges import StreamRangeCollector
 from kprof_trace.capture.collectors.events import EventCollector
@@ -15,7 +15,7 @@ from kprof_trace.capture.collectors.kernels import KernelCollector
 from kprof_trace.capture.collectors.lines import LineCollector
 from kprof_trace.capture.collectors.stacks import StackCollector
 from kprof_trace.capture.collectors.workers import WorkerCollector
-from kprof_trace.capture.context import Machine
+from kprof_trace.capture.context import Context, Machine
 from kprof_trace.capture.journal.decoders import HOST
 from kprof_trace.capture.options import RecordOptions
 from kprof_trace.capture.process import handlers
@@ -26,6 +26,7 @@ class Runtime(NamedTuple):
     module: str | None  # whose import brings its collectors in. With None, they are there from the start
     collectors: Callable[[], list[type[Collector]]]  # in the order in which they start, and stop
     may_have_gpu: Callable[[], bool] = bool
+    lookout: Callable[[Context], Lookout] | None = None
 
 
 def _of_host() -> list[type[Collector]]:
@@ -44,6 +45,7 @@ def _of_host() -> list[type[Collector]]:
 
 def _of_torch() -> list[type[Collector]]:
     from kprof_trace.capture.collectors.torch.compilations import CompilationCollector
+    from kprof_trace.capture.collectors.torch.graphs.collector import GraphCollector
     from kprof_trace.capture.collectors.torch.inductor_kernels import InductorKernelCollector
     from kprof_trace.capture.collectors.torch.job_metadata import JobMetadataCollector
     from kprof_trace.capture.collectors.torch.kineto import KinetoCollector
@@ -60,6 +62,7 @@ def _of_torch() -> list[type[Collector]]:
         ScopeCollector,
         CompilationCollector,
         InductorKernelCollector,  # after the scopes, since its slices are such scopes
+        GraphCollector,
         KinetoCollector,
     ]
 
@@ -68,6 +71,12 @@ def _torch_may_have_gpu() -> bool:
     from kprof_trace.capture.collectors.torch import accelerators
 
     return accelerators.may_be_present()
+
+
+def _torch_lookout(context: Context) -> Lookout:
+    from kprof_trace.capture.collectors.torch.graphs.lookout import GraphLookout
+
+    return GraphLookout(context)
 
 
 def _of_tinygrad() -> list[type[Collector]]:
@@ -79,7 +88,7 @@ def _of_tinygrad() -> list[type[Collector]]:
 # Any library can load CUDA, so its collectors always start, and look for the driver when they have something to ask.
 RUNTIMES = {
     HOST: Runtime(None, _of_host),
-    "torch": Runtime("torch", _of_torch, _torch_may_have_gpu),
+    "torch": Runtime("torch", _of_torch, _torch_may_have_gpu, _torch_lookout),
     "tinygrad": Runtime("tinygrad", _of_tinygrad),
     "cuda": Runtime(None, lambda: [StreamRangeCollector]),
 }

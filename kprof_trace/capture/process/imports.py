@@ -13,14 +13,14 @@ import wrapt
 from kprof_trace.capture.process import handlers
 
 # wrapt cannot take a hook back. So it gets one for each module, and that serves whoever is still waiting.
-_waiting: dict[str, list[Callable[[], None]]] = {}
+_waiting: dict[str, list[Callable[[], object]]] = {}
 
 
 class ImportWatcher:
     def __init__(self) -> None:
-        self._watched: list[tuple[str, Callable[[], None]]] = []
+        self._watched: list[tuple[str, Callable[[], object]]] = []
 
-    def when_imported(self, name: str, callback: Callable[[], None]) -> None:
+    def when_imported(self, name: str, callback: Callable[[], object]) -> None:
         if sys.modules.get(name) is not None:
             importlib.import_module(name)  # this waits if another thread is still importing it
             callback()

@@ -95,6 +95,25 @@ const cudaGraphNode_t* handles_of_leaves(const Stream& stream) {
   return handles.data();
 }
 
+// The array has an item for each leaf, and lasts as long as that of the leaves.
+template <class EdgeData>
+const EdgeData* plain_edges(const Stream& stream) {
+  thread_local auto& edges = *new std::vector<EdgeData>;
+  edges.assign(stream.leaves.size(), EdgeData{});
+  return edges.data();
+}
+
+template <class Id>
+cudaStreamCaptureStatus describe_capture(const Stream& stream, Id* id, cudaGraph_t* graph,
+                                         const cudaGraphNode_t** leaves, size_t* leaf_count) {
+  const cudaStreamCaptureStatus status = capture_status(stream);
+  if (id && stream.capture) *id = stream.capture->id;
+  if (graph && stream.capture) *graph = handle_of(stream.capture->graph);
+  if (leaves) *leaves = handles_of_leaves(stream);
+  if (leaf_count) *leaf_count = stream.leaves.size();
+  return status;
+}
+
 }  // namespace
 
 bool is_capturing(Stream& stream) {
@@ -174,13 +193,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
                                      cudaGraph_t* graph, const cudaGraphNode_t** leaves,
                                      const cudaGraphEdgeData** edges, size_t* leaf_count) {
   return runtime_call(CUPTI_RUNTIME_TRACE_CBID_cudaStreamGetCaptureInfo_v12030, Needs::kContext, [&] {
-    const Stream& stream = stream_of(handle);
-    *status = capture_status(stream);
-    if (id && stream.capture) *id = stream.capture->id;
-    if (graph && stream.capture) *graph = handle_of(stream.capture->graph);
-    if (leaves) *leaves = handles_of_leaves(stream);
-    if (edges) *edges = nullptr;
-    if (leaf_count) *leaf_count = stream.leaves.size();
+    *status = describe_capture(stream_of(handle), id, graph, leaves, leaf_count);
+    if (edges) *edges = plain_edges<cudaGraphEdgeData>(stream_of(handle));
   });
 }
 
@@ -203,6 +217,21 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* out) {
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* out) {
   return driver_call(CUPTI_DRIVER_TRACE_CBID_cuStreamIsCapturing, Needs::kDriver,
                      [&] { *out = static_cast<CUstreamCaptureStatus>(capture_status(stream_of(stream))); });
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                const CUgraphNode** leaves, const CUgraphEdgeData** edges, size_t* leaf_count) {
+  return driver_call(CUPTI_DRIVER_TRACE_CBID_cuStreamGetCaptureInfo_v3, Needs::kContext, [&] {
+    *status = static_cast<CUstreamCaptureStatus>(describe_capture(stream_of(stream), id, graph, leaves, leaf_count));
+    if (edges) *edges = plain_edges<CUgraphEdgeData>(stream_of(stream));
+  });
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                   const CUgraphNode** leaves, size_t* leaf_count) {
+  return driver_call(CUPTI_DRIVER_TRACE_CBID_cuStreamGetCaptureInfo_v2, Needs::kContext, [&] {
+    *status = static_cast<CUstreamCaptureStatus>(describe_capture(stream_of(stream), id, graph, leaves, leaf_count));
+  });
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {

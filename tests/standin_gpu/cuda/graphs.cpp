@@ -4,6 +4,7 @@
 
 #include "core/call.h"
 #include "cuda/capture.h"
+#include "cuda/kernels.h"
 #include "cuda/streams.h"
 
 namespace standin {
@@ -16,6 +17,7 @@ constexpr Time kGapBetweenNodes = 600;
 // An executable graph is a copy of its source, with an id of its own.
 Graph& graph_of(cudaGraph_t handle) { return *reinterpret_cast<Graph*>(handle); }
 Graph& graph_of(cudaGraphExec_t handle) { return *reinterpret_cast<Graph*>(handle); }
+const Work& work_of(cudaGraphNode_t handle) { return reinterpret_cast<const Node*>(handle)->work; }
 
 cudaGraphExec_t instantiate(const Graph& source) {
   auto* graph = new Graph(source);
@@ -94,6 +96,33 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
   return runtime_call(CUPTI_RUNTIME_TRACE_CBID_cudaGraphExecDestroy_v10000, Needs::kContext,
                       [&] { delete &graph_of(graph); });
+}
+
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
+  return driver_call(CUPTI_DRIVER_TRACE_CBID_cuGraphGetNodes, Needs::kDriver,
+                     [&] { list_nodes(graph_of(graph), nodes, count); });
+}
+
+CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType* out) {
+  return driver_call(CUPTI_DRIVER_TRACE_CBID_cuGraphNodeGetType, Needs::kDriver, [&] {
+    const Work::Kind kind = work_of(node).kind;
+    *out = kind == Work::Kind::kKernel ? CU_GRAPH_NODE_TYPE_KERNEL
+           : kind == Work::Kind::kCopy ? CU_GRAPH_NODE_TYPE_MEMCPY
+                                       : CU_GRAPH_NODE_TYPE_MEMSET;
+  });
+}
+
+// A kernel's arguments are not kept.
+CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* out) {
+  return driver_call(CUPTI_DRIVER_TRACE_CBID_cuGraphKernelNodeGetParams_v2, Needs::kDriver, [&] {
+    const Work& work = work_of(node);
+    require(work.kind == Work::Kind::kKernel, cudaErrorInvalidValue);
+    *out = {};
+    out->func = function_named(work.name);
+    out->gridDimX = work.grid.x, out->gridDimY = work.grid.y, out->gridDimZ = work.grid.z;
+    out->blockDimX = work.block.x, out->blockDimY = work.block.y, out->blockDimZ = work.block.z;
+    out->sharedMemBytes = work.shared_bytes;
+  });
 }
 
 }  // extern "C"

@@ -42,8 +42,6 @@ const char* name_of_stub(const void* stub) {
   return found->second;
 }
 
-// In the driver, a kernel's handle is its interned name. A module holds nothing, so it has a kernel of any name.
-CUfunction function_named(const char* name) { return reinterpret_cast<CUfunction>(const_cast<char*>(interned(name))); }
 const char* name_of_function(CUfunction function) { return reinterpret_cast<const char*>(function); }
 CUmodule new_module() { return reinterpret_cast<CUmodule>(new char); }
 void unload(CUmodule module) { delete reinterpret_cast<char*>(module); }
@@ -97,6 +95,8 @@ int function_attribute(CUfunction_attribute which) {
 }
 
 }  // namespace
+
+CUfunction function_named(const char* name) { return reinterpret_cast<CUfunction>(const_cast<char*>(interned(name))); }
 
 cudaError_t launch_for_library(const LibraryKernel& kernel, cudaStream_t stream) {
   const Time busy = std::max(kernel.flops / kernel.flops_per_ns, kernel.bytes / a100::kDeviceBytesPerNs);
@@ -213,6 +213,10 @@ CUresult cuModuleGetFunction(CUfunction* out, CUmodule, const char* name) {
 CUresult cuFuncGetAttribute(int* out, CUfunction_attribute which, CUfunction) {
   return driver_call(CUPTI_DRIVER_TRACE_CBID_cuFuncGetAttribute, Needs::kDriver,
                      [&] { *out = function_attribute(which); });
+}
+
+CUresult cuFuncGetName(const char** out, CUfunction function) {
+  return driver_call(CUPTI_DRIVER_TRACE_CBID_cuFuncGetName, Needs::kDriver, [&] { *out = name_of_function(function); });
 }
 
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int /*value*/) {

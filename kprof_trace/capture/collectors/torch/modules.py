@@ -52,19 +52,30 @@ class ModuleCollector(Collector):
         self._models: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._is_open = False
 
+    @staticmethod
+    def is_attached() -> bool:
+        return isinstance(vars(Module).get(_ATTRIBUTE), ModuleCollector)
+
     def start(self, journal: Journal) -> None:
+        self.attach()
+
+    def attach(self) -> None:
         with self.context.relying_on_torch("naming modules"):
             self._original, self._caller = vars(Module)[_ATTRIBUTE], Module._wrapped_call_impl.__code__
             for function in (ModuleCollector.__get__, _timed):
                 _keep_from_dynamo(function)
-            self._name_existing_models()
+            if not self._known:
+                self._name_existing_models()
             self.context.add_costs(calibration.remembered("modules", self._measure))
             setattr(Module, _ATTRIBUTE, self)
             self._is_open = True
 
-    def close(self) -> None:
+    def detach(self) -> None:
         self._is_open = False
         self._step_aside()
+
+    def close(self) -> None:
+        self.detach()
         self._known.clear()
 
     @contextlib.contextmanager

@@ -26,8 +26,10 @@ class ScopeCollector(Collector):
     _patches: Patches | None = None
 
     def start(self, journal: Journal) -> None:
-        if OperatorCollector not in self.context.collectors:  # Kineto has torch open them anyway
-            return
+        if OperatorCollector in self.context.collectors:  # Kineto has torch open them anyway
+            self.open()
+
+    def open(self) -> None:
         self._patches, self._job_is_profiling = Patches(), bool(getattr(_PROFILER, "_is_profiler_enabled", False))
         with self.context.relying_on_torch("the scopes of compiled code"):
             scope = _scope_maker(build.library(), torch._C._profiler._RecordFunctionFast)

@@ -1,0 +1,1 @@
+"""CUDA graphs: their captures, which may come long before the window, and the replays that are of each."""
