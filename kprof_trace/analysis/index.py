@@ -156,6 +156,24 @@ class Index:
         found[work.kind == WorkKind.COMMUNICATION] = Category.COMMUNICATION
         return found
 
+    @cached_property
+    def operator_rows(self) -> Rows:
+        """For each row of `work`, the event that has its operator's inputs, or -1. Replayed work has them itself.
+
+        The owner is stored by name, so its slice is the innermost one of that name around the work or its launch.
+        """
+        part, work, callers = self.part, self.work, self.finder.callers
+        scopes = part.rows(Kind.OPERATOR)
+        scopes = scopes[np.isin(part.events.name[scopes], work.operator)]
+        parent = spread(scopes, pick(scopes, callers.parents(scopes)), len(part.events))
+        called = self.on_host(work.row)
+        is_itself = (called >= 0) & (part.events.name[called] == work.operator)
+        found = np.where(is_itself, called, callers.around(scopes, called))
+        while (is_other := (found >= 0) & (part.events.name[found] != work.operator)).any():
+            found[is_other] = parent[found[is_other]]
+        found = np.where(marked(part.replayed.row, len(part.events))[work.row], work.row, found)
+        return np.where(work.operator > 0, found, -1)
+
     def update_starts(self, steps: Rows) -> Times:
         """Return when these steps of an optimizer begin to update: after the backward pass, if a closure runs one.
 

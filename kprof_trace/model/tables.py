@@ -154,6 +154,7 @@ class Batches(Table):
     cached_tokens: Amounts = column(np.int64, -1)  # of its requests, with the new ones
     delay: Times = column(np.int64)  # from the range's start to that of its work
     time: Times = column(np.int64)  # from then to the end of its work
+    runs: Amounts = column(np.int64)  # how much work it had before any filter
 
     @property
     def tokens(self) -> Amounts:

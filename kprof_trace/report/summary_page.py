@@ -9,6 +9,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
+from kprof_trace.analysis.index import CPU
 from kprof_trace.analysis.summary.devices import DeviceRow
 from kprof_trace.analysis.summary.kernels import KernelRow
 from kprof_trace.analysis.summary.slices import SliceRow
@@ -18,7 +19,7 @@ from kprof_trace.analysis.summary.totals import GraphRow, StepRow, Total
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.timeline import Device
-from kprof_trace.report import groups_page, inside_page, operator_lines, resources_page
+from kprof_trace.report import groups_page, inside_page, operator_lines, phases_page, resources_page
 from kprof_trace.report.base import Report
 from kprof_trace.report.ordering import Order
 from kprof_trace.report.page import CALLS, PEAK, RANK, TOTAL_MS, Heading, Page, Section, marked_section
@@ -40,6 +41,7 @@ def report(summary: Summary, short: ShortNames, title: str, order: Order) -> Rep
 def _page(summary: Summary, short: ShortNames, title: str, order: Order) -> Page:
     by = summary.grouping and By(summary.grouping.by)
     sections: list[Section[Any]] = [
+        phases_page.section(summary.phases),
         groups_page.section(summary.groups or [], by, order, short)
         if by
         else _kernels(summary.kernels, short, order.top or 15),
@@ -187,7 +189,9 @@ def _headlines(summary: Summary) -> Iterator[str]:
         exposed = sum(device.comm_ns - device.overlap_ns for device in devices) / span
         waiting = f", and in communication alone for {percent(exposed)}" if exposed else ""
         yield f"{subject} idle for {percent(sum(device.idle_ns for device in devices) / span)} of the span{waiting}."
-    if summary.steps:
+    yield from phases_page.headlines(summary.phases, all(device.name == CPU for device in summary.devices))
+    # Steps that are batches have been described by phase.
+    if summary.steps and len(summary.steps) != sum(phase.steps for phase in summary.phases):
         is_clipped = any(note.reason == Reason.CLIPPED_TO_WINDOW.code for note in summary.notes)
         yield _step_headline(summary.steps, is_clipped)
     for late in summary.stragglers[:1]:

@@ -18,6 +18,7 @@ from kprof_trace.analysis.summary.kernels import KernelRow, Kernels
 from kprof_trace.analysis.summary.memory import Memory, MemoryOwnerRow, MemoryRow
 from kprof_trace.analysis.summary.mirror import MirroredOperators, MirrorRow
 from kprof_trace.analysis.summary.operators import OperatorLog
+from kprof_trace.analysis.summary.phases import PhaseRow, Phases
 from kprof_trace.analysis.summary.question import Query, Question, ask
 from kprof_trace.analysis.summary.slices import SliceRow, Slices
 from kprof_trace.analysis.summary.stragglers import StragglerRow, Stragglers
@@ -49,6 +50,7 @@ class Summary:
     grouping: Coverage | None = _table(Groups, lambda found: found.coverage, needs="by")
     graphs: list[GraphRow] = _table(Totals, Totals.graphs)
     steps: list[StepRow] = _table(Totals, lambda found: found.steps)
+    phases: list[PhaseRow] = _table(Phases, lambda found: found.rows)
     stragglers: list[StragglerRow] = _table(Stragglers, Stragglers.rows)
     collectives: list[CollectiveRow] = _table(CollectiveTimes, CollectiveTimes.rows)
     memory: list[MemoryRow] = _table(Memory, lambda found: found.rows)

@@ -10,6 +10,7 @@ from kprof_trace.capture.collectors.base import Collector, Data, Lookout
 from kprof_trace.capture.collectors.cuda.step_times import StepTimeCollector
 from kprof_trace.capture.collectors.cuda.stream_ranges import StreamRangeCollector
 from kprof_trace.capture.collectors.events import EventCollector
+from kprof_trace.capture.collectors.generation import GenerationCollector
 from kprof_trace.capture.collectors.imports import ImportCollector
 from kprof_trace.capture.collectors.kernels import KernelCollector
 from kprof_trace.capture.collectors.lines import LineCollector
@@ -34,6 +35,7 @@ def _of_host() -> list[type[Collector]]:
         StackCollector,
         LineCollector,
         AnnotationCollector,
+        GenerationCollector,
         GcCollector,
         ImportCollector,
         StepTimeCollector,

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, Rows, Times, marked, reduce_by, spread
+from kprof_trace.model.columns import FOREVER, Rows, Times, marked, pick, reduce_by, spread
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
-from kprof_trace.model.tables import Step
+from kprof_trace.model.tables import Batches, Step
 from kprof_trace.passes.enrich import lead_in
 from kprof_trace.passes.enrich.callers import Callers
 from kprof_trace.passes.enrich.capture_faults import unanswered_launches
@@ -28,11 +28,24 @@ def timed(part: Part) -> Part:
     # Before the inner range begins, the outer one waits for the batch before.
     begun = reduce_by(np.minimum, of_calls(part, inner), events.start[inner], len(outer) + 1, FOREVER)[:-1]
     begun = np.where(begun < FOREVER, begun, events.start[outer.row])
-    if not part.uses_accelerator:
-        return replace(
-            part, batches=replace(outer, delay=begun - events.start[outer.row], time=events.end[outer.row] - begun)
-        )
+    if part.uses_accelerator:
+        outer = _timed_on_device(part, begun, callers.thread[outer.row])
+    else:
+        outer = replace(outer, delay=begun - events.start[outer.row], time=events.end[outer.row] - begun)
+    runs = np.bincount(work_of(replace(part, batches=outer))[1], minlength=len(outer))
+    return replace(part, batches=replace(outer, runs=runs))
 
+
+def work_of(part: Part) -> tuple[Rows, Rows]:
+    """Return the work of the timed batches, and the row of `part.batches` for each."""
+    events, work = part.events, part.lacking(Trait.IMPLAUSIBLE, part.work.row)
+    batch = of_calls(part, np.where(events.are(Kind.DEVICE_WORK, work), part.launch_calls()[work], work))
+    is_own = (batch >= 0) & (events.end[work] > pick(events.start[part.batches.row] + part.batches.delay, batch))
+    return work[is_own], batch[is_own]
+
+
+def _timed_on_device(part: Part, begun: Times, thread: Rows) -> Batches:
+    events, outer = part.events, part.batches
     launches = part.launches.take(events.are(Kind.DEVICE_WORK, part.launches.row))
     launches = launches.take(~events.have(Trait.IMPLAUSIBLE, launches.row))
     batch = of_calls(part, launches.call)
@@ -47,9 +60,9 @@ def timed(part: Part) -> Part:
     is_whole = (start <= end) & ~marked(cut[(cut >= 0) & (events.start[lost] > last_answered[cut])], len(outer))
     outer, start, end = outer.take(is_whole), start[is_whole], end[is_whole]
     # A copy may run on a stream of its own while the batch before still computes.
-    busy_until = np.maximum(_end_of_previous(callers.thread[outer.row], end), lead_in.find(part).end)
+    busy_until = np.maximum(_end_of_previous(thread[is_whole], end), lead_in.find(part).end)
     start = np.where(busy_until < end, np.maximum(start, busy_until), start)
-    return replace(part, batches=replace(outer, delay=start - events.start[outer.row], time=end - start))
+    return replace(outer, delay=start - events.start[outer.row], time=end - start)
 
 
 def of_calls(part: Part, calls: Rows) -> Rows:

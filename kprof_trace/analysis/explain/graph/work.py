@@ -9,10 +9,9 @@ import numpy as np
 from kprof_trace.analysis.explain.graph.host import HostThreads
 from kprof_trace.analysis.explain.graph.host_intervals import HostIntervals
 from kprof_trace.analysis.explain.graph.tasks import Tasks
-from kprof_trace.analysis.index import Index, WorkRuns
-from kprof_trace.model.columns import Ids, Rows, Times, marked, pick, reduce_by, spread
+from kprof_trace.analysis.index import WorkRuns
+from kprof_trace.model.columns import Ids, Rows, Times, reduce_by, spread
 from kprof_trace.model.fields import Field
-from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 
 
@@ -35,7 +34,7 @@ class SteadyWork(WorkRuns):
         time[task >= 0] = ((tasks.duration - tasks.wait) * ~tasks.is_excluded)[task[task >= 0]]
         lane = events.track[work.row].astype(np.int64)
         whole = cls(
-            **vars(work), lane=lane, task=task, time=time, category=index.category, operator_row=_operator_rows(index)
+            **vars(work), lane=lane, task=task, time=time, category=index.category, operator_row=index.operator_rows
         )
         order = np.argsort(lane, kind="stable")
         return whole.take(order[time[order] > 0])
@@ -43,25 +42,3 @@ class SteadyWork(WorkRuns):
     def field(self, part: Part, wanted: Field) -> Ids:
         """Return the text ids of an argument of each row's operator, such as its shapes, with 0 for none."""
         return np.where(self.operator_row >= 0, part.field(wanted, self.operator_row).text_ids(), 0)
-
-
-def _operator_rows(index: Index) -> Rows:
-    """The work of a replay has its operator's inputs itself."""
-    is_replayed = marked(index.part.replayed.row, len(index.part.events))[index.work.row]
-    return np.where(is_replayed & (index.work.operator > 0), index.work.row, _slices_of_owners(index))
-
-
-def _slices_of_owners(index: Index) -> Rows:
-    """The owner is stored by name, so its slice is the innermost one of that name around the work or its launch."""
-    part, work, callers = index.part, index.work, index.finder.callers
-    scopes = part.rows(Kind.OPERATOR)
-    scopes = scopes[np.isin(part.events.name[scopes], work.operator)]
-    if not len(scopes):
-        return np.full(len(work), -1)
-    parent = spread(scopes, pick(scopes, callers.parents(scopes)), len(part.events))
-    called = index.on_host(work.row)
-    is_itself = (called >= 0) & (part.events.name[called] == work.operator)
-    found = np.where(is_itself, called, callers.around(scopes, called))
-    while (is_other := (found >= 0) & (part.events.name[found] != work.operator)).any():
-        found[is_other] = parent[found[is_other]]
-    return np.where(work.operator > 0, found, -1)
