@@ -19,6 +19,7 @@ from kprof_trace.analysis.compare.gate import (
 from kprof_trace.analysis.compare.runs import SIDES, SetAside
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.number_sets import format_runs
+from kprof_trace.report import phases_page
 from kprof_trace.report.base import Report
 from kprof_trace.report.folding import Folding
 from kprof_trace.report.groups_page import HOW_TO_RECORD
@@ -69,6 +70,7 @@ def _page(comparison: Comparison, short: ShortNames, titles: Sequence[str], orde
         headlines.append(f"Peak memory on {row.device} of rank {row.rank} went {sizes}{change}.")
     verdict = _gate_sentence(comparison.gate) or headlines[1]
     sections.append(Section("Peak memory", _MEMORY, comparison.memory, 8))
+    sections.insert(0, phases_page.changes(comparison.phases))
     return Page(headlines, sections, comparison.notes, verdict=verdict, short=short)
 
 
@@ -162,12 +164,17 @@ def _change_per_call(row: ChangeRow) -> float | None:
 
 def _headlines(comparison: Comparison) -> Iterator[str]:
     gate = comparison.gate
-    subject = _SUBJECTS[Metric(gate.metric)]
+    subject = _SUBJECTS.get(Metric(gate.metric), f"The time for each {gate.phase} token")
     times = f"from {duration(gate.before_ns)} to {duration(gate.after_ns)}"
     change = "" if gate.change_percent is None else f": {gate.change_percent:+.1f}%"
     source = "which is its floor" if gate.noise_from == "floor" else f"from the spread of {gate.noise_from}"
     noise = "unknown" if gate.noise_percent is None else f"±{gate.noise_percent:.1f}%, {source}"
-    yield f"{_is_it_real(gate)} {subject} went {times}{change}. The noise is {noise}."
+    if gate.metric == Metric.TOKEN and gate.phase is None:
+        yield _is_it_real(gate)
+    else:
+        yield f"{_is_it_real(gate)} {subject} went {times}{change}. The noise is {noise}."
+    if gate.hidden_slowdown == HiddenSlowdown.BETWEEN_BATCHES:
+        yield "The time between steps grew, which the time for each token leaves out."
     yield from _whole_job(gate)
     if comparison.runs == [1, 1]:
         yield "One run on each side cannot show how processes vary. For that, give six or more runs of each."
@@ -249,6 +256,10 @@ def _verdict(gate: Gate) -> str:
         return "FAILED, on the time outside the counted steps."
     if gate.verdict != GateVerdict.INCONCLUSIVE:
         return "passed." if gate.verdict == GateVerdict.PASSED else "FAILED."
+    if gate.different_work and gate.metric == Metric.TOKEN:
+        return "is inconclusive: it cannot pass on different work. Record the same phase on both sides."
+    if gate.hidden_slowdown == HiddenSlowdown.BETWEEN_BATCHES:
+        return "is inconclusive: the time between steps takes the job past it. Judge that with --metric elapsed."
     if gate.different_work:
         return "is inconclusive: it cannot pass on different work. Mark steps with step(), or record the same job."
     if gate.hidden_slowdown == HiddenSlowdown.MORE_STEPS:

@@ -41,6 +41,7 @@ class Metric(StrEnum):
     STEP = "step"
     DEVICE = "device"
     ELAPSED = "elapsed"
+    TOKEN = "token"
 
 
 class By(StrEnum):

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kprof_trace.analysis.compare import gate, metrics
+from kprof_trace.analysis.compare import gate, metrics, phases
 from kprof_trace.analysis.compare.gate import CompareOptions, Difference, Gate, Significance
 from kprof_trace.analysis.compare.metrics import Metrics
+from kprof_trace.analysis.compare.phases import PhaseChangeRow, Phases
 from kprof_trace.analysis.compare.runs import SIDES, Grouping, Run, agree_on_warm_up, matching_names
 from kprof_trace.analysis.index import is_wanted
 from kprof_trace.analysis.rows import NoteRow, note_rows
@@ -96,6 +97,7 @@ class Comparison:
     groups: list[GroupChangeRow] | None  # only on request, like `by`
     by: str | None
     not_recorded: list[str] | None  # the sides that lack what that grouping needs
+    phases: list[PhaseChangeRow]
     memory: list[MemoryChangeRow]
     gate: Gate
     steps: list[ComparedStep]
@@ -123,7 +125,11 @@ def compare(
             changes[grouping] = []  # one profiler did not record them, which is not a change
     if options.filter.pattern and not any(is_wanted(options.filter, name) for run in runs for name in run.names):
         raise TraceError(f"the filter {options.filter.pattern!r} matches no kernel, operator or annotation")
-    judged = gate.judge(before, after, per_step, options, why_totals)
+    by_phase = Phases(before, after)
+    if phases.are_judged(runs, options):
+        judged = by_phase.gate(options)
+    else:
+        judged = gate.judge(before, after, per_step, options, why_totals)
     if per_step and judged.change == Significance.NOT_COMPARABLE:
         changes = {grouping: _unconfirmed(rows) for grouping, rows in changes.items()}
     if judged.noise_percent is None:
@@ -142,6 +148,7 @@ def compare(
         groups=_group_changes(changes, before, after, options.by, per_step) if options.by else None,
         by=options.by and options.by.value,
         not_recorded=lacking if options.by else None,
+        phases=by_phase.rows(),
         memory=_memory_changes(before, after),
         gate=judged,
         steps=[*_steps(SIDES[0], before, per_step), *_steps(SIDES[1], after, per_step)],

@@ -54,6 +54,7 @@ class HiddenSlowdown(StrEnum):
     SLOWEST_RANK = "slowest rank"
     UNJUDGED_TIME = "unjudged time"
     MORE_STEPS = "more steps"
+    BETWEEN_BATCHES = "between batches"
 
 
 class WhyTotals(StrEnum):
@@ -72,32 +73,35 @@ class Significance(StrEnum):
     NOT_COMPARABLE = "not comparable"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Gate:
     metric: str
+    phase: str | None = None  # that the figures are of, if the metric is the time for each token
     before_ns: int
     after_ns: int
-    change_percent: float | None
-    noise_percent: float | None
-    noise_from: str | None
-    threshold_percent: float | None
+    change_percent: float | None = None
+    noise_percent: float | None = None
+    noise_from: str | None = None
+    threshold_percent: float | None = None
     passed: bool  # whether the command exits 0
-    verdict: str | None
-    stall_period: int | None  # of stalls that recur on the after side alone, if they are regular
-    stalls: int
-    repeats_needed: int | None  # runs or steps on each side, as `noise_from` says, for the noise to be small enough
-    hidden_slowdown: str | None  # what is slower, though the mean passes
+    verdict: str | None = None
+    stall_period: int | None = None  # of stalls that recur on the after side alone, if they are regular
+    stalls: int = 0
+    repeats_needed: int | None = (
+        None  # runs or steps on each side, as `noise_from` says, for the noise to be small enough
+    )
+    hidden_slowdown: str | None = None  # what is slower, though the mean passes
     change: str
-    steps_inferred: bool
-    different_work: str | None  # how the sides differ
-    lacks_iterations: bool  # nothing repeats, and the user did not ask for totals
-    why_totals: str | None
-    before_steps: float | None  # these six are means over a side's runs
-    after_steps: float | None
-    before_total_ns: int | None
-    after_total_ns: int | None
-    before_unjudged_ns: int | None  # the part of the total that is in no counted step
-    after_unjudged_ns: int | None
+    steps_inferred: bool = False
+    different_work: str | None = None  # how the sides differ
+    lacks_iterations: bool = False  # nothing repeats, and the user did not ask for totals
+    why_totals: str | None = None
+    before_steps: float | None = None  # these six are means over a side's runs
+    after_steps: float | None = None
+    before_total_ns: int | None = None
+    after_total_ns: int | None = None
+    before_unjudged_ns: int | None = None  # the part of the total that is in no counted step
+    after_unjudged_ns: int | None = None
 
 
 class Difference(NamedTuple):
@@ -190,14 +194,13 @@ def judge(
         noise_percent=100 * found.noise / base if is_ratio_known and is_noise_known else None,
         noise_from=source if is_noise_known else None,
         threshold_percent=options.fail_above,
-        passed=ruling.verdict != GateVerdict.FAILED
-        and not (options.strict and ruling.verdict == GateVerdict.INCONCLUSIVE),
+        passed=passes(ruling.verdict, options),
         verdict=ruling.verdict and ruling.verdict.value,
         stall_period=_new_period(old, new) if source == "steps" and found.change > found.noise else None,
         stalls=found.stalls,
         repeats_needed=ruling.repeats_needed,
         hidden_slowdown=ruling.hidden and ruling.hidden.value,
-        change=_significance(found, len(before) + len(after), is_comparable).value,
+        change=significance(found, len(before) + len(after), is_comparable).value,
         steps_inferred=per_step and any(run.are_steps_inferred for run in (*before, *after)),
         different_work=mismatch.detail if mismatch else None,
         lacks_iterations=lacks_iterations,
@@ -211,7 +214,11 @@ def judge(
     )
 
 
-def _significance(found: Difference, run_count: int, is_comparable: bool) -> Significance:
+def passes(verdict: GateVerdict | None, options: CompareOptions) -> bool:
+    return verdict != GateVerdict.FAILED and not (options.strict and verdict == GateVerdict.INCONCLUSIVE)
+
+
+def significance(found: Difference, run_count: int, is_comparable: bool) -> Significance:
     if not is_comparable:
         return Significance.NOT_COMPARABLE
     if abs(found.change) <= found.noise + _ROUNDING_NS and not found.stalls:
@@ -290,6 +297,16 @@ def _refuse_if_incomplete(label: str, side: _Side, metric: Metric, per_step: boo
     causes = [blocking_problem(run, metric, per_step) for run in side.runs]
     if side.measured.implausible[0]:
         causes.append("some of its durations cannot be right (implausible_duration)")
+    _refuse_for(label, causes)
+
+
+def refuse_if_batches_lack_events(before: Sequence[Run], after: Sequence[Run]) -> None:
+    for label, runs in zip(SIDES, (before, after), strict=True):
+        _refuse_for(label, [blocking_problem(run, Metric.STEP, run.has_steps) for run in runs])
+    _refuse_if_a_rank_is_missing(before, after)
+
+
+def _refuse_for(label: str, causes: Sequence[str | None]) -> None:
     if cause := next(filter(None, causes), None):
         raise TraceError(f"the gate can give no verdict, because of what the {label} side has lost: {cause}")
 

@@ -13,6 +13,7 @@ from itertools import compress
 import numpy as np
 
 from kprof_trace.analysis.compare import series
+from kprof_trace.analysis.compare.tokens import TokenTimes
 from kprof_trace.analysis.index import Index, WorkRuns, is_wanted
 from kprof_trace.analysis.summary.groups import Groups, operator_calls, owner_of
 from kprof_trace.analysis.summary.memory import Memory
@@ -82,6 +83,7 @@ class Run(Question):
         self.by, self.memory = by, Memory(Query(), with_owners=False)
         self._groups = Groups(Query(by=by)) if by else None
         self.steps: list[Step] = []  # of all its ranks, which share their numbers
+        self.tokens = TokenTimes()
         self.names: dict[str, int] = {}
         self.kernels: set[str] = set()
         self.diagnostics = Diagnostics()
@@ -108,6 +110,7 @@ class Run(Question):
             name = part.map_texts(timed.name, lambda text: self.names.setdefault(text, len(self.names)), np.int64)
             self._calls[grouping].append(replace(timed, name=name, step=self._in_run(timed.step)))
         self.memory.add(index)
+        self.tokens.add(index)
         if self._groups:
             self._groups.add(index)
         lost = unanswered_launches(part)
@@ -210,7 +213,13 @@ class Run(Question):
 
     @property
     def own_warm_up(self) -> int:
-        return series.warm_up_length(_times_over_ranks(self._whole_steps))
+        """A server's first step may be long because it is a prefill."""
+        return 0 if self.is_serving else series.warm_up_length(_times_over_ranks(self._whole_steps))
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether its steps are a language model's batches, unlike those of training that sometimes generates."""
+        return self.tokens.are_steps and self.tokens.count > 0 and 2 * self.tokens.count >= len(self.steps)
 
     @cached_property
     def set_aside(self) -> dict[int, SetAside]:
