@@ -174,7 +174,7 @@ def _headlines(comparison: Comparison) -> Iterator[str]:
     else:
         yield f"{_is_it_real(gate)} {subject} went {times}{change}. The noise is {noise}."
     if gate.hidden_slowdown == HiddenSlowdown.BETWEEN_BATCHES:
-        yield "The time between steps grew, which the time for each token leaves out."
+        yield "The time outside the steps grew, which the time for each token leaves out."
     yield from _whole_job(gate)
     if comparison.runs == [1, 1]:
         yield "One run on each side cannot show how processes vary. For that, give six or more runs of each."
@@ -259,7 +259,7 @@ def _verdict(gate: Gate) -> str:
     if gate.different_work and gate.metric == Metric.TOKEN:
         return "is inconclusive: it cannot pass on different work. Record the same phase on both sides."
     if gate.hidden_slowdown == HiddenSlowdown.BETWEEN_BATCHES:
-        return "is inconclusive: the time between steps takes the job past it. Judge that with --metric elapsed."
+        return "is inconclusive: the time outside the steps takes the job past it. Judge that with --metric elapsed."
     if gate.different_work:
         return "is inconclusive: it cannot pass on different work. Mark steps with step(), or record the same job."
     if gate.hidden_slowdown == HiddenSlowdown.MORE_STEPS:

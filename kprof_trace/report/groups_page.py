@@ -54,7 +54,7 @@ def headlines(rows: list[GroupRow], coverage: Coverage) -> Iterator[str]:
     by, whole = By(coverage.by), sum(row.self_ns for row in rows)
     if not whole or by is By.KERNEL:
         return
-    if not coverage.is_recorded:
+    if not coverage.is_recorded and 2 * coverage.replayed_ns < whole:
         yield HOW_TO_RECORD[by]
         return
     owned = [row for row in (_folded(rows) if by.is_tree else rows) if row.path and row.self_ns]
@@ -68,6 +68,8 @@ def headlines(rows: list[GroupRow], coverage: Coverage) -> Iterator[str]:
         causes |= {"was replayed from graphs that no capture explains": coverage.replayed_ns}
         because = " and ".join(f"{percent(time / whole)} {cause}" for cause, time in causes.items() if time)
         yield f"{percent(coverage.unowned_ns / whole)} of the time has no owner{f': {because}' if because else ''}."
+    if coverage.replayed_ns >= _WORTH_MENTIONING * whole:
+        yield "To see inside those graphs, record with kprof run, or give a profile of their capture as another input."
 
 
 def _folded(rows: list[GroupRow]) -> list[GroupRow]:

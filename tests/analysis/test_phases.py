@@ -153,6 +153,9 @@ for name, call in calls.items():
     with kp.record(f"{name}.pftrace"):
         recorded = call()
     assert torch.equal(recorded, call()) and set(vars(llama)) <= members
+llama.register_forward_hook(lambda *_: kp.step())
+with kp.record("window.pftrace", steps="2:5"):
+    llama.generate(prompt, max_new_tokens=8, min_new_tokens=8)
 """
 
 
@@ -166,9 +169,26 @@ def test_generate_has_phases_with_no_flags(tmp_path):
     for name in ("greedy", "beams", "uncached", "encoder"):
         assert phases(name) == [("prefill", 1, 24), ("decode", 4, 8)], name
     assert phases("chunks") == [("prefill", 2, 24), ("decode", 4, 8)] and phases("speculative") == []
+    assert phases("window") == [("decode", 2, 4)]  # the window's edges cut two more
     report = summary(tmp_path / "greedy.pftrace")
     decode, weights = report["phases"][1], 2 * (4 * 64 * 64 + 3 * 64 * 96) + 200 * 64
     assert len(report["steps"]) == 5 and decode["weight_bytes"] == pytest.approx(4 * weights * 4, rel=0.001)
     assert decode["cache_bytes"] == pytest.approx((13 + 14 + 15 + 16) * 2 * 2 * 2 * 64 * 4, rel=0.01)
     ranges = Seen(tmp_path / "greedy.pftrace").named("decode")
     assert sum(one.dur for one in ranges) == decode["time_ns"] and ranges[0].args == {"decode_tokens": 2}
+
+
+def test_the_gate_does_not_pass_a_script_whose_other_work_grew(tmp_path):
+    def generating(name, preprocessing):
+        server = Server().batch("preprocess", eager=layer(8), slower=preprocessing)
+        for _ in range(6):
+            server.batch("pass", layer(8))
+            server.events[-1]["args"]["decode_tokens"] = 8
+        return server.save(tmp_path / name)
+
+    before = generating("a.json", 1)
+    gates = [kp.compare(before, generating("b.json", time), fail_above=5).to_dict()["gate"] for time in (1, 3)]
+    assert [(gate["verdict"], gate["hidden_slowdown"]) for gate in gates] == [
+        ("passed", None),
+        ("inconclusive", "between batches"),
+    ]

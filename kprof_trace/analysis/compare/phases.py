@@ -125,7 +125,13 @@ class Phases:
 
     def _gaps_grew(self, threshold: float) -> bool:
         (time, old), (_, new) = (np.mean([run.tokens.typical for run in side], axis=0) for side in self._runs)
-        return bool(new - old > threshold * (time + old))
+        if new - old > threshold * (time + old):
+            return True
+        if any(run.tokens.is_server for side in self._runs for run in side):
+            return False
+        # A script may do much else, before or between its calls of the model.
+        old, new = (fmean(run.elapsed - run.tokens.total / run.working_ranks for run in side) for side in self._runs)
+        return bool(new - old > threshold * fmean(run.elapsed for run in self._runs[0]))
 
     def _row(self, own: _Compared) -> PhaseChangeRow:
         (old, new), found = own.times, own.difference

@@ -10,6 +10,7 @@ from kprof_trace.analysis import batches
 from kprof_trace.analysis.batches import Phase
 from kprof_trace.analysis.index import Index
 from kprof_trace.model.columns import Amounts, Column, Ids, Table, Times, column, count_earlier_equals
+from kprof_trace.model.kinds import Trait
 from kprof_trace.passes.enrich import inferred_steps
 
 
@@ -44,6 +45,7 @@ class PhaseSteps(Table):
 @dataclass
 class TokenTimes:
     are_steps: bool = True  # no step has several batches, as one that calls generate() has
+    is_server: bool = False  # so that it may wait for requests
     _found: list[_Timed] = field(default_factory=lambda: [_Timed.of()])
 
     def add(self, index: Index) -> None:
@@ -52,6 +54,7 @@ class TokenTimes:
         self.are_steps &= inferred_steps.are_inferred(part) or bool(
             np.bincount(step[step >= 0], minlength=1).max() <= 1
         )
+        self.is_server |= bool(part.events.have(Trait.SERVES, table.row).any())
         if len(table):
             columns = index.rank.number or 0, table.tokens, table.decode_tokens, table.time, batches.gaps(part)
             own = _Timed.of(batches.phases(part), *columns).take(
@@ -62,6 +65,10 @@ class TokenTimes:
     @property
     def count(self) -> int:
         return sum(map(len, self._found))
+
+    @property
+    def total(self) -> int:
+        return sum(int(own.time.sum()) for own in self._found)
 
     @property
     def typical(self) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from kprof_trace.analysis.index import Index, WorkRuns
 from kprof_trace.analysis.roofline import Sums, sums_by
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.model import paths
-from kprof_trace.model.columns import Ids, exact_sum, number_by_first_use
+from kprof_trace.model.columns import Ids, exact_sum, marked, number_by_first_use
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.util.choices import By
 
@@ -52,7 +52,7 @@ class Coverage:
     is_recorded: bool = False  # whether the trace has what this grouping needs
     unowned_ns: int = 0
     without_launch_ns: int = 0
-    replayed_ns: int = 0  # launched by a graph, and so by no operator
+    replayed_ns: int = 0  # launched by a graph that no capture explains
 
 
 def no_owner(by: By) -> str:
@@ -131,7 +131,9 @@ class Groups(Question):
         coverage.unowned_ns += exact_sum(unowned.duration)
         lacks_launch = (launch < 0) & events.are(Kind.DEVICE_WORK, unowned.row)
         coverage.without_launch_ns += exact_sum(unowned.duration[lacks_launch])
-        coverage.replayed_ns += exact_sum(unowned.duration[(launch >= 0) & events.have(Trait.STARTS_GRAPH, launch)])
+        is_replayed = (launch >= 0) & events.have(Trait.STARTS_GRAPH, launch)
+        is_explained = marked(index.part.replayed.row, len(events))[unowned.row]
+        coverage.replayed_ns += exact_sum(unowned.duration[is_replayed & ~is_explained])
 
     def _row(self, path: str, name: str, sums: Sums, backward_ns: int) -> GroupRow:
         is_judged, has_bytes = (time >= _LEAST_KNOWN_SHARE * sums.total_ns for time in (sums.judged_ns, sums.bytes_ns))

@@ -45,22 +45,35 @@ class GenerationCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._patches, self._imports = Patches(), ImportWatcher()
+        self._lookout: GenerationLookout = context.collectors[GenerationLookout]
+
+    def start(self, journal: Journal) -> None:
+        self._lookout.journal = journal
+        self.resume()
+
+    def resume(self) -> None:
+        self._lookout.part += 1
+
+    def close(self) -> None:
+        self._lookout.journal = None
+
+
+class GenerationLookout:
+    """It follows every call, since a window may open in the middle of one."""
+
+    def __init__(self, context: Context) -> None:
+        self.journal: Journal | None = None  # while the window is open
+        self.part = 0  # a batch that a flush or the window's start cuts is in no part as a whole
+        self._context, self._patches, self._imports = context, Patches(), ImportWatcher()
         self._running, self._lock = threading.local(), threading.Lock()
         self._users: dict[int, int] = {}  # how many threads generate with each model
         self._replaced: dict[int, Any] = {}
-        self._part = 0  # counts the flushes. A batch that one cuts is in neither part as a whole
-        self._journal: Journal | None = None
+        self._imports.when_imported(_MODULE, context.relying_on_torch("the batches of generate()")(self._attach))
 
-    def start(self, journal: Journal) -> None:
-        self._journal = journal
-        self._imports.when_imported(_MODULE, self.context.relying_on_torch("the batches of generate()")(self._attach))
-
-    def resume(self) -> None:
-        self._part += 1
+    def step_aside(self) -> None:
+        pass
 
     def close(self) -> None:
-        self._journal = None
         self._imports.close()
         self._patches.undo()
 
@@ -81,7 +94,7 @@ class GenerationCollector(Collector):
             self._running.is_inside = True
             stack.callback(vars(self._running).clear)
             if all(setting(name) is None for name in _SPECULATION):
-                self._running.call = _Generation(model, setting("num_beams") or 1, raw_clock_ns(), self._part)
+                self._running.call = _Generation(model, setting("num_beams") or 1, raw_clock_ns(), self.part)
                 stack.enter_context(self._watching(model))
             result = original(*arguments, **keywords)
             if call := getattr(self._running, "call", None):
@@ -111,22 +124,22 @@ class GenerationCollector(Collector):
         call, now = getattr(self._running, "call", None), raw_clock_ns()
         inputs = original(*arguments, **keywords)
         if call is not None:
-            with self.context.relying_on_torch("the batches of generate()"):
+            with self._context.relying_on_torch("the batches of generate()"):
                 is_prefill = not call.phase or (call.phase == "prefill" and bool(keywords.get("is_first_iteration")))
                 has_encoded = not call.phase and inputs.get("encoder_outputs") is not None
                 self._end_batch(call, now)
                 rows, length = _shape_of(inputs, has_encoded)
-                call.start, call.part = call.start if has_encoded else now, self._part
+                call.start, call.part = call.start if has_encoded else now, self.part
                 call.phase = "prefill" if is_prefill else "decode"
                 call.tokens = rows // call.beams * (length if is_prefill else 1)
         return inputs
 
     def _end_batch(self, call: _Generation, now: int) -> None:
         tokens, call.tokens = call.tokens, 0
-        if tokens and self._journal and call.part == self._part:
-            self.context.name_thread(threading.current_thread())
+        if tokens and self.journal and call.part == self.part:
+            self._context.name_thread(threading.current_thread())
             field = Field.PREFILL_TOKENS if call.phase == "prefill" else Field.DECODE_TOKENS
-            self._journal.write(Tag.ANNOTATION, call.start, now, call.phase, {field.value: tokens})
+            self.journal.write(Tag.ANNOTATION, call.start, now, call.phase, {field.value: tokens})
 
 
 def _shape_of(inputs: Mapping[str, Any], has_encoded: bool) -> tuple[int, int]:

@@ -63,11 +63,11 @@ class Collectors:
                 self._check(name)
         self.journal.open()
         context.children_before += context.children_cpu_ns()
-        self._guarded(HOST, partial(self._join, HOST, is_importing=False))
-        for name in context.options.runtimes:
+        for name in (HOST, *context.options.runtimes):
             if make := RUNTIMES[name].lookout:
                 post = partial(self._guarded, name, partial(self._post, make))
                 self._imports.when_imported(RUNTIMES[name].module or "sys", post)
+        self._guarded(HOST, partial(self._join, HOST, is_importing=False))
 
     def warm_up(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ from kprof_trace.capture.collectors.base import Collector, Data, Lookout
 from kprof_trace.capture.collectors.cuda.step_times import StepTimeCollector
 from kprof_trace.capture.collectors.cuda.stream_ranges import StreamRangeCollector
 from kprof_trace.capture.collectors.events import EventCollector
-from kprof_trace.capture.collectors.generation import GenerationCollector
+from kprof_trace.capture.collectors.generation import GenerationCollector, GenerationLookout
 from kprof_trace.capture.collectors.imports import ImportCollector
 from kprof_trace.capture.collectors.kernels import KernelCollector
 from kprof_trace.capture.collectors.lines import LineCollector
@@ -89,7 +89,7 @@ def _of_tinygrad() -> list[type[Collector]]:
 
 # Any library can load CUDA, so its collectors always start, and look for the driver when they have something to ask.
 RUNTIMES = {
-    HOST: Runtime(None, _of_host),
+    HOST: Runtime(None, _of_host, lookout=GenerationLookout),
     "torch": Runtime("torch", _of_torch, _torch_may_have_gpu, _torch_lookout),
     "tinygrad": Runtime("tinygrad", _of_tinygrad),
     "cuda": Runtime(None, lambda: [StreamRangeCollector]),
