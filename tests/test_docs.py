@@ -86,6 +86,13 @@ def test_the_guides_gpu_profile():
     assert_shown("docs/guide.md", "b200_eager", printed, is_exact=True)
 
 
+def test_the_guides_servers():
+    vllm = public("real/tracelens/vllm_decode_graph.json.gz"), public("../cases/public/vllm_decode_capture.json.gz")
+    printed = kprof("summary", *vllm, "--by", "operator").stdout
+    printed += kprof("summary", public("../cases/public/sglang_prefill.json.gz")).stdout
+    assert_shown("docs/guide.md", "moe_forward", printed, is_exact=True)
+
+
 def test_the_recipe_for_ci_fails_a_slower_revision(tmp_path):
     job = "import time, kprof_trace as kp\nfor _ in range(8): time.sleep({}); kp.step()\nprint('noise')"
     script(tmp_path, job.format(0.01))
