@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -50,22 +50,33 @@ class PartWaits(NamedTuple):
         return cls(RankId.of(index.rank), spans)
 
 
-def find(parts: Iterable[PartWaits]) -> list[Straggler]:
-    """Return the ranks that were waited for, worst first.
+def find(parts: Iterable[PartWaits], stages: Mapping[RankId, int]) -> list[Straggler]:
+    """Return the ranks that were waited for, worst first. `stages` has the stage of each rank that is in a pipeline.
 
     A rank that waits itself may only be passing on another's delay. So they are ordered by how much longer they were
     waited for than they waited, and where that is nothing, by how long they were waited for.
+
+    To wait for another stage is part of a pipeline, and blames nobody. It counts as a rank's own wait only as far as it
+    is longer than in the other pipelines.
     """
+    for_stages: dict[RankId, list[Spans]] = defaultdict(list)
     times_last = Counter[RankId]()
     waits_for: dict[RankId, dict[RankId, list[Spans]]] = defaultdict(lambda: defaultdict(list))
     waits_of: dict[RankId, list[Spans]] = defaultdict(list)
     for rank, by_last_rank in parts:
         for last, spans in by_last_rank.items():
+            if stages.get(rank) != stages.get(rank._replace(number=last)):
+                for_stages[rank].append(spans)
+                continue
             waits_of[rank].append(spans)
             if last == rank.number:
                 times_last[rank] += len(spans[0])
             else:
                 waits_for[rank._replace(number=last)][rank].append(spans)
+    in_bubble = Counter({rank: intervals.union_length(*joined(spans)) for rank, spans in for_stages.items()})
+    least: dict[tuple[str, int], int] = {}
+    for rank, stage in stages.items():
+        least[rank.replica, stage] = min(least.get((rank.replica, stage), in_bubble[rank]), in_bubble[rank])
     found = []
     for late, by_waiter in waits_for.items():
         # A rank can wait in several collectives at once, which costs it the time only once.
@@ -74,8 +85,14 @@ def find(parts: Iterable[PartWaits]) -> list[Straggler]:
         # If a filter removed the late rank's own collectives, we cannot see how long it waited for others.
         if times_last[late] and wait:
             own_wait = intervals.union_length(*joined(waits_of[late]))
+            own_wait += in_bubble[late] - least[late.replica, stages[late]] if late in stages else 0
             found.append(Straggler(late, times_last[late], wait, own_wait, joined(waits)))
     return sorted(found, key=lambda one: (min(one.own_wait_ns - one.wait_ns, 0), -one.wait_ns, one.rank.number))
+
+
+def peers_of(rank: RankId, among: Iterable[RankId], stages: Mapping[RankId, int]) -> list[RankId]:
+    """Return the other ranks that are meant to do the same work."""
+    return [one for one in among if one != rank and one.replica == rank.replica and stages.get(one) == stages.get(rank)]
 
 
 def joined(spans: list[Spans]) -> Spans:

@@ -44,6 +44,7 @@ SAME_SIZE = frozenset({"allreduce", "allgather", "reducescatter"})
 # These end at the same time on every rank. In the others one rank can finish before the rest: a small send ends before
 # its receive begins.
 END_TOGETHER = SAME_SIZE | {"alltoall", "barrier"}
+POINT_TO_POINT = frozenset({"send", "recv", "sendrecv"})
 # A message's size is that of its result for these, and otherwise that of its input.
 GATHERS = frozenset({"allgather", "gather"})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kprof_trace.model.args import parse_json
@@ -83,6 +83,9 @@ GPUS = (
     Gpu("MI350X", r"\bMI350X( VF| OAM)?$", "TS", 8000, 144.2, 0, 2309.6, 2309.6, 4614, multiprocessors=256),
     Gpu("MI355X", r"\bMI355X( VF| OAM)?$", "S", 8000, 157.3, 0, 2500, 2500, 5000, multiprocessors=256),
 )
+# GB/s in each direction, for the models whose boards join every pair of GPUs. Any other has at least its PCIe.
+# The figures are from stas00/ml-engineering 0030e63f, network/README.md.
+_NVLINK = {r"A100-(SXM|PG)": 300, r"H100.(80GB HBM3|SXM)|\bH200( SXM)?$": 450, r"\bG?B[23]00\b": 900}
 
 
 @functools.lru_cache(maxsize=256)
@@ -128,6 +131,20 @@ def pinned_bytes_per_s(device: Device) -> float:
     """
     gpu, major = gpu_of(device), compute_capability(device)[0]
     return 24e9 if (gpu.bf16 if gpu else major >= 8) else 12e9
+
+
+class Link(NamedTuple):
+    name: str
+    bytes_per_s: float  # in each direction, for one GPU
+
+
+def link_between(devices: Sequence[Device]) -> Link | None:
+    """Return the link that joins any two of these GPUs, if they are in one machine and their model settles it."""
+    gpu, *others = set(map(gpu_of, devices))
+    if gpu is None or others or is_amd(devices[0]):
+        return None
+    rate = next((rate for pattern, rate in _NVLINK.items() if re.search(pattern, devices[0].model.strip())), None)
+    return Link("NVLink", rate * 1e9) if rate else Link("PCIe", pinned_bytes_per_s(devices[0]))
 
 
 def _number(properties: object, key: str) -> float:

@@ -13,6 +13,7 @@ from kprof_trace.analysis.explain.engine import FindingRow
 from kprof_trace.analysis.explain.explanation import (
     Answers,
     CategoryRow,
+    CommunicationShare,
     ExplainedStep,
     GapRow,
     GpuRow,
@@ -73,6 +74,7 @@ class Explanation:
     profiler_cost: str | None  # "measured" or "estimated"
     alternative_bound: str | None  # what the bound may be instead, within the error of that cost
     gpus: list[GpuRow]
+    communication: CommunicationShare | None
     inferred_ns: int  # the time on the critical path that relies on inferred dependencies
     findings: list[FindingRow]
     combined_saving_ns: int | None  # of all their fixes together
@@ -108,6 +110,7 @@ def report(answers: Answers, title: str) -> Report:
         profiler_cost=None if job.cost_error is None else "measured" if job.is_cost_measured else "estimated",
         alternative_bound=answers.verdict.alternative,
         gpus=explanation.gpu_rows(context),
+        communication=explanation.communication_share(job),
         inferred_ns=job.inferred_ns,
         findings=found,
         combined_saving_ns=combined and combined.total_ns,

@@ -6,7 +6,15 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from kprof_trace.analysis.explain.explanation import Answers, CategoryRow, ExplainedStep, GpuRow, PathRow
+from kprof_trace.analysis.explain.explanation import (
+    Answers,
+    CategoryRow,
+    ExplainedStep,
+    GpuRow,
+    PathRow,
+    communication_share,
+)
+from kprof_trace.analysis.explain.findings.pipeline_bubble import Bubble
 from kprof_trace.analysis.explain.rule import MIN_SHARE, Context, Topic
 from kprof_trace.analysis.explain.verdict import ON_CPU
 from kprof_trace.model.notes import Diagnostics
@@ -60,13 +68,20 @@ def sentence(answers: Answers, steps: Sequence[ExplainedStep]) -> str:
         text += _usual_step(steps, name, context)
     if context.is_guarded and all(len(gpu.ranks) == 1 for gpu in context.gpus):
         return f"{text} But the CPU launches work only just in time, so it may be near its own limit too."
+    if bubbles := [found.evidence for found in answers.findings if isinstance(found.evidence, Bubble)]:
+        return f"{text} But the stages of its pipeline take turns, and wait {percent(bubbles[0].share)} of the time."
     if has_advice:
         return text
     if context.losses or verdict.unknown_share > _MAX_UNKNOWN:
         return f"{text} Too much is missing from the trace to rule out a fix."
-    if verdict.bound == "compute" and verdict.share >= _NOTHING_WAITS:
+    if verdict.bound == "compute" and verdict.share >= _NOTHING_WAITS and not _ranks_wait(context):
         text += " Nothing waits."
     return f"{text} None of kprof's checks found a single fix worth {MIN_SHARE:.0%} or more."
+
+
+def _ranks_wait(context: Context) -> bool:
+    found = communication_share(context.job)
+    return found is not None and found.waiting > MIN_SHARE
 
 
 def work(categories: Sequence[CategoryRow], roofline_step_ns: int | None, context: Context) -> Iterator[str]:
@@ -128,6 +143,11 @@ def figures(context: Context, step_noun: str, gpus: Sequence[GpuRow], path: Sequ
         )
     if gpus:
         sentences.append(_busy(gpus, context.rank_count > 1))
+    if (found := communication_share(job)) and found.share > _NOTICEABLE:
+        text = f"Communication that no computing hides takes {percent(found.share)} of the devices' time"
+        if found.waiting > _NOTICEABLE / 2:
+            text += f": {percent(found.share - found.waiting)} in transfers, and {percent(found.waiting)} in waiting"
+        sentences.append(f"{text}.")
     if sentences:
         yield " ".join(sentences)
     excluded = Counter[str]()

@@ -84,7 +84,8 @@ def test_eight_real_ranks_agree_with_the_summary_and_fit_on_one_screen(tmp_path)
         times = Counter()
         for one in row_of(seen, device["rank"]):
             times[one.name] += one.dur
-        assert (times["compute"], times["Idle"]) == (device["compute_ns"], device["idle_ns"])
+        computing = times["forward"], times["backward"], times["compute"]
+        assert min(computing[:2]) > 0 and (sum(computing), times["Idle"]) == (device["compute_ns"], device["idle_ns"])
         assert times["communication"] + times["waiting for ranks"] == device["comm_ns"] - device["overlap_ns"]
     with shot.serve_ui(path) as ui, shot.open_page(ui, (1280, 600)) as page:
         page.goto(f"{ui}/#!/?url={ui}/trace")

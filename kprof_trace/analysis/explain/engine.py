@@ -60,6 +60,11 @@ def run(rules: Sequence[Rule[Any]], context: Context) -> list[Finding[Any]]:
     for found in findings:
         if not any(_are_one_problem(found, larger) for larger in reported):
             reported.append(found)
+    for found in list(reported):
+        earlier = [at for at, other in enumerate(reported) if other.rule.id in found.rule.comes_after]
+        if earlier and earlier[-1] > reported.index(found):
+            reported.remove(found)
+            reported.insert(earlier[-1], found)
     return reported
 
 

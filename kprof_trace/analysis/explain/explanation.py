@@ -22,6 +22,7 @@ from kprof_trace.analysis.hints import Hints
 from kprof_trace.analysis.roofline import Sums
 from kprof_trace.errors import TraceError
 from kprof_trace.knowledge.categories import Category
+from kprof_trace.model.activity import Activity
 from kprof_trace.model.columns import Times, exact_sum, group_ids, groups, reduce_by
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.util import progress
@@ -66,6 +67,14 @@ class GpuRow:
     ranks: list[int]  # several, if they share it
     busy_ns: int  # outside excluded time
     busy_share: float
+
+
+@dataclass(frozen=True)
+class CommunicationShare:
+    """Shares of the devices' time, after lead-in and warm-up."""
+
+    share: float  # in communication that no computing hides, as in the summary
+    waiting: float  # the part of that in which a rank waits for another
 
 
 @dataclass(frozen=True)
@@ -250,6 +259,12 @@ def roofline_step_ns(context: Context) -> int | None:
             return None
         least.append(sums.least_ns / steps / max(sum(rank in gpu.users for gpu in context.gpus), 1))
     return round(max(least))
+
+
+def communication_share(job: JobGraph) -> CommunicationShare | None:
+    times = np.sum([own.activities for own in job.subgraphs], axis=0)
+    transfer, waiting, whole = int(times[Activity.COMMUNICATION]), int(times[Activity.WAITING]), int(times.sum())
+    return CommunicationShare((transfer + waiting) / whole, waiting / whole) if transfer + waiting else None
 
 
 def gpu_rows(context: Context) -> list[GpuRow]:

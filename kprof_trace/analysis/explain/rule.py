@@ -15,6 +15,7 @@ from kprof_trace.analysis.explain.candidates import Candidate, E
 from kprof_trace.analysis.explain.graph import critical_path
 from kprof_trace.analysis.explain.graph.assembly import JobGraph
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
+from kprof_trace.analysis.summary import pipelines
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.notes import Note, missed_work
 
@@ -54,6 +55,8 @@ class Context:
         self.uses_accelerator = any(subgraph.uses_accelerator for subgraph in job.subgraphs)
         self.short_names = ShortNames(name for subgraph in job.subgraphs for name in subgraph.kernels)
         self.lacks_gpu = any(subgraph.survey.lacks_gpu for subgraph in job.subgraphs)
+        self.pipelines = pipelines.find([subgraph.messages for subgraph in job.subgraphs])
+        self.stages = pipelines.stages(self.pipelines)
 
         path = critical_path.find(job)
         self.gpus = gpus.find(job, path)
@@ -107,6 +110,8 @@ class Rule(ABC, Generic[E]):
     # they still save enough after its fix. If two findings supersede each other and have the same subject, they are
     # two views of one problem, and the one that saves more is reported.
     supersedes: tuple[str | Topic, ...] = ()
+    # The ids of findings that are listed before this one even if they save less, since their fixes come first.
+    comes_after: tuple[str, ...] = ()
 
     def detect(self, graph: PartGraph) -> Iterable[Candidate[E]]:
         """Find candidates in one part. This runs on any worker, so they must pickle."""

@@ -21,9 +21,12 @@ from kprof_trace.analysis.hints import Hints
 from kprof_trace.analysis.index import Index
 from kprof_trace.analysis.roofline import Sums, sums_by
 from kprof_trace.analysis.sharing import GpuWork
+from kprof_trace.analysis.summary.pipelines import PartMessages
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.knowledge.kernel_names import kernels_in
-from kprof_trace.model.columns import FOREVER, Ids, Rows, Times, column, groups
+from kprof_trace.model import activity
+from kprof_trace.model.activity import Activity
+from kprof_trace.model.columns import FOREVER, Ids, Rows, Times, column, groups, reduce_by
 from kprof_trace.model.intervals import Intervals
 from kprof_trace.model.kinds import Trait
 from kprof_trace.model.notes import Diagnostics, Note
@@ -64,6 +67,8 @@ class Subgraph:
     labels: list[tuple[Cause, str]]  # what the labels of edges and intervals stand for
     step_of_edge: Ids  # the number of the step that each edge's work belongs to, or -1
     arrivals: Arrivals
+    messages: PartMessages
+    activities: Times  # its devices' time in each `Activity`, after lead-in and warm-up, if it communicates
     steps: list[tuple[Step, int, int]]  # each with the nodes of its start and its end
     host_steps: Rows  # for each step, the nodes at which the host begins and ends it
     are_steps_inferred: bool
@@ -136,6 +141,8 @@ def _of_part(
         labels=[_label_text(host, label) for label in labels.tolist()],
         step_of_edge=graph.step_of_edge(),
         arrivals=graph.arrivals,
+        messages=PartMessages.of(host.index),
+        activities=_activities(graph),
         steps=[(step, start, stop) for step, (start, stop) in zip(part.steps, bounds, strict=True)],
         host_steps=graph.host_step_bounds.reshape(-1, 2),
         are_steps_inferred=inferred_steps.are_inferred(part),
@@ -163,6 +170,17 @@ def _of_part(
         producer=rank.producer,
         has_frames=host.has_frames,
     )
+
+
+def _activities(graph: PartGraph) -> Times:
+    host, times = graph.host, np.zeros(len(Activity), np.int64)
+    since = max(graph.warm_up_end, graph.tasks.lead_in.end)
+    device = host.part.device_numbers()[1]
+    for number in np.unique(device) if len(host.part.collectives) else ():
+        found = activity.of_part(host.part, device == number)
+        steady = found.end - np.clip(since, found.start, found.end)
+        times += reduce_by(np.add, found.activity, steady, len(Activity))
+    return times
 
 
 def _label_text(host: HostThreads, label: int) -> tuple[Cause, str]:

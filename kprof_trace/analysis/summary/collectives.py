@@ -11,7 +11,8 @@ import numpy as np
 from kprof_trace.analysis.index import Index
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.knowledge.collectives import GATHERS, bus_factor
-from kprof_trace.model.columns import Column, exact_sum, group_ids, groups, marked, pick
+from kprof_trace.model import activity
+from kprof_trace.model.columns import Amounts, Column, Ids, exact_sum, group_ids, groups, marked, pick
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.tables import Collectives
 
@@ -62,18 +63,11 @@ class CollectiveTimes(Question):
         if not len(found):
             return
 
-        messages, waits = part.messages, part.waits
-        in_messages, in_waits = (index.positions_in(table.row)[found.row] for table in (messages, waits))
-        described = messages.sent, messages.received, messages.group_name, messages.group_size
-        sent, received, group, size = (pick(cells.astype(np.int64), in_messages) for cells in described)
-        wait, seen = (pick(cells.astype(np.int64), in_waits) for cells in (waits.wait, waits.ranks))
-        operation = np.where(events.have(Trait.ALL_TO_ALL, found.row), part.pool.intern("alltoall"), found.operation)
-        size = np.where(size > 0, size, _group_size(index, seen))
-        gathers = part.map_texts(operation, GATHERS.__contains__, bool)
-        gathered = np.where(received > sent, received, np.where((size > 0) & (sent >= 0), sent * size, -1))
-        message = np.where(gathers, gathered, np.where(sent > 0, sent, np.maximum(received, sent)))
-        duration = events.end[found.row] - events.start[found.row]
-        columns = operation, np.maximum(group, 0), size, message
+        operation, group, size, _, message = message_sizes(index, found)
+        in_waits = index.positions_in(part.waits.row)[found.row]
+        wait, seen = (pick(cells.astype(np.int64), in_waits) for cells in (part.waits.wait, part.waits.ranks))
+        duration = activity.communication(part, found.row).duration
+        columns = operation, group, size, message
         for _, members in groups(group_ids(*columns)[0]):
             name, group_name, ranks, moved = (int(cells[members[0]]) for cells in columns)
             key = _Key(text(name), text(group_name) or None, ranks or None, moved if moved >= 0 else None)
@@ -95,6 +89,27 @@ class CollectiveTimes(Question):
         is_work = marked(index.work_matching(self._wanted).row, len(index.part.events))[found.row]
         on_host = index.part.events.are(Kind.RANGE | Kind.OPERATOR, found.row)
         return found.take(is_work | (on_host & index.part.map_names(found.row, self._wanted.search, bool)))
+
+
+class MessageSizes(NamedTuple):
+    operation: Ids
+    group_name: Ids
+    ranks: Amounts  # 0 if unknown
+    sent: Amounts
+    bytes: Amounts  # of its result if it gathers, and otherwise of its input
+
+
+def message_sizes(index: Index, found: Collectives) -> MessageSizes:
+    part, messages = index.part, index.part.messages
+    in_messages, in_waits = (index.positions_in(table.row)[found.row] for table in (messages, part.waits))
+    described = messages.sent, messages.received, messages.group_name, messages.group_size
+    sent, received, group, size = (pick(cells.astype(np.int64), in_messages) for cells in described)
+    operation = np.where(part.events.have(Trait.ALL_TO_ALL, found.row), part.pool.intern("alltoall"), found.operation)
+    size = np.where(size > 0, size, _group_size(index, pick(part.waits.ranks, in_waits)))
+    gathers = part.map_texts(operation, GATHERS.__contains__, bool)
+    gathered = np.where(received > sent, received, np.where((size > 0) & (sent >= 0), sent * size, -1))
+    message = np.where(gathers, gathered, np.where(sent > 0, sent, np.maximum(received, sent)))
+    return MessageSizes(operation, np.maximum(group, 0), size, sent, message)
 
 
 def _group_size(index: Index, seen: Column) -> Column:

@@ -14,7 +14,7 @@ from kprof_trace.analysis.index import CPU, Index, WorkKind
 from kprof_trace.analysis.sharing import GpuWork
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.knowledge import hardware
-from kprof_trace.model import intervals
+from kprof_trace.model import activity, intervals
 from kprof_trace.model.columns import FOREVER, Ids, column, groups
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.timeline import Device, Rank
@@ -86,7 +86,8 @@ class DeviceTimes(Question):
                 usage.flops[part.pool.text(precision)] += int(np.maximum(trusted.flops[own], 0).sum(dtype=float))
         on_host = part.collectives.row[events.are(Kind.RANGE, part.collectives.row)]
         if len(on_host) and not part.uses_accelerator:
-            self._usage[CPU].busy.append(_Busy.of(events.start[on_host], events.end[on_host], WorkKind.COMMUNICATION))
+            ran = activity.communication(part, on_host)
+            self._usage[CPU].busy.append(_Busy.of(ran.start, ran.end, WorkKind.COMMUNICATION))
 
     def finish_rank(self, rank: Rank) -> None:
         for name in sorted(self._usage, key=natural_order):

@@ -10,6 +10,7 @@ import numpy as np
 from kprof_trace.analysis import stragglers
 from kprof_trace.analysis.index import Index
 from kprof_trace.analysis.stragglers import PartWaits, RankId, Spans, Straggler, joined
+from kprof_trace.analysis.summary import pipelines
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import Times, groups, reduce_by, spread
@@ -40,6 +41,7 @@ class Stragglers(Question):
     def __init__(self, query: Query) -> None:
         self._ranks: list[Rank] = []
         self._waits: list[PartWaits] = []
+        self._messages: list[pipelines.PartMessages] = []
         self._steps: Counter[RankId] = Counter()
         self._activities: dict[RankId, Counter[str]] = defaultdict(Counter)
 
@@ -48,6 +50,7 @@ class Stragglers(Question):
         self._steps[rank] += sum(not step.cut_short for step in part.steps)
         if len(part.waits):
             self._waits.append(PartWaits.of(index))
+            self._messages.append(pipelines.PartMessages.of(index))
             self._activities[rank] += _self_times(part)
 
     def finish_rank(self, rank: Rank) -> None:
@@ -55,20 +58,21 @@ class Stragglers(Question):
 
     def rows(self) -> list[StragglerRow]:
         rows: list[StragglerRow] = []
-        for late in stragglers.find(self._waits):
+        stages = pipelines.stages(pipelines.find(self._messages))
+        for late in stragglers.find(self._waits, stages):
             replica, number = late.rank
             per_step = round(late.wait_ns / self._steps[late.rank]) if self._steps[late.rank] else None
             row = StragglerRow(number, late.collectives, late.wait_ns, per_step, replica=replica or None)
             is_explained = len(rows) < _EXPLAINED and late.own_wait_ns <= _MOSTLY_WAITS * late.wait_ns
-            rows.append(self._with_cause(row, late) if is_explained else row)
+            rows.append(self._with_cause(row, late, stages) if is_explained else row)
         return rows
 
-    def _with_cause(self, row: StragglerRow, late: Straggler) -> StragglerRow:
+    def _with_cause(self, row: StragglerRow, late: Straggler, stages: dict[RankId, int]) -> StragglerRow:
         meanwhile: Counter[str] = Counter()
         for rank in self._ranks:
             for part in rank.load() if RankId.of(rank) == late.rank else ():
                 meanwhile += _self_times(part, late.waits)
-        peers = [rank for rank in self._activities if rank != late.rank and rank.replica == late.rank.replica]
+        peers = stragglers.peers_of(late.rank, self._activities, stages)
         own, others = self._activities[late.rank], [self._activities[rank] for rank in peers]
         excess = Counter({name: own[name] - int(np.median([other[name] for other in others])) for name in own})
         (doing, doing_ns), (cause, cause_ns) = (_largest(times, row.wait_ns) for times in (meanwhile, excess))

@@ -14,6 +14,7 @@ from kprof_trace.knowledge.collectives import (
     operation_of,
 )
 from kprof_trace.knowledge.costs.call import tensors_among
+from kprof_trace.knowledge.messages import GROUP_KEYS, group_of
 from kprof_trace.model.args import parse_json
 from kprof_trace.model.columns import Amounts, Rows, map_rows, union
 from kprof_trace.model.fields import Field
@@ -21,10 +22,9 @@ from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Collectives, Messages
 
-_GROUP_KEYS = ("Process Group Name", "Process Group Ranks")
 _KERNEL_KEYS = (
     *("Collective name", "Seq", "dtype", "In msg nelems", "Out msg nelems", "In split size", "Out split size"),
-    *(*_GROUP_KEYS, "Process Group Description", "Group size", "Src Rank", "Dst Rank"),
+    *(*GROUP_KEYS, "Process Group Description", "Group size", "Src Rank", "Dst Rank"),
 )
 _MAX_ELEMENTS = 2**56
 
@@ -49,7 +49,7 @@ def _declared(part: Part) -> Collectives:
     """Return the kernels that their arguments declare to be communication, or describe as such."""
     kernels = part.rows(Kind.KERNEL)
     is_declared = part.arg("Collective name", kernels).text_ids() > 0
-    describing = (*_GROUP_KEYS, "Seq", "In msg nelems")
+    describing = (*GROUP_KEYS, "Seq", "In msg nelems")
     is_described = np.logical_or.reduce([part.arg(key, kernels).present for key in describing])
     rows = np.concatenate([kernels[is_declared], part.named(kernels[is_described & ~is_declared], is_communication)])
     return of_rows(part, rows)
@@ -59,11 +59,10 @@ def of_rows(part: Part, rows: Rows) -> Collectives:
     # One generic NCCL kernel runs any operation, so a declared name comes before the kernel's own.
     stated = part.arg("Collective name", rows).text_ids()
     names = np.where(stated > 0, stated, part.events.name[rows])
-    name_hash, ranks_hash = (part.hash_texts(part.arg(key, rows).text_ids()) for key in _GROUP_KEYS)
     return Collectives.of(
         row=rows,
         operation=part.convert_texts(operation_of, names),
-        group=name_hash + ranks_hash,
+        group=group_of(part, rows),
         elements=part.arg("In msg nelems", rows).integers(),
         sequence=part.arg("Seq", rows).integers(),
     )
@@ -102,7 +101,7 @@ def _stated(part: Part, rows: Rows, source: Rows) -> Messages:
         elements = part.arg(key, source).integers()
         return np.where((item_size > 0) & (elements >= 0) & (elements < _MAX_ELEMENTS), elements * item_size, -1)
 
-    names, purposes = (part.arg(key, source).text_ids() for key in (_GROUP_KEYS[0], "Process Group Description"))
+    names, purposes = (part.arg(key, source).text_ids() for key in (GROUP_KEYS[0], "Process Group Description"))
     has_purpose = part.map_texts(purposes, lambda text: text not in ("", "undefined"), bool)
     return Messages.of(
         row=rows,

@@ -7,11 +7,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kprof_trace.knowledge.collectives import END_TOGETHER, SAME_SIZE
+from kprof_trace.knowledge.collectives import END_TOGETHER, POINT_TO_POINT, SAME_SIZE
+from kprof_trace.model import training
 from kprof_trace.model.clocks import ClockFit
-from kprof_trace.model.columns import Ids, Mask, Rows, Table, Times, count_earlier_equals, hash_together
+from kprof_trace.model.columns import (
+    Amounts,
+    Ids,
+    Mask,
+    Rows,
+    Table,
+    Times,
+    count_earlier_equals,
+    hash_together,
+    marked,
+    pick,
+    spread,
+)
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
+from kprof_trace.model.parallel import Purpose
 from kprof_trace.model.part import Part
 
 _NOT_NEGATIVE = 2**62 - 1
@@ -19,6 +33,8 @@ _NOT_NEGATIVE = 2**62 - 1
 
 @dataclass(frozen=True, eq=False)
 class Participants(Table):
+    """One row for each collective, and for each send and receive. A kernel may carry several of those."""
+
     row: Rows
     start: Times
     end: Times
@@ -26,9 +42,18 @@ class Participants(Table):
     group: Ids  # 0 where the source names none
     sequence: Ids  # -1 where the source has none
     step: Ids  # its step's number, or -1
-    direction: Ids  # 1 for a send, -1 for a receive, and 0 for any other
     evidence: Mask  # whether it ends simultaneously on every rank, and so can be used to align clocks
     may_be_uneven: Mask  # an all-to-all whose splits were not recorded, so that a rank may have left it early
+    is_exchange: Mask  # it sends or receives, and the trace does not say which
+    direction: Ids  # 1 for a send, -1 for a receive, and 0 for any other. The remaining columns are for those two
+    message: Rows  # its row in `Part.parallel_ranges`, whose columns the next ones are
+    peer: Ids
+    place: Ids
+    tag: Ids
+    elements: Amounts
+    lead: Times
+    on_device: Mask
+    is_backward: Mask  # a send comes after work of a backward pass, and a receive before it
 
     def retimed(self, fit: ClockFit) -> Participants:
         return replace(self, start=fit(self.start), end=fit(self.end))
@@ -36,7 +61,15 @@ class Participants(Table):
 
 def participants_of(part: Part) -> Participants:
     events, found = part.events, part.collectives
-    found = found.take(np.lexsort((found.row, events.start[found.row])))
+    ranges = part.parallel_ranges
+    listed = np.flatnonzero(ranges.are_messages & marked(found.row, len(events))[ranges.row])
+    carriers = spread(found.row, np.arange(len(found)), len(events))[ranges.row[listed]]
+    plain = np.flatnonzero(~marked(carriers, len(found)))
+    found, message = found.take(np.append(plain, carriers)), np.append(np.full(len(plain), -1), listed)
+    order = np.lexsort((found.row, events.start[found.row]))
+    found, message = found.take(order), message[order]
+    purpose = pick(ranges.purpose.astype(np.int64), message)
+    direction = (purpose == Purpose.SEND).astype(np.int8) - (purpose == Purpose.RECEIVE)
     rows, on_device = found.row, events.are(Kind.KERNEL, found.row)
     operation = part.hash_texts(found.operation)
     size = np.where(part.map_texts(found.operation, SAME_SIZE.__contains__, bool), np.maximum(found.elements, 0), 0)
@@ -53,13 +86,26 @@ def participants_of(part: Part) -> Participants:
         start=events.start[rows],
         end=events.end[rows],
         key=key,
-        group=found.group,
+        group=np.where(message >= 0, pick(ranges.group, message), found.group),
         sequence=np.where(on_device, found.sequence, position_in_step),
         step=step,
-        direction=part.map_texts(found.operation, lambda name: (name == "send") - (name == "recv"), np.int8),
         evidence=on_device & ends_together,
         may_be_uneven=is_all_to_all & ((splits[0] == 0) | (splits[1] == 0)),
+        is_exchange=part.map_texts(found.operation, POINT_TO_POINT.__contains__, bool) & ~is_all_to_all & (message < 0),
+        direction=direction,
+        message=message,
+        **{name: pick(vars(ranges)[name], message) for name in ("peer", "place", "tag", "elements")},
+        lead=np.maximum(pick(ranges.lead, message), 0),
+        on_device=on_device,
+        is_backward=_are_backward(part, rows, direction) if len(listed) else np.zeros(len(rows), bool),
     )
+
+
+def _are_backward(part: Part, rows: Rows, direction: Ids) -> Mask:
+    work = training.computing(part)
+    next_work = np.searchsorted(work.issued, training.issue_times(part, rows))
+    beside = np.where(next_work - (direction > 0) < len(work), next_work - (direction > 0), -1)
+    return np.asarray(pick(work.of_pass, beside) == training.Pass.BACKWARD)
 
 
 def _is_uneven(splits: str) -> bool:

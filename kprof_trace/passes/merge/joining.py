@@ -85,6 +85,5 @@ def _merged(member: Member, matches: matching.Matches) -> Rank:
     part_of_participant = np.repeat(np.arange(len(member.participants_per_part)), member.participants_per_part)
     of_part = dict(groups(part_of_participant[matches.participant]))
     found = (matches.take(of_part.get(index, NO_ROWS)) for index in range(len(member.rank.parts)))
-    rows = member.participants.row
-    rank = member.rank.mapped_each(partial(matching.with_matches, rows[own.participant], own) for own in found)
+    rank = member.rank.mapped_each(partial(matching.with_matches, own) for own in found)
     return replace(rank, measured=None, alignment=member.alignment).retimed(member.fit)

@@ -13,6 +13,10 @@ from kprof_trace.model.columns import Ids, Rows, Table, Times, hash_together, ru
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import CollectiveWaits, Links
 from kprof_trace.passes.align.participants import Participants
+from kprof_trace.passes.merge import pairing
+
+# The two kernels of a message end together: to within this time, and this share of the time for which both ran.
+_TOGETHER_NS, _TOGETHER_SHARE = 20_000, 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +25,12 @@ class Matches(Table):
 
     member: Rows
     participant: Rows  # an index among that member's participants
+    row: Rows
+    message: Rows  # as in `Participants`
     collective: Ids
     wait: Times
     transfer: Times
+    tail: Times  # as in `ParallelRanges`
     last_rank: Ids
     ranks: Ids  # how many take part
     arrow_in: Ids  # link ids, or 0
@@ -33,7 +40,8 @@ class Matches(Table):
 class _Catalogue:
     """The collectives seen so far, each described by its first participant."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
         self.key, self.start, self.end = (np.zeros(0, np.int64) for _ in range(3))
 
     def enter(self, participants: Participants, slack: int) -> Rows:
@@ -46,7 +54,12 @@ class _Catalogue:
         overlap = np.minimum(end[rows], self.end[found]) - np.maximum(start[rows], self.start[found])
         # Clock error can separate two short participants, but cannot join a long collective's end to the next one's
         # start.
-        meets = (overlap >= slack) | ((overlap >= -slack) & (np.abs(end[rows] - self.end[found]) <= 2 * slack))
+        apart = np.abs(end[rows] - self.end[found])
+        meets = (overlap >= slack) | ((overlap >= -slack) & (apart <= 2 * slack))
+        # The stages of a pipeline wait at the same time, each for another peer, so overlap alone shows nothing there.
+        if self._ranks > 2:
+            is_together = apart <= 2 * slack + _TOGETHER_NS + _TOGETHER_SHARE * overlap
+            meets &= is_together | ~participants.is_exchange[rows]
         collective[rows[~(is_mutual & meets)]] = -1
 
         new = collective < 0
@@ -56,32 +69,26 @@ class _Catalogue:
         return collective
 
 
-def _with_pairs(participants: Participants, member: Rows, collective: Ids, first_free: int, slack: int) -> Ids:
-    """Pair each send with another rank's receive that overlaps it and ends nearest to it."""
-    collective = np.where(participants.direction != 0, first_free + np.arange(len(participants)), collective)
-    sends, receives = np.flatnonzero(participants.direction > 0), np.flatnonzero(participants.direction < 0)
-    if len(sends) and len(receives):
-        sides = [(participants.group[rows], participants.end[rows]) for rows in (sends, receives)]
-        nearest, back = intervals.nearest(*sides[0], *sides[1]), intervals.nearest(*sides[1], *sides[0])
-        is_mutual = (nearest >= 0) & (back[nearest] == np.arange(len(receives)))
-        send, receive = sends[nearest[is_mutual]], receives[is_mutual]
-        first_end = np.minimum(participants.end[send], participants.end[receive])
-        overlap = first_end - np.maximum(participants.start[send], participants.start[receive])
-        paired = (member[send] != member[receive]) & (overlap >= -slack)
-        collective[receive[paired]] = collective[send[paired]]
-    return collective
-
-
 def match(
     members: Sequence[Participants], rank_numbers: Sequence[int], clock_errors: Sequence[int], ids_taken: int
 ) -> Matches:
-    catalogue = _Catalogue()
-    collective = np.concatenate(list(map(catalogue.enter, members, clock_errors)))
-    start, end = np.concatenate([own.start for own in members]), np.concatenate([own.end for own in members])
+    every = Participants.concat(members)
     member = np.repeat(np.arange(len(members)), list(map(len, members)))
     participant = np.concatenate([np.arange(len(own)) for own in members])
+    rank, start = np.array(rank_numbers, np.int64)[member], every.start - every.lead
+    catalogue, collective = _Catalogue(len(set(rank_numbers))), np.zeros(len(every), np.int64)
+    plain = (own.take(own.direction == 0) for own in members)
+    collective[every.direction == 0] = np.concatenate(list(map(catalogue.enter, plain, clock_errors)))
+
+    # A pair is numbered after its send, and so is a message with no partner.
+    send, receive = pairing.pair(every, rank, np.array(clock_errors, np.int64)[member])
+    collective[every.direction != 0] = len(catalogue.start) + np.flatnonzero(every.direction != 0)
+    collective[receive] = collective[send]
     first_start = np.append(catalogue.start, start)
-    collective = _with_pairs(Participants.concat(members), member, collective, len(catalogue.start), max(clock_errors))
+    # A host's send lasts until its wait(), however long ago it was received.
+    tail = np.zeros(len(every), np.int64)
+    tail[send] = np.clip(every.end[send] - every.end[receive], 0, (every.end - every.start)[send])
+    end = every.end - tail * ~every.on_device
 
     # Order collectives by time, and their participants by arrival. Arrows follow that order, to the last rank.
     order = np.lexsort((member, start, collective, first_start[collective]))
@@ -90,23 +97,37 @@ def match(
     arrives_first, arrives_last = run_starts(collective[order]), run_ends(collective[order])
     number = np.cumsum(arrives_first) - 1
     last_arrival = order[arrives_last][number]
-    wait = np.minimum(start[last_arrival], end[order]) - start[order]
+    wait = np.maximum(np.minimum(start[last_arrival], end[order]) - every.start[order], 0)
     link = np.arange(1, len(order) + 1) + ids_taken
     return Matches(
         member=member[order],
         participant=participant[order],
+        row=every.row[order],
+        message=every.message[order],
         collective=number + ids_taken,
         wait=wait,
-        transfer=end[order] - start[order] - wait,
-        last_rank=np.array(rank_numbers, np.int64)[member[last_arrival]],
+        transfer=end[order] - every.start[order] - wait,
+        tail=(every.end - end)[order],
+        last_rank=rank[last_arrival],
         ranks=np.bincount(number)[number],
         arrow_in=np.where(arrives_first, 0, link - 1),
         arrow_out=np.where(arrives_last, 0, link),
     )
 
 
-def with_matches(rows: Rows, matches: Matches, part: Part) -> Part:
-    """Put matches on these rows, in place of any from an earlier merge."""
+def with_matches(matches: Matches, part: Part) -> Part:
+    """Put these matches on their rows, in place of any from an earlier merge."""
+    links = Links.concat(
+        [Links.of(matches.row, matches.arrow_in, False), Links.of(matches.row, matches.arrow_out, True)]
+    )
+    messages, ranges = matches.take(matches.message >= 0), part.parallel_ranges
+    link, tail = ranges.link.copy(), ranges.tail.copy()
+    link[messages.message], tail[messages.message] = messages.collective, messages.tail
+
+    # A kernel that carries several messages waits for the last of their peers.
+    matches = matches.take(np.lexsort((matches.wait, matches.row)))
+    matches = matches.take(run_ends(matches.row))
+    rows = matches.row
     shown = {
         "collective": matches.collective,
         "wait_ns": matches.wait,
@@ -114,7 +135,11 @@ def with_matches(rows: Rows, matches: Matches, part: Part) -> Part:
         "last rank": matches.last_rank,
     }
     part = part.with_args(rows, {key: Arg.of(values) for key, values in shown.items()})
-    links = Links.concat([Links.of(rows, matches.arrow_in, False), Links.of(rows, matches.arrow_out, True)])
     earlier = part.waits.take(~np.isin(part.waits.row, rows))
     waits = CollectiveWaits.of(rows, matches.wait, matches.last_rank, matches.ranks, matches.collective)
-    return replace(part, links=links.take(links.id > 0), waits=CollectiveWaits.concat([earlier, waits]))
+    return replace(
+        part,
+        links=links.take(links.id > 0),
+        waits=CollectiveWaits.concat([earlier, waits]),
+        parallel_ranges=replace(ranges, link=link, tail=tail),
+    )

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kprof_trace.analysis.explain import step_times
 from kprof_trace.analysis.explain.candidates import Candidate, Evidence
 from kprof_trace.analysis.explain.graph.causes import Cause
 from kprof_trace.analysis.explain.graph.part_graph import Change
 from kprof_trace.analysis.explain.rule import SPECULATIVE_MIN_SHARE, Context, Finding, Rule, Text
 from kprof_trace.analysis.stragglers import UNEVEN_CORES_SHARE
+from kprof_trace.model.columns import groups
 from kprof_trace.util.text import counted, duration
+
+_ONE_RANK_SHARE = 0.85
 
 
 @dataclass
@@ -25,27 +29,36 @@ class ImbalanceRule(Rule[Imbalance]):
     supersedes = ("straggler",)
 
     def detect_in_job(self, context: Context, observations: Sequence[None]) -> Iterator[Candidate[Imbalance]]:
-        """The fix gives every rank the mean compute time of each step."""
+        """The fix gives every rank each step's mean compute time, among the ranks of its pipeline stage if it has one.
+
+        The steps in which one rank has a rare delay are left out.
+        """
         job = context.job
         if context.rank_count < 2 or not any(len(subgraph.arrivals) for subgraph in job.subgraphs):
             return
+        rare = [step for steps in step_times.delays(job).values() for step in steps]
         steps = np.unique([step.number for subgraph in job.subgraphs for step, _, _ in subgraph.steps])
         computes = np.array([cause is Cause.COMPUTE for cause, _ in job.labels])
         ranks, rank_of_subgraph = np.unique([subgraph.rank for subgraph in job.subgraphs], return_inverse=True)
-        times, computing = np.zeros((len(ranks), len(steps))), []
-        for index, (subgraph, rank) in enumerate(zip(job.subgraphs, rank_of_subgraph, strict=True)):
-            edge, label, time = job.busy_time(index)
-            chosen = computes[label] & (subgraph.step_of_edge[edge] >= 0)
-            step = np.searchsorted(steps, subgraph.step_of_edge[edge[chosen]])
+        times, stage, computing = np.zeros((len(ranks), len(steps))), np.zeros(len(ranks), int), []
+        for index, rank_id, edge, label, time in step_times.busy(job, rare, inside=False):
+            rank, number = rank_of_subgraph[index], job.subgraphs[index].step_of_edge[edge]
+            chosen = computes[label] & (number >= 0)
+            step = np.searchsorted(steps, number[chosen])
             times[rank] += np.bincount(step, time[chosen], len(steps))
+            stage[rank] = context.stages.get(rank_id, -1)
             computing.append((rank, step, edge[chosen], time[chosen]))
-        on_all_ranks = (times > 0).all(0)
-        shared = times[:, on_all_ranks]
-        if len(set(shared.argmax(0).tolist())) > 1:
-            factor = np.where(on_all_ranks, times.mean(0) / np.maximum(times, 1), 1)
+        on_all_ranks, means = (times > 0).all(0), np.zeros_like(times)
+        for _, members in groups(stage):
+            means[members] = times[members].mean(0)
+        excess, shared = (times - means)[:, on_all_ranks], np.arange(on_all_ranks.sum())
+        late = excess.argmax(0)
+        # If one rank has nearly all of the lateness, the others' turns are only noise.
+        if np.bincount(late, excess[late, shared]).max(initial=0) < _ONE_RANK_SHARE * excess[late, shared].sum():
+            factor = np.where(on_all_ranks, means / np.maximum(times, 1), 1)
             changes = [Change.rounded(edge, time * (factor[rank, step] - 1)) for rank, step, edge, time in computing]
-            slowest, mean = round(shared.max(0).sum()), round(shared.mean(0).sum())
-            seen = Imbalance(count=shared.shape[1], time_ns=slowest, slowest_ns=slowest, mean_ns=mean)
+            slowest, mean = (round(own[:, on_all_ranks][late, shared].sum()) for own in (times, means))
+            seen = Imbalance(count=len(shared), time_ns=slowest, slowest_ns=slowest, mean_ns=mean)
             yield Candidate(seen, job.change(enumerate(changes)), "compute", ranks.tolist())
 
     def threshold(self, candidate: Candidate[Imbalance], context: Context) -> float:

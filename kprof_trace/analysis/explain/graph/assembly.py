@@ -18,6 +18,7 @@ from kprof_trace.analysis.explain.graph.causes import Cause
 from kprof_trace.analysis.explain.graph.part_graph import BEGIN, END, ON_THREAD, Arrivals, Change, Edges
 from kprof_trace.analysis.explain.subgraph import GpuTasks, Subgraph
 from kprof_trace.analysis.sharing import GpuWork
+from kprof_trace.analysis.stragglers import RankId
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, Column, Ids, Rows, Times, marked, reduce_by, spread
 from kprof_trace.model.timeline import Rank
@@ -92,6 +93,10 @@ class JobGraph:
 
     def label_number(self, label: tuple[Cause, str]) -> int:
         return self._numbers.setdefault(label, len(self._numbers))
+
+    def rank_id(self, index: int) -> RankId:
+        """Return the rank of a subgraph."""
+        return RankId.of(self.ranks[self.rank_of_subgraph[index]])
 
     def busy_time(self, index: int) -> tuple[Rows, Ids, Times]:
         """Return a subgraph's edges with their labels and times, if it is busy in them with work of its own.

@@ -16,7 +16,7 @@ from kprof_trace.analysis.index import Index
 from kprof_trace.errors import TraceError
 from kprof_trace.knowledge import blocking, operators
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, Column, Ids, Rows, Times, distinct, marked, reduce_by
+from kprof_trace.model.columns import FOREVER, Column, Ids, Mask, Rows, Times, distinct, marked, reduce_by
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.tracks import Role
 
@@ -56,7 +56,11 @@ class HostThreads:
         self.main = self._main_thread(rows)
         rows = part.lacking(Trait.STEP | Trait.IMPLAUSIBLE | _OVERHEADS, rows)
         # Leave out threads that only poll or prefetch data. They run as long as the job, but do not set its length.
-        working = [part.launches.call, part.work.row, part.having(Trait.BACKWARD, rows)]
+        # The operators on a library's thread, such as gloo's copies, are part of its collectives.
+        transfers = np.setdiff1d(part.collectives.row, part.parallel_ranges.messages.row)
+        transfers = transfers[events.are(Kind.RANGE, transfers)]
+        computing = part.work.row[part.holding(transfers, part.work.row) < 0]
+        working = [part.launches.call, computing, part.having(Trait.BACKWARD, rows)]
         followed = marked(self.thread[np.concatenate(working)], len(part.tracks) + 1)
         loading = part.having(Trait.LOADS_INPUT, rows)
         followed[np.setdiff1d(self.thread[loading], self.thread[part.launches.call])] = False
@@ -66,6 +70,7 @@ class HostThreads:
         others = part.rows(Kind.OTHER)
         self.flushes: Rows = others[part.map_tracks(lambda track: track.role == Role.STEPS, bool)[events.track[others]]]
         self.rows: Rows = rows[followed[self.thread[rows]]]
+        self._followed = followed
 
         # The operators that the program, or a node of a backward pass, called.
         self.called = part.outermost(part.named(self.of_kinds(Kind.OPERATOR), operators.is_called))
@@ -98,6 +103,10 @@ class HostThreads:
     def label(self, cause: causes.Cause, name: str) -> Ids:
         return causes.label(cause, self.part.pool.intern(name))
 
+    def is_followed(self, rows: Rows) -> Mask:
+        """Mark the events that are on a device, or on a thread that drives the job."""
+        return self.part.events.are(Kind.DEVICE_WORK, rows) | self._followed[self.thread[rows]]
+
     def of_kinds(self, kinds: Kind) -> Rows:
         return self.rows[self.part.events.are(kinds, self.rows)]
 
@@ -124,7 +133,19 @@ class HostThreads:
     @cached_property
     def idle(self) -> Spans:
         """The rest of each thread's extent."""
-        start, end = (np.sort(np.concatenate(sides)) for sides in zip(self.extents, self.busy[::-1], strict=True))
+        return self._outside(self.busy)
+
+    @cached_property
+    def may_be_waiting(self) -> Spans:
+        """Like `idle`, with the time in wrappers such as autograd's nodes, whose hooks may wait for a collective."""
+        part, rows = self.part, self.of_kinds(Kind.OPERATOR | Kind.RUNTIME | Kind.GC)
+        is_wrapper = part.events.are(Kind.OPERATOR, rows) & ~part.map_names(rows, operators.is_called, bool)
+        is_wrapper &= ~marked(part.work.row, len(part.events))[rows]
+        rows = rows[~is_wrapper & ~part.map_names(rows, blocking.may_wait_for_collective, bool)]
+        return self._outside(intervals.joined(*self.spans(rows)))
+
+    def _outside(self, busy: Spans) -> Spans:
+        start, end = (np.sort(np.concatenate(sides)) for sides in zip(self.extents, busy[::-1], strict=True))
         return start[end > start], end[end > start]
 
     def _main_thread(self, rows: Rows) -> int:

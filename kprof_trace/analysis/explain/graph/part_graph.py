@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,7 @@ from kprof_trace.model.columns import (
     reduce_by,
     run_ends,
     run_starts,
+    spread,
     unique,
 )
 from kprof_trace.model.kinds import Kind
@@ -107,9 +109,10 @@ class PartGraph:
     def __init__(self, host: HostThreads) -> None:
         self.host, self.tasks = host, Tasks(host)
         tasks, self._times = self.tasks, [np.array([host.begin, host.end], np.int64)]
-        collectives = thread_waits.for_collectives(host, tasks)  # first, since it corrects tasks' ends
+        # These come first, since they correct tasks' ends.
+        collectives = [thread_waits.for_collectives(host, tasks), thread_waits.for_messages(host, tasks)]
         self.syncs = Syncs(host, tasks)
-        of_threads = [collectives, thread_waits.between_threads(host), thread_waits.for_devices(host, tasks)]
+        of_threads = [*collectives, thread_waits.between_threads(host), thread_waits.for_devices(host, tasks)]
         streams = Streams(host, tasks, self.syncs)
         hidden = [find(host, tasks, self.syncs) for find in (hidden_waits.for_queue, hidden_waits.for_polls)]
         found = Dependencies.concat([streams.dependencies(), self.syncs.dependencies(), *hidden, *of_threads])
@@ -140,6 +143,7 @@ class PartGraph:
         rest = [until_transfer, self._ends(), self._step_bounds(bounds)]
         self.edges = Edges.concat([along_threads, of_tasks, of_dependencies, *rest, self._lead_in()])
         self.time: Times = np.concatenate(self._times)
+        self.derived: dict[type, Any] = {}  # tables that several findings share, by their class
 
     @cached_property
     def work(self) -> SteadyWork:
@@ -208,6 +212,10 @@ class PartGraph:
     def start_node(self, tasks: Rows) -> Rows:
         return self._node(start_of(tasks))
 
+    def edge_of(self, tasks: Rows) -> Rows:
+        """Return the edge in which each task runs. That of a collective is only its transfer."""
+        return self._first_task_edge + tasks
+
     def step_of_edge(self) -> Ids:
         part, step = self.host.part, np.full(len(self.edges), -1, np.int32)
         if part.steps:
@@ -244,7 +252,12 @@ class PartGraph:
         begins[stays] += tasks.wait[stays]
         source[stays] = self._add_nodes(begins[stays])
         transfer = np.where(source != start, source, -1)
-        self.arrivals = Arrivals.of(tasks.collective[shared], start[shared], transfer[shared])
+        # A kernel of several messages meets each of their peers.
+        messages = self.host.part.parallel_ranges.messages
+        carrier = spread(tasks.row, every, len(self.host.part.events))[messages.row]
+        more = (carrier >= 0) & (messages.link >= 0) & (messages.link != pick(tasks.collective, carrier))
+        met, collective = np.append(shared, carrier[more]), np.append(tasks.collective[shared], messages.link[more])
+        self.arrivals = Arrivals.of(collective, start[met], transfer[met])
         waiting = self.host.label(Cause.COMMUNICATION, causes.OTHER_RANKS)
         label = np.where(tasks.issued == -FOREVER, self.host.label(Cause.EXCLUDED, causes.LEAD_IN), tasks.label)
         running = Edges.of(source, start + 1, label, tasks.end - begins)

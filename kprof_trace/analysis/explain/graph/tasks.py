@@ -12,8 +12,20 @@ from kprof_trace.analysis.explain.graph.host import HostThreads
 from kprof_trace.analysis.index import WorkKind
 from kprof_trace.knowledge import runtimes
 from kprof_trace.knowledge.collectives import issues_collective
-from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, NO_ROWS, Amounts, Ids, Mask, Rows, Times, pick, run_starts, spread
+from kprof_trace.model import activity, intervals
+from kprof_trace.model.columns import (
+    FOREVER,
+    NO_ROWS,
+    Amounts,
+    Ids,
+    Mask,
+    Rows,
+    Times,
+    pick,
+    reduce_by,
+    run_starts,
+    spread,
+)
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.passes.enrich import lead_in
 
@@ -48,6 +60,8 @@ class Tasks:
         waits = spread(part.waits.row, np.arange(len(part.waits)), len(events))[self.row]
         self.collective: Ids = pick(part.waits.collective, waits)
         self.wait: Times = np.clip(pick(part.waits.wait, waits), 0, self.duration)
+        self.is_message: Mask = np.isin(self.row, part.parallel_ranges.messages.row)  # it sends or receives
+        self._time_host_messages()
         self._start_after_predecessors()
         self.is_copy: Mask = is_copy & ~events.are(Kind.MEMSET, self.row)
         own_time = np.where(events.have(Trait.LAUNCHED_EARLIER, self.row), -FOREVER, self.start)
@@ -76,6 +90,7 @@ class Tasks:
             own = slice(*np.searchsorted(self.lane, [lane, lane + 1]).tolist())
             end, positions = self.end[own], np.arange(own.start, own.stop)
             found[own][1:] = np.maximum.accumulate(np.where(end == np.maximum.accumulate(end), positions, 0))[:-1]
+        found[self.is_message & (self.device < 0)] = -1  # these are on their caller's thread, and run side by side
         return found
 
     def last_issued(self, lane: Ids | int, time: Times) -> Rows:
@@ -112,6 +127,17 @@ class Tasks:
             met = met[run_starts(task[met]) | (self.end[task[met]] > time[order[met]])]
             pairs.append((order[met], task[met]))
         return np.concatenate([query for query, _ in pairs]), np.concatenate([task for _, task in pairs])
+
+    def _time_host_messages(self) -> None:
+        """A host's message begins with its call, which may send it at once, and ends when it has been received."""
+        own, part = np.flatnonzero(self.is_message & (self.device < 0)), self._host.part
+        if len(own):
+            messages = part.parallel_ranges.messages
+            lead = reduce_by(np.maximum, messages.row, messages.lead, len(part.events))[self.row[own]]
+            lead = np.minimum(lead, self.start[own] - self._host.begin)
+            self.start[own] -= lead
+            self.wait[own] += lead * (self.wait[own] > 0)
+            self.end[own] = activity.communication(part, self.row[own]).end
 
     def _start_after_predecessors(self) -> None:
         """Move the start of a kernel that began early to the end of the one before it, for which it waited.

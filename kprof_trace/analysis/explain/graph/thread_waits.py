@@ -73,11 +73,13 @@ def for_collectives(host: HostThreads, tasks: Tasks) -> Dependencies:
 
     If a caller resumed just before the library closed the collective's range, this moves the task's end back to there.
     """
-    task = np.flatnonzero(tasks.device < 0)
+    task = np.flatnonzero((tasks.device < 0) & ~tasks.is_message)
+    if not len(task):
+        return Dependencies.of()
     thread = np.where(tasks.call[task] >= 0, host.thread[tasks.call[task]], host.main)
     issued, end = host.point(thread, tasks.issued[task]), host.point(thread, tasks.end[task])
-    start, stop = host.idle
-    pause_start, pause_end = _pause_around(host.idle, end)
+    start, stop = host.may_be_waiting
+    pause_start, pause_end = _pause_around(host.may_be_waiting, end)
 
     long = np.flatnonzero(stop - start > _PAUSE_NS)
     last = pick(long, np.searchsorted(start[long], end) - 1)
@@ -95,6 +97,29 @@ def for_collectives(host: HostThreads, tasks: Tasks) -> Dependencies:
     waited = (pause_start >= 0) & (is_blocking | (pause_end - end <= _tolerance(pause_start, pause_end)))
     blocked = Dependencies.of(end_of(task), end, tasks.label[task], inferred=True, blocked_since=since).take(waited)
     return Dependencies.concat([blocked, _done_by_end_of_step(host, tasks, task[~waited])])
+
+
+def for_messages(host: HostThreads, tasks: Tasks) -> Dependencies:
+    """Find the waits for a host library's sends and receives. The range of each ends where its wait() returns.
+
+    If the thread was not blocked until then, the message was done earlier, and this moves the task's end back.
+    """
+    task, events = np.flatnonzero((tasks.device < 0) & tasks.is_message), host.part.events
+    if not len(task):
+        return Dependencies.of()
+    thread = np.where(tasks.call[task] >= 0, host.thread[tasks.call[task]], host.main)
+    returned = host.point(thread, events.end[tasks.row[task]])
+    # The thread ran at every bound of its slices, but for those of the slices around the wait(), which come later.
+    own = np.flatnonzero(np.isin(host.thread, thread) & ~events.instant)
+    ran = unique(np.concatenate(host.spans(own)))
+    since = np.maximum(pick(ran, np.searchsorted(ran, returned) - 1), host.point(thread, tasks.start[task]))
+    begun = tasks.start[task] + tasks.wait[task]
+    blocks = returned - host.point(thread, tasks.end[task]) <= _tolerance(since, returned)
+    blocks &= (returned - since > _PAUSE_NS) | (host.time(returned) - begun <= _PAUSE_NS)
+    sent = np.maximum(begun + 1, np.where(tasks.call[task] >= 0, events.end[tasks.call[task]], begun))
+    tasks.end[task] = np.where(blocks, host.time(returned), np.minimum(sent, tasks.end[task]))
+    label = np.where(blocks, tasks.label[task], host.label(Cause.DISPATCH, causes.HANDOFF))
+    return Dependencies.of(end_of(task), returned, label, blocked_since=np.where(blocks, since, -1))
 
 
 def for_devices(host: HostThreads, tasks: Tasks) -> Dependencies:
