@@ -166,6 +166,8 @@ def test_every_kernel_of_vllms_graph_has_its_operator():
     assert [times["vllm::moe_forward"], times["vllm::unified_attention_with_output"]] == pytest.approx(
         [7172, 724], abs=1
     )
+    # This kernel looks up 32 rows of a table of 1.2 GB.
+    assert [row["bytes"] for row in report["groups"] if row["name"] == "triton_poi_fused_0"] == [None]
     # The experts' weights are in no shape, so a share of the bandwidth would be far too low.
     (decode,) = report["phases"]
     assert (round(decode["tokens_per_s"]), decode["weight_bytes"], decode["limit"]) == (2979, None, None)

@@ -173,7 +173,8 @@ def test_real_loops_on_a_cpu(tmp_path):
 
 def without_marks(path, folder):
     document = json.loads(gzip.decompress(path.read_bytes()))
-    document["traceEvents"] = [e for e in document["traceEvents"] if "ProfilerStep" not in e.get("name", "")]
+    marks = "ProfilerStep", "execute_"
+    document["traceEvents"] = [e for e in document["traceEvents"] if not e.get("name", "").startswith(marks)]
     return kp.load(write(folder / "stripped.json", json.dumps(document)))
 
 

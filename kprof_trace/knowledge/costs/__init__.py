@@ -17,6 +17,7 @@ __all__ = ["UNKNOWN_PRECISION", "Call", "Cost"]
 
 # Far above any CPU, even in 8 bits and from its caches.
 CPU_LIMIT_FLOPS, CPU_LIMIT_BYTES_PER_S = 2e15, 1e14
+GPU_LIMIT_BYTES_PER_S = 30e12  # beyond the L2 cache of any GPU
 
 _GEMM_NAME = re.compile(r"gemm_m(\d{1,12})n(\d{1,12})k(\d{1,12})")
 _FUSED_LINEARS = ("mkldnn::_linear_pointwise", "mkl::_mkl_linear")

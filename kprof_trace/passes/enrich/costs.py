@@ -110,6 +110,9 @@ def share_out(part: Part, kernels: Rows, owner: Ids, costs_of: Callable[[Ids, Id
         return np.where(amounts[call] < 0, -1, parts)
 
     amounts: dict[str, Any] = {name: split(vars(totals)[name]) for name in ("bytes", "flops", "masked_flops")}
+    # A generated kernel may read a small part of an input, as of an embedding's table, and then beats any cache.
+    too_fast = amounts["bytes"] > formulas.GPU_LIMIT_BYTES_PER_S * (duration + _CLOCK_RESOLUTION_NS) / 1e9
+    amounts["bytes"][too_fast & ~totals.are_bytes_stated[call] & part.map_names(kernels, COMPILED_KERNEL.match, bool)] = -1
     is_shared = np.bincount(call)[call] > 1
     usable = ~(is_doubtful & is_shared)
     return _with_estimates(part, kernels[usable], replace(totals.take(call), **amounts).take(usable), is_shared[usable])
@@ -126,7 +129,8 @@ def stated_or_estimated(part: Part, rows: Rows, kernel_names: Ids | None = None)
     found, stated = of_operators(part, rows, kernel_names), _stated(part, rows)
     is_other_count = (stated["flops"] >= 0) & (stated["flops"] != found.flops)
     size, flops = _either(stated["bytes"], found.bytes), _either(stated["flops"], found.flops)
-    return replace(found, bytes=size, flops=flops, masked_flops=np.where(is_other_count, 0, found.masked_flops))
+    masked = np.where(is_other_count, 0, found.masked_flops)
+    return replace(found, bytes=size, flops=flops, masked_flops=masked, are_bytes_stated=stated["bytes"] >= 0)
 
 
 def _stated(part: Part, rows: Rows) -> dict[str, Amounts]:

@@ -27,6 +27,7 @@ class Estimates(Table):
     masked_flops: Amounts = column(np.int64)
     precision: Ids = column(np.uint32)
     dense: Mask = column(np.bool_)  # false if any of its tensors is sparse
+    are_bytes_stated: Mask = column(np.bool_)  # by the source, and so not taken from shapes
 
 
 def of_operators(part: Part, rows: Rows, kernel_names: Ids | None = None) -> Estimates:
