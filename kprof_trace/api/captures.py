@@ -128,7 +128,10 @@ def _with_owners(
         number = _number(rank, own.path)
         found = [capture for graphs in sources for of, capture in graphs.captures if of == number]
         found = found or [capture for graphs in files for _, capture in graphs.captures]
-        found = [*(one for of, one in own.captures if of == number), *(one._replace(end=None) for one in found)]
+        found = [
+            *(one for of, one in own.captures if of == number),
+            *(one._replace(end=None, number=-1) for one in found),
+        ]
         ranks.append(_stored(rank, (enrich.with_captures(part, found, diagnostics) for part in rank.load()), spool))
     return replace(timeline, ranks=tuple(ranks), notes=diagnostics.freeze())
 

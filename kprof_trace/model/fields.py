@@ -68,7 +68,7 @@ class Field(StrEnum):
     GRAPH_ID = "graph id"
     GRAPH_NODE = "graph node id"
     KERNEL = "kernel"  # of a launch that names its kernel, as ROCm's do
-    CAPTURE = "graph capture"  # of a replay's launch: a number for the capture, if our recorder saw that
+    CAPTURE = "graph capture"  # our recorder's number for a graph, on the calls that capture and launch it
     LAUNCH_ID = "correlation"
     REPLAY = "graph replay"  # a number that a graph's slice shares with its entries, unique within a rank
     FULL_NAME = "full name"  # of a kernel whose name was shortened

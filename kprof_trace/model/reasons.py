@@ -88,7 +88,7 @@ class Reason(Enum):
     GRAPH_IN_DOUBT = (
         "warning",
         "graph replays that could not be matched with a capture for certain",
-        "What is in doubt is left unknown. Give the captures of this very run, or record it with kprof run.",
+        "What is in doubt is left unknown. Record with kprof run, or give the captures of this very run.",
     )
     CAPTURES_JOINED = (
         "info",

@@ -155,6 +155,7 @@ class Batches(Table):
     delay: Times = column(np.int64)  # from the range's start to that of its work
     time: Times = column(np.int64)  # from then to the end of its work
     runs: Amounts = column(np.int64)  # how much work it had before any filter
+    compiles: Mask = column(np.bool_)  # or captures a graph
 
     @property
     def tokens(self) -> Amounts:

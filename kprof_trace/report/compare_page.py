@@ -173,6 +173,9 @@ def _headlines(comparison: Comparison) -> Iterator[str]:
         yield _is_it_real(gate)
     else:
         yield f"{_is_it_real(gate)} {subject} went {times}{change}. The noise is {noise}."
+    yield from phases_page.batch_sizes(comparison.phases, gate.phase)
+    if gate.hidden_slowdown == HiddenSlowdown.UNJUDGED_PHASE:
+        yield "Much of the time after is in a phase that cannot be compared with any before, and is not judged."
     if gate.hidden_slowdown == HiddenSlowdown.BETWEEN_BATCHES:
         yield "The time outside the steps grew, which the time for each token leaves out."
     yield from _whole_job(gate)
@@ -229,6 +232,8 @@ def _is_it_real(gate: Gate) -> str:
         return "These times cannot show whether there is a real change."
     if gate.hidden_slowdown == HiddenSlowdown.UNJUDGED_TIME:
         return f"The {'time outside the counted steps' if gate.steps_inferred else 'warm-up'} grew."
+    if gate.metric == Metric.TOKEN and gate.hidden_slowdown and gate.verdict != GateVerdict.FAILED:
+        return "These times cannot rule out a slowdown."
     shows = gate.change != Significance.WITHIN_NOISE and gate.before_ns != gate.after_ns
     limit = DEFAULT_THRESHOLD if gate.threshold_percent is None else gate.threshold_percent
     if not shows and abs(gate.change_percent or 0) > limit:
@@ -256,7 +261,7 @@ def _verdict(gate: Gate) -> str:
         return "FAILED, on the time outside the counted steps."
     if gate.verdict != GateVerdict.INCONCLUSIVE:
         return "passed." if gate.verdict == GateVerdict.PASSED else "FAILED."
-    if gate.different_work and gate.metric == Metric.TOKEN:
+    if (gate.different_work and gate.metric == Metric.TOKEN) or gate.hidden_slowdown == HiddenSlowdown.UNJUDGED_PHASE:
         return "is inconclusive: it cannot pass on different work. Record the same phase on both sides."
     if gate.hidden_slowdown == HiddenSlowdown.BETWEEN_BATCHES:
         return "is inconclusive: the time outside the steps takes the job past it. Judge that with --metric elapsed."

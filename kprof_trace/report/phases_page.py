@@ -32,16 +32,20 @@ def section(rows: Sequence[PhaseRow]) -> Section[PhaseRow]:
 
 
 def headlines(all_rows: Sequence[PhaseRow], is_on_cpu: bool) -> Iterator[str]:
-    """Describe the first rank. Ranks that share a model run the same tokens, so their rates are not added."""
-    rows = [row for row in all_rows if row.rank == all_rows[0].rank]
-    where = f" on rank {rows[0].rank}" if len(rows) < len(all_rows) else ""
+    """Describe each phase on its slowest rank. Ranks that share a model run the same tokens, so none are added."""
+    of_phases = [[row for row in all_rows if row.phase == phase] for phase in _NAMES]
+    rows = [min(own, key=lambda row: row.tokens_per_s or 0) for own in of_phases if own]
     for row in rows:
+        where = f" on the slowest rank, {row.rank}," if len(rows) < len(all_rows) else ""
         steps = f"{counted(row.steps, 'step')} of {'typically ' * (row.steps > 1)}{duration(row.typical_step_ns)}"
         if row.tokens_per_s is None:
             rate = f"has {steps}, whose labels do not give their tokens"
         else:
             rate = f"runs at {digits(row.tokens_per_s)} tokens a second, with {row.tokens:,} in {steps}"
         yield " ".join([f"{_NAMES[row.phase]}{where} {rate}.", *_limits(row, is_on_cpu)])
+        if row.left_out_steps:
+            left_out = f"{counted(row.left_out_steps, 'step')} of {duration(row.left_out_ns)} in all"
+            yield f"That leaves out {left_out}, for compiling or capturing a graph, or for being cut by a filter."
     time, gap = sum(row.time_ns for row in rows), sum(row.gap_ns for row in rows)
     if gap > _WORTH_MENTIONING * (time + gap):
         yield f"Those rates leave out the time between steps: {duration(gap)}, or {percent(gap / (time + gap))} of all."
@@ -54,6 +58,11 @@ def _limits(row: PhaseRow, is_on_cpu: bool) -> Iterator[str]:
         yield f"The CPU limits it: the GPU is busy for only {percent(row.busy_share or 0)} of that time."
     elif row.limit == Limit.COMMUNICATION:
         yield "Communication between GPUs limits it."
+    if row.busy_share is None:
+        return
+    if row.above_peak:
+        yield "Its shapes would mean a rate above the peak: it fits in a cache, or the capture is another model's."
+        return
     if row.phase == "decode" or row.limit == Limit.BANDWIDTH:
         yield _reading(row)
     if row.phase != "decode" or row.limit == Limit.COMPUTE:
@@ -68,7 +77,8 @@ def _reading(row: PhaseRow) -> str:
         rate = f"{_percent(row.percent_of_bandwidth)} of the memory bandwidth"
     if row.cache_bytes is None:
         return f"A step reads {read} and a KV cache of unknown size, which is at least {rate}."
-    return f"A step reads {read} and {size(row.cache_bytes / row.steps)} of KV cache, which is {rate}."
+    cache = f" and {size(row.cache_bytes / row.steps)} of KV cache" if row.cache_bytes else ""
+    return f"A step reads {read}{cache}, which is {rate}."
 
 
 def _computing(row: PhaseRow) -> str:
@@ -78,6 +88,13 @@ def _computing(row: PhaseRow) -> str:
     if row.percent_of_peak_flops is not None:
         rate = f"{_percent(row.percent_of_peak_flops)} of the peak FLOP/s"
     return f"It computes at {rate}{', not counting attention' * row.lacks_attention_flops}."
+
+
+def batch_sizes(rows: Sequence[PhaseChangeRow], phase: str | None) -> Iterator[str]:
+    for row in (row for row in rows if row.phase == phase):
+        old, new = row.before_tokens_per_step or 0, row.after_tokens_per_step or 0
+        if abs(new - old) > _WORTH_MENTIONING * old:
+            yield f"A step went from {digits(old)} tokens to {digits(new)}, and a larger one makes each token cheaper."
 
 
 def changes(rows: Sequence[PhaseChangeRow]) -> Section[PhaseChangeRow]:
@@ -98,4 +115,4 @@ def changes(rows: Sequence[PhaseChangeRow]) -> Section[PhaseChangeRow]:
 
 
 def _percent(value: float) -> str:
-    return f"{digits(value)}%"
+    return f"{digits(value)}%" if value >= 0.01 else "<0.01%"

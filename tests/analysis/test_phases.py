@@ -1,5 +1,6 @@
 """A language model's batches: their steps, tokens a second and limits, and how they are compared."""
 
+import itertools
 import json
 
 import pytest
@@ -103,6 +104,7 @@ def served(path, prefills=2, decodes=12, prompt=4096, prefill=1.0, decode=1.0, w
         ({"prefill": 1.2, "decode": 0.5}, "failed", "prefill", 20),
         ({"wait": 50}, "inconclusive", None, 0),
         ({"prefills": 0}, "passed", "decode", 0),
+        ({"decode": 0.5}, "passed", "decode", -50),
     ],
 )
 def test_the_gate_judges_each_token_whatever_the_mix_of_phases(tmp_path, after, verdict, phase, change):
@@ -192,3 +194,60 @@ def test_the_gate_does_not_pass_a_script_whose_other_work_grew(tmp_path):
         ("passed", None),
         ("inconclusive", "between batches"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("label", "slower", "verdict", "hidden"),
+    [
+        ("execute_context_1(2000)_generation_32(32)", 2, "failed", None),
+        ("execute_context_1(200)_generation_200(200)", 1, "inconclusive", "unjudged phase"),
+        ("step[MIXED bs=9]", 1, "inconclusive", "unjudged phase"),
+    ],
+)
+def test_the_gate_does_not_pass_mixed_batches_unseen(tmp_path, label, slower, verdict, hidden):
+    def mixed(name, label, slower):
+        server = Server()
+        for _ in range(5):
+            server.decode(8, layer(8)).batch(label, layer(8), slower=20 * slower)
+        return server.save(tmp_path / name)
+
+    paths = mixed("a.json", "execute_context_1(2000)_generation_8(8)", 1), mixed("b.json", label, slower)
+    gate = kp.compare(*paths, fail_above=5).to_dict()["gate"]
+    assert (gate["verdict"], gate["hidden_slowdown"]) == (verdict, hidden)
+
+
+@pytest.mark.parametrize(("slower", "stall", "hidden"), [(1.08, 0, "slowest rank"), (1, 200, "between batches")])
+def test_the_mean_token_hides_neither_a_slow_rank_nor_rare_stalls(tmp_path, slower, stall, hidden):
+    for side, rank in itertools.product("ab", (0, 1)):
+        server, is_planted = Server(), (side, rank) == ("b", 1)
+        for number in range(9):
+            server.decode(
+                8, layer(8), slower=slower if is_planted else 1, wait=stall * (is_planted and number % 3 == 2)
+            )
+        server.save(tmp_path / side / f"{rank}.json", distributedInfo={"rank": rank})
+    gate = kp.compare(tmp_path / "a", tmp_path / "b", fail_above=5).to_dict()["gate"]
+    assert (gate["verdict"], gate["hidden_slowdown"]) == ("inconclusive", hidden)
+
+
+def test_batches_that_capture_or_are_cut_stay_out_of_the_rates(tmp_path):
+    server = Server().capture(layer(8)).decode(8, layer(8), slower=50)
+    server.events[-1] |= {"ts": 990, "dur": 45}  # the first batch holds the capture
+    for _ in range(5):
+        server.decode(8, layer(8))
+    path = server.decode(8, layer(8)[:2]).save(tmp_path / "in.json")
+    keys = "steps", "left_out_steps", "tokens_per_s", "weight_bytes"
+    assert [summary(path)["phases"][0][key] for key in keys] == [5, 1, pytest.approx(80_000), 5 * 2 * 4096**2]
+    cut = kp.summarize(path, window=":5280us").to_dict()["phases"][0]
+    assert cut["weight_bytes"] == cut["steps"] * 2 * 4096**2 and cut["steps"] == 2
+
+
+def test_a_weight_on_the_left_an_unseen_cache_and_impossible_shapes(tmp_path):
+    def phase(shapes):
+        server = Server().batch("pass", eager=[("aten::mm", shapes, "gemm", 10)])
+        server.events[-1]["args"] |= {"decode_tokens": 8, "cached_tokens": 4000}
+        return summary(server.save(tmp_path / "in.json"))["phases"][0]
+
+    found = phase([[4096, 1024], [1024, 8]])
+    assert (found["weight_bytes"], found["cache_bytes"], found["limit"]) == (2 * 4096 * 1024, None, "bandwidth")
+    found = phase([[8, 8192], [8192, 8192]])
+    assert found["above_peak"] and (found["percent_of_peak_flops"], found["limit"]) == (None, None)

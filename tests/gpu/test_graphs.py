@@ -64,7 +64,10 @@ with kp.record("run.pftrace", modules=True, {options}):
 
 def groups(trace, step, by):
     found = kp.summarize(trace.select(steps=[step]), by=by).to_dict()["groups"]
-    return {tuple(row["path"]): (row["calls"], row["kernels"], row["flops"], row["bytes"], row["backward_ns"] > 0) for row in found}
+    return {
+        tuple(row["path"]): (row["calls"], row["kernels"], row["flops"], row["bytes"], row["backward_ns"] > 0)
+        for row in found
+    }
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,9 @@ def test_a_replay_has_the_owners_and_costs_of_the_eager_run(tmp_path, work, opti
     for by in ("operator", "shape", "module", "range", "category"):
         assert groups(trace, 2, by) == groups(trace, 1, by)
     assert () not in groups(trace, 2, "operator")
-    flops = {row["name"]: row["flops"] for row in kp.summarize(trace.select(steps=[2]), by="operator").to_dict()["groups"]}
+    flops = {
+        row["name"]: row["flops"] for row in kp.summarize(trace.select(steps=[2]), by="operator").to_dict()["groups"]
+    }
     if work != "training":
         assert flops["aten::addmm"] >= 2 * 64 * 256 * (2 * 768 if work == "decoder" else 4096 + 64)
 
@@ -121,9 +126,25 @@ def test_graphs_of_the_same_kernels_are_told_apart_in_a_later_recording(tmp_path
             for rows, graph in graphs.items():
                 with torch.cuda.graph(graph): x[:rows] @ x
         with kp.record("run.pftrace"):
-            for graph in (graphs[32], unseen, graphs[8]): graph.replay()
+            graphs[32].replay(), unseen.replay()
+            (thread := threading.Thread(target=graphs[8].replay)).start(), thread.join()
         print(vars(torch.cuda.CUDAGraph)["replay"].__class__.__name__, torch.autograd.profiler._is_profiler_enabled)
     """
     assert job(tmp_path, MATRIX, source).stdout == "function False\n"
-    kernels = [row for row in rows(kp.load(tmp_path / "run.pftrace").table("kernels"))]
+    kernels = rows(kp.load(tmp_path / "run.pftrace").table("kernels"))
     assert [row["flops"] for row in kernels] == [2 * 32 * 1024**2, None, 2 * 8 * 1024**2]
+
+
+@pytest.mark.parametrize("engine", ["auto", "kineto"])
+def test_a_graph_from_before_the_recording_takes_no_other_graphs_capture(tmp_path, engine):
+    source = f"""
+        old, *new = (torch.cuda.CUDAGraph() for _ in range(3))
+        with torch.cuda.graph(old): x[:128] @ x
+        with kp.record("run.pftrace", engine="{engine}"):
+            for rows, graph in zip((8, 32), new):
+                with torch.cuda.graph(graph): x[:rows] @ x
+            old.replay(), new[0].replay()
+    """
+    trace = recorded(tmp_path, MATRIX, source)
+    assert [row["flops"] for row in rows(trace.table("kernels"))][-2:] == [None, 2 * 8 * 1024**2]
+    assert [note.detail for note in trace.notes if note.reason == "graph_in_doubt"] == ["its capture was not recorded"]

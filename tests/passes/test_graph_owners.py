@@ -104,15 +104,37 @@ def test_the_pieces_of_a_model_are_replayed_in_the_order_of_their_captures(tmp_p
     assert owners(trace) == [pair for size in (8, 16) for width in widths for pair in expected(size, width)]
 
 
-def test_like_captures_are_told_apart_by_graph_ids_and_otherwise_give_only_their_operators(tmp_path):
-    def replayed(*ids):
-        server = Server().capture(layer(8), layer(16))
-        for number in ids:
-            server.replay(layer(8), **{"graph id": number})
-        return kp.load(server.save(tmp_path / "in.json"))
+def test_like_captures_are_told_apart_only_by_when_their_graphs_first_ran(tmp_path):
+    first, second = {"graph id": 2}, {"graph id": 4}
+    server = Server().capture(layer(8)).replay(layer(8), **first).capture(layer(16)).replay(layer(8), **second)
+    assert owners(kp.load(server.replay(layer(8), **first).save(tmp_path / "in.json"))) == expected(8) + expected(
+        16
+    ) + expected(8)
+    # Either of these graphs may be from before the trace.
+    server = Server().capture(layer(8), layer(16)).replay(layer(8), **first).replay(layer(8), **second)
+    trace = kp.load(server.save(tmp_path / "in.json"))
+    assert owners(trace) == 2 * expected(None) and "2 captures of different shapes" in doubt(trace)
+    server = Server().capture(layer(8)).replay(layer(8), **first).replay(layer(8), **second)
+    trace = kp.load(server.save(tmp_path / "in.json"))
+    assert owners(trace) == 2 * expected(None) and "several graphs fit" in doubt(trace)
 
-    assert owners(replayed(5, 2)) == expected(16) + expected(8)
-    assert owners(trace := replayed(5)) == expected(None) and "2 captures of different shapes" in doubt(trace)
+
+def test_the_eager_warm_up_shows_which_grids_a_capture_has(tmp_path):
+    server = Server()
+    for tokens in (8, 16):
+        server.batch("warm-up", eager=layer(tokens))
+        for event in server.events:
+            event["args"].setdefault("grid" if event["cat"] == "kernel" else "unused", [tokens, 1, 1])
+    server.capture(layer(8), layer(16)).replay(layer(16), grid=[16, 1, 1]).replay(layer(4), grid=[4, 1, 1])
+    trace = kp.load(server.save(tmp_path / "in.json"))
+    assert owners(trace)[8:] == expected(16) + [(None, None)] * 4 and "outside the graph" in doubt(trace)
+
+
+def test_a_graph_holds_the_largest_batch_that_it_ran(tmp_path):
+    server = Server().capture(layer(8), label="capture_8_FULL").capture(layer(64), label="capture_64_FULL")
+    for event in server.decode(3, layer(64)).decode(60, layer(64)).events:
+        event["args"]["graph id"] = 6
+    assert owners(kp.load(server.save(tmp_path / "in.json"))) == 2 * expected(64)
 
 
 @pytest.mark.parametrize(

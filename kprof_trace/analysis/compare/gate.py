@@ -54,6 +54,7 @@ class HiddenSlowdown(StrEnum):
     SLOWEST_RANK = "slowest rank"
     UNJUDGED_TIME = "unjudged time"
     MORE_STEPS = "more steps"
+    UNJUDGED_PHASE = "unjudged phase"
     BETWEEN_BATCHES = "between batches"
 
 

@@ -29,7 +29,8 @@ from kprof_trace.analysis.compare.tokens import PhaseSteps
 from kprof_trace.errors import TraceError
 from kprof_trace.util.choices import Metric
 
-_ALIKE_MIX = 1.2  # mixed batches compare only if their shares of decoded tokens are within this ratio
+_ALIKE_MIX = 0.05  # mixed batches compare only if their shares of decoded tokens differ by no more
+_MOST_UNJUDGED = 0.1  # of the time in batches
 _LEAST_CHANGE = 0.02
 _WORST_FIRST = (GateVerdict.FAILED, GateVerdict.INCONCLUSIVE, GateVerdict.PASSED)
 
@@ -104,7 +105,7 @@ class Phases:
 
         own, found = min(judged, key=badness)
         verdict = None if options.fail_above is None else found.verdict(own.base * threshold)
-        hidden = HiddenSlowdown.BETWEEN_BATCHES if self._gaps_grew(threshold) else None
+        hidden = self._hidden([one for one, _ in judged], threshold)
         if hidden and verdict == GateVerdict.PASSED:
             verdict = GateVerdict.INCONCLUSIVE
         is_noise_known = not math.isnan(found.noise)
@@ -123,9 +124,29 @@ class Phases:
             change=gate.significance(found, sum(map(len, self._runs)), True).value,
         )
 
+    def _hidden(self, judged: Sequence[_Compared], threshold: float) -> HiddenSlowdown | None:
+        """Return what may be slower, although the judged tokens are not."""
+        phases = [own.phase for own in judged]
+        if fmean(run.tokens.share_outside(phases) for run in self._runs[1]) > _MOST_UNJUDGED:
+            return HiddenSlowdown.UNJUDGED_PHASE
+        for own in judged if len(self._runs[0][0].ranks) > 1 else ():
+            sides = ([run for run in side if len(run.tokens.of_phase(own.phase))] for side in self._runs)
+            old, new = (fmean(run.tokens.of_slowest_rank(own.phase) for run in side) for side in sides)
+            mean = own.difference or Difference(0, 0)
+            if (
+                mean.change <= own.base * threshold
+                and mean._replace(change=new - old).verdict(old * threshold) == GateVerdict.FAILED
+            ):
+                return HiddenSlowdown.SLOWEST_RANK
+        return HiddenSlowdown.BETWEEN_BATCHES if self._gaps_grew(threshold) else None
+
     def _gaps_grew(self, threshold: float) -> bool:
-        (time, old), (_, new) = (np.mean([run.tokens.typical for run in side], axis=0) for side in self._runs)
-        if new - old > threshold * (time + old):
+        old, new = (fmean(run.tokens.gap_share for run in side) for side in self._runs)
+        # Faster batches alone would raise that share, so the gaps must have grown for each batch too.
+        faster = fmean(run.tokens.mean_time for run in self._runs[1]) / fmean(
+            run.tokens.mean_time for run in self._runs[0]
+        )
+        if new * min(faster, 1) - old > threshold * (1 + old):
             return True
         if any(run.tokens.is_server for side in self._runs for run in side):
             return False
@@ -155,7 +176,7 @@ def _compared(phase: Phase, runs: Sequence[Sequence[Run]]) -> _Compared:
     warm_up = min(max(lengths, default=0), min(map(len, every), default=1) - 1)
     old, new = sides = [[own.take(np.arange(warm_up, len(own))) for own in side] for side in sides]
     shares = [own.decode_tokens.sum() / own.tokens.sum() for own in (*old, *new)]
-    if not old or not new or max(shares) > _ALIKE_MIX * min(shares):
+    if not old or not new or max(shares) - min(shares) > _ALIKE_MIX:
         return _Compared(phase, sides, warm_up, None)
     before, after = (Measurements.of_one([own.ns_per_token for own in side]) for side in sides)
     found = Difference(float(after.mean[0] - before.mean[0]), math.nan)

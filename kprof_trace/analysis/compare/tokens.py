@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from kprof_trace.analysis import batches
 from kprof_trace.analysis.batches import Phase
 from kprof_trace.analysis.index import Index
-from kprof_trace.model.columns import Amounts, Column, Ids, Table, Times, column, count_earlier_equals
+from kprof_trace.model.columns import Amounts, Column, Ids, Table, Times, column, count_earlier_equals, groups
 from kprof_trace.model.kinds import Trait
 from kprof_trace.passes.enrich import inferred_steps
 
@@ -60,7 +61,7 @@ class TokenTimes:
             own = _Timed.of(batches.phases(part), *columns).take(
                 np.argsort(part.events.start[table.row], kind="stable")
             )
-            self._found.append(own.take((own.tokens > 0) & (own.time > 0)))
+            self._found.append(own.take(own.time > 0))
 
     @property
     def count(self) -> int:
@@ -71,14 +72,35 @@ class TokenTimes:
         return sum(int(own.time.sum()) for own in self._found)
 
     @property
-    def typical(self) -> tuple[float, float]:
-        """The median time of a batch, and of the gap before one. A wait for requests is rare, and so left out."""
+    def mean_time(self) -> float:
+        return self.total / self.count
+
+    @property
+    def gap_share(self) -> float:
+        """The time between batches, relative to that in them.
+
+        A server may wait for requests before a prefill, but not before it decodes. So only there do long gaps count.
+        """
         found = _Timed.concat(self._found)
-        return float(np.median(found.time)), float(np.median(found.gap))
+        gaps = np.where(found.phase == Phase.DECODE, found.gap, np.minimum(found.gap, np.median(found.gap)))
+        return float(gaps.sum() / found.time.sum())
+
+    def share_outside(self, phases: Collection[Phase]) -> float:
+        """Return the share of the batches' time that is in other phases, or whose tokens are unknown."""
+        found = _Timed.concat(self._found)
+        return float(found.time[~np.isin(found.phase, list(phases)) | (found.tokens <= 0)].sum() / found.time.sum())
+
+    def of_slowest_rank(self, phase: Phase) -> float:
+        """Return its time for each token."""
+        found = self._in(phase)
+        return max(float(found.time[own].sum() / found.tokens[own].sum()) for _, own in groups(found.rank))
+
+    def _in(self, phase: Phase) -> _Timed:
+        found = _Timed.concat(self._found)
+        return found.take((found.phase == phase) & (found.tokens > 0))
 
     def of_phase(self, phase: Phase) -> PhaseSteps:
-        found = _Timed.concat(self._found)
-        found = found.take(found.phase == phase)
+        found = self._in(phase)
         position = count_earlier_equals(found.rank)
         columns = found.tokens, found.decode_tokens, found.time
         return PhaseSteps(*(np.bincount(position, cells) / np.bincount(position) for cells in columns))

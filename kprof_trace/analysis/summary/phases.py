@@ -50,6 +50,8 @@ class PhaseRow:
     rank: int
     typical_step_ns: int
     gap_ns: int  # between the batch before and each of these, which the rates leave out
+    left_out_steps: int  # that compiled, captured a graph, or lost work to a filter. They count if there are no others
+    left_out_ns: int
     busy_share: float | None  # of its time, in which some kernel or copy ran
     weight_bytes: int | None
     cache_bytes: int | None
@@ -59,6 +61,7 @@ class PhaseRow:
     lacks_attention_flops: bool  # as a server's paged attention does, so that the FLOPs are a lower bound
     flops_per_s: float | None
     percent_of_peak_flops: float | None
+    above_peak: bool  # the shapes are wrong for it, or the data was in a cache, so the percentages are null
     limit: str | None
 
 
@@ -67,7 +70,6 @@ class _PhaseSums:
     times: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     gap_ns: int = 0
-    is_whole: bool = True  # no filter has taken any of its work
     work: Sums = field(default_factory=Sums)
     busy_ns: int = 0
     communicating_ns: int = 0  # and doing nothing else
@@ -81,7 +83,9 @@ class _PhaseSums:
 class Phases(Question):
     def __init__(self, query: Query) -> None:
         self.rows: list[PhaseRow] = []
-        self._sums: dict[Phase, _PhaseSums] = defaultdict(_PhaseSums)  # of the current rank
+        self._sums: dict[tuple[Phase, bool], _PhaseSums] = defaultdict(
+            _PhaseSums
+        )  # the rank's usual batches, and others
         self._bandwidths: dict[str, float | None] = {}  # of its devices
 
     def add(self, index: Index) -> None:
@@ -89,22 +93,25 @@ class Phases(Question):
         if not len(table):
             return
         rows, batch = work_of(part)
-        is_whole = np.bincount(batch, minlength=len(table)) == table.runs
+        is_usual = (np.bincount(batch, minlength=len(table)) == table.runs) & ~table.compiles
         work, phase, gap = index.work.take(index.row_in_work[rows]), batches.phases(part), batches.gaps(part)
         for name in (index.device_names[device] for device in distinct(work.device)):
             self._bandwidths[name] = index.hints.peak_bandwidth(index.rank.device(name))
-        for number, own in groups(phase):
-            sums, is_own = self._sums[Phase(number)], phase[batch] == number
+        for _, own in groups(group_ids(phase, is_usual)[0]):
+            sums, is_own = self._sums[Phase(phase[own[0]]), bool(is_usual[own[0]])], np.isin(batch, own)
             sums.times += table.time[own].tolist()
             sums.tokens += table.tokens[own].tolist()
             sums.gap_ns += int(gap[own].sum())
-            sums.is_whole &= bool(is_whole[own].all())
-            _add_work(sums, index, work.take(is_own), batch[is_own], number == Phase.DECODE)
+            if is_usual[own[0]]:
+                _add_work(sums, index, work.take(is_own), batch[is_own], phase[own[0]] == Phase.DECODE)
 
     def finish_rank(self, rank: Rank) -> None:
         peaks = list(self._bandwidths.values())
         bandwidth = sum(filter(None, peaks)) if all(peaks) else 0
-        self.rows += (_row(rank, phase, sums, bandwidth, len(peaks)) for phase, sums in sorted(self._sums.items()))
+        for phase in sorted({phase for phase, _ in self._sums}):
+            usual, others = self._sums[phase, True], self._sums[phase, False]
+            counted, left_out = (usual, others.times) if usual.times else (others, [])
+            self.rows.append(_row(rank, phase, counted, left_out, bandwidth, len(peaks)))
         self._sums.clear()
         self._bandwidths.clear()
 
@@ -134,7 +141,10 @@ def _add_work(sums: _PhaseSums, index: Index, work: WorkRuns, batch: Ids, is_dec
     def by_batch(amounts: Amounts | Mask) -> Column:
         return np.bincount(batch, np.maximum(amounts, 0), len(table))
 
-    is_paged = by_batch((category == Category.ATTENTION) & (cache < 0)) > 0
+    # A label may tell of a cache that no operator is seen to read.
+    is_unseen = (by_batch(cache) == 0) & (table.cached_tokens > 0) & (by_batch(time > 0) > 0)
+    is_paged = (by_batch((category == Category.ATTENTION) & (cache < 0)) > 0) | is_unseen
+    sums.lacks_attention_flops |= bool(is_unseen.any())
     per_token = np.where(by_batch(stored) > 0, by_batch(stored), by_batch(attended))[is_paged]
     if sums.cache_bytes is None or (per_token <= 0).any() or (table.cached_tokens[is_paged] < 0).any():
         sums.cache_bytes = None
@@ -160,20 +170,20 @@ def _total(amounts: Amounts) -> int:
     return exact_sum(np.maximum(amounts, 0))
 
 
-def _row(rank: Rank, phase: Phase, sums: _PhaseSums, bandwidth: float, devices: int) -> PhaseRow:
+def _row(rank: Rank, phase: Phase, sums: _PhaseSums, left_out: list[int], bandwidth: float, devices: int) -> PhaseRow:
     time, work = sum(sums.times), sums.work
     seconds, tolerated = max(time, 1) / 1e9, _MOST_UNKNOWN * work.total_ns
     tokens = sum(sums.tokens) if min(sums.tokens) >= 0 else None
-    weights = (
-        sums.weight_bytes if sums.is_whole and sums.weight_bytes and sums.unknown_weights_ns <= tolerated else None
-    )
+    weights = sums.weight_bytes if sums.weight_bytes and sums.unknown_weights_ns <= tolerated else None
     cache = None if weights is None else sums.cache_bytes
     read_rate = None if weights is None else (weights + (cache or 0)) / seconds
-    flops = work.known_useful_flops if sums.is_whole and sums.unknown_flops_ns <= tolerated else None
-    of_bandwidth = _sound(100 * read_rate / bandwidth) if read_rate and bandwidth else None
+    flops = work.known_useful_flops if sums.unknown_flops_ns <= tolerated else None
+    of_bandwidth = 100 * read_rate / bandwidth if read_rate and bandwidth else None
     has_peak = flops and not work.flops_without_peak
-    of_flops = _sound(100 * work.least_flops_ns / max(time * devices, 1)) if has_peak else None
-    busy = sums.busy_ns / max(time, 1) if sums.is_whole else None
+    of_flops = 100 * work.least_flops_ns / max(time * devices, 1) if has_peak else None
+    if above_peak := max(of_bandwidth or 0, of_flops or 0) > 100:
+        of_bandwidth = of_flops = None
+    busy = sums.busy_ns / max(time, 1) if work.runs else None
     limit = _limit(phase, busy, sums.communicating_ns / max(time, 1), of_bandwidth, of_flops)
     return PhaseRow(
         phase=phase.name.lower(),
@@ -184,6 +194,8 @@ def _row(rank: Rank, phase: Phase, sums: _PhaseSums, bandwidth: float, devices: 
         rank=rank.number or 0,
         typical_step_ns=round(statistics.median(sums.times)),
         gap_ns=sums.gap_ns,
+        left_out_steps=len(left_out),
+        left_out_ns=sum(left_out),
         busy_share=busy,
         weight_bytes=weights,
         cache_bytes=cache,
@@ -193,13 +205,9 @@ def _row(rank: Rank, phase: Phase, sums: _PhaseSums, bandwidth: float, devices: 
         lacks_attention_flops=sums.lacks_attention_flops,
         flops_per_s=flops / seconds if flops else None,
         percent_of_peak_flops=of_flops,
+        above_peak=above_peak,
         limit=limit and limit.value,
     )
-
-
-def _sound(percent: float) -> float | None:
-    """Above the peak, an estimate is wrong, or the data came from a cache."""
-    return percent if percent <= 100 else None
 
 
 def _limit(

@@ -41,6 +41,9 @@ def of_call(operator: str, category: Category, inputs: Sequence[Input], is_decod
         position = (base in _AFTER_A_BIAS) + (not base.endswith("mv"))
         if position >= len(inputs) or not isinstance(operand := inputs[position], Tensor):
             return Reads()
+        first = inputs[position - 1]
+        if is_decoding and len(operand.shape) == 2 and isinstance(first, Tensor) and len(first.shape) == 2:
+            operand = max(operand, first, key=lambda tensor: tensor.bytes)  # the weight may be on the left
         # A batch of different matrices is attention by hand. One matrix that is expanded to a batch is a weight.
         is_batch = len(operand.shape) > 2 and operand.stored == operand.elements
         return Reads(weights=0, cache=operand.bytes) if is_batch else Reads(weights=operand.bytes)

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from kprof_trace.knowledge import runtimes
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, Rows, Times, marked, pick, reduce_by, spread
+from kprof_trace.model.columns import FOREVER, Rows, Times, groups, marked, pick, reduce_by, spread
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
-from kprof_trace.model.tables import Batches, Step
+from kprof_trace.model.tables import Batches, Launches, Step
 from kprof_trace.passes.enrich import lead_in
 from kprof_trace.passes.enrich.callers import Callers
 from kprof_trace.passes.enrich.capture_faults import unanswered_launches
@@ -22,6 +23,8 @@ def timed(part: Part) -> Part:
         return part
     events, callers = part.events, Callers(part)
     found = part.batches.take(np.argsort(events.start[part.batches.row], kind="stable"))
+    parents = callers.parents(found.row)
+    found = found.take(np.bincount(parents + 1, minlength=len(found) + 1)[1:] < 2)  # one around several is a request
     is_inner = callers.parents(found.row) >= 0
     outer, inner = found.take(~is_inner & ~events.have(Trait.LEFT_OPEN, found.row)), found.row[is_inner]
     part = replace(part, batches=outer)
@@ -33,7 +36,10 @@ def timed(part: Part) -> Part:
     else:
         outer = replace(outer, delay=begun - events.start[outer.row], time=events.end[outer.row] - begun)
     runs = np.bincount(work_of(replace(part, batches=outer))[1], minlength=len(outer))
-    return replace(part, batches=replace(outer, runs=runs))
+    compiling = part.having(Trait.COMPILING, part.rows(Kind.OPERATOR | Kind.RANGE))
+    building = np.append(compiling, part.named(part.rows(Kind.RUNTIME), runtimes.BUILDS_GRAPH.match))
+    compiles = marked(of_calls(replace(part, batches=outer), building), len(outer) + 1)[:-1]
+    return replace(part, batches=replace(outer, runs=runs, compiles=compiles))
 
 
 def work_of(part: Part) -> tuple[Rows, Rows]:
@@ -58,11 +64,28 @@ def _timed_on_device(part: Part, begun: Times, thread: Rows) -> Batches:
     last_answered = reduce_by(np.maximum, batch, events.start[launches.call[is_own]], len(outer) + 1, -FOREVER)
     cut = of_calls(part, lost)
     is_whole = (start <= end) & ~marked(cut[(cut >= 0) & (events.start[lost] > last_answered[cut])], len(outer))
+    is_whole[-1:] &= not _ends_inside_replay(part, launches.take(is_own), batch, len(outer) - 1)
     outer, start, end = outer.take(is_whole), start[is_whole], end[is_whole]
     # A copy may run on a stream of its own while the batch before still computes.
     busy_until = np.maximum(_end_of_previous(thread[is_whole], end), lead_in.find(part).end)
     start = np.where(busy_until < end, np.maximum(start, busy_until), start)
     return replace(outer, delay=start - events.start[outer.row], time=end - start)
+
+
+def _ends_inside_replay(part: Part, launches: Launches, batch: Rows, last: int) -> bool:
+    """Whether the last batch stops in a graph, having run only the first kernels of an earlier batch."""
+    order = np.argsort(part.events.start[launches.row], kind="stable")
+    launches, batch = launches.take(order), batch[order]
+    names, own = part.events.name[launches.row], np.flatnonzero(batch == last)
+    if not part.events.have(Trait.STARTS_GRAPH, launches.call[own[-1:]]).any():
+        return False
+    longer = (rows for _, rows in groups(batch) if len(rows) > len(own))
+    # The other batch must go on in the same replay, and not merely have more after it.
+    return any(
+        np.array_equal(names[rows[: len(own)]], names[own])
+        and launches.call[rows[len(own) - 1]] == launches.call[rows[len(own)]]
+        for rows in longer
+    )
 
 
 def of_calls(part: Part, calls: Rows) -> Rows:

@@ -6,6 +6,7 @@ launch becomes a node. A `Capture` has plain texts, so it can serve the replays 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from kprof_trace.knowledge import runtimes, serving
 from kprof_trace.knowledge.serving import CaptureLabel
 from kprof_trace.model import paths
-from kprof_trace.model.columns import FOREVER, Ids, Rows, marked
+from kprof_trace.model.columns import FOREVER, Ids, Rows, count_earlier_equals, marked
 from kprof_trace.model.fields import INPUT_FIELDS, Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
@@ -52,6 +53,7 @@ class Node(NamedTuple):
     owner: Owner
     operator_call: int  # equal for the nodes of one call, or -1
     costed_call: int  # likewise, for the call that `owner.cost` is of
+    eager: tuple[str, str] | None = None  # the kernel and the grid that the same call had when it ran outside a graph
 
 
 class Scope(NamedTuple):
@@ -70,6 +72,7 @@ class Capture(NamedTuple):
     label: CaptureLabel | None
     series: tuple[str, int]  # equal for the captures under one label: their source, and that range's start
     end: int | None  # None if it is not on the clock of the replays
+    number: int = -1  # that our recorder also gave to its replays
 
 
 def find(part: Part, source: str = "") -> list[Capture]:
@@ -92,7 +95,7 @@ def find(part: Part, source: str = "") -> list[Capture]:
     finder = CallSiteFinder(part)
     nodes, scopes = _nodes(part, finder, launches), _Scopes(part, finder, launches)
     labels = finder.callers.around(part.named(part.rows(Kind.RANGE), serving.capture_of), begins)
-    found = []
+    found, numbers = [], part.field(Field.CAPTURE, begins).integers()
     for index, outer in enumerate(part.map_texts(finder.range(begins), str)):
         first, label = int(firsts[index]), int(labels[index])
         own = (_inside(node, outer) for node in nodes[first : stops[index]])
@@ -104,6 +107,7 @@ def find(part: Part, source: str = "") -> list[Capture]:
                 label=serving.capture_of(part.name(label)) if label >= 0 else None,
                 series=(source, int(start[label]) if label >= 0 else -1),
                 end=int(start[ends[index]]),
+                number=int(numbers[index]),
             )
         )
     return [capture for capture in found if capture.nodes]
@@ -145,7 +149,34 @@ def _nodes(part: Part, finder: CallSiteFinder, launches: Rows) -> list[Node]:
         ((update >= 0) & (np.arange(len(launches)) > last_backward[update])).tolist(),
     )
     grids = texts(part.field(Field.GRID, launches).text_ids())
-    return list(map(Node, is_kernel.tolist(), texts(kernel), grids, owners, operator.tolist(), costed.tolist()))
+    calls_of = operator.tolist(), costed.tolist()
+    eager = _when_eager(part, finder, operator)
+    return list(map(Node, is_kernel.tolist(), texts(kernel), grids, owners, *calls_of, eager))
+
+
+def _when_eager(part: Part, finder: CallSiteFinder, operator: Rows) -> list[tuple[str, str] | None]:
+    """A job warms up before it captures, so the trace may show what each launch's operator runs for those shapes."""
+    ran = part.launches.take(part.events.are(Kind.DEVICE_WORK, part.launches.row))
+    ran = ran.take(np.argsort(part.events.start[ran.call], kind="stable"))
+
+    def keys(calls: Rows) -> Iterator[tuple[int, ...] | None]:
+        inputs = [part.field(field, calls).text_ids() for field in INPUT_FIELDS]
+        place, size = count_earlier_equals(calls), np.bincount(calls + 1)[calls + 1]
+        cells = np.column_stack([part.events.name[calls], *inputs, place, size]).tolist()
+        return (
+            tuple(own) if is_known else None
+            for own, is_known in zip(cells, (calls >= 0) & (inputs[0] > 0), strict=True)
+        )
+
+    kernels: dict[object, set[tuple[int, int]]] = defaultdict(set)
+    described = part.full_names(ran.row).tolist(), part.field(Field.GRID, ran.row).text_ids().tolist()
+    for key, name, grid in zip(keys(finder.owner(ran.call)), *described, strict=True):
+        kernels[key].add((name, grid))
+    text = part.pool.text
+    only = {
+        key: (text(name), text(grid)) for key, own in kernels.items() if key and len(own) == 1 for name, grid in own
+    }
+    return list(map(only.get, keys(operator)))
 
 
 def _inside(node: Node, outer: str) -> Node:

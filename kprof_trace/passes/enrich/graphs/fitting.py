@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 from kprof_trace.knowledge.categories import Category, category_of
 from kprof_trace.knowledge.kernel_names import short_name
-from kprof_trace.knowledge.operators import COMPILED_KERNEL, MATMULS, base_name
+from kprof_trace.knowledge.operators import COMPILED_KERNEL, MATMULS, UNARY, base_name
 from kprof_trace.passes.enrich.graphs.captures import Capture, Node, Owner, Scope
 from kprof_trace.util.text import abridged
 
 _HEAVY = {Category.MATMUL, Category.ATTENTION}
 _LIGHT = {Category.ELEMENTWISE, Category.NORM, Category.EMBEDDING}
+_NAMED_BY_TORCH = re.compile(r"\b([a-z0-9_]+)_kernel_cuda\b")
+_MOST_UNLIKE_EAGER = 0.25  # of the nodes
 
 
 class Entry(NamedTuple):
@@ -115,6 +117,13 @@ def _checked(entries: Sequence[Entry], match: Match) -> Match:
     for own in of_products.values():
         if all(_category("", entries[position].name) in _LIGHT for position in own):
             raise _misfit(own[0], entries[own[0]], match.nodes[own[0]])
+    # A library may choose a few other kernels in a graph, but not most.
+    pairs = zip(entries, match.nodes, strict=True)
+    agree = [
+        _is_run_of(entry, *node.eager) for entry, node in pairs if node.eager and node.is_kernel and not node.kernel
+    ]
+    if agree.count(False) > _MOST_UNLIKE_EAGER * len(agree):
+        raise MisfitError("its kernels or their grids are not those that the captured operators ran outside the graph")
     return match
 
 
@@ -122,16 +131,24 @@ def _may_be(entry: Entry, node: Node) -> bool:
     """CUDA's launches do not name their kernels. Then a kernel must at least be of a sort that its operator runs."""
     if not entry.is_kernel or not node.is_kernel:
         return entry.is_kernel == node.is_kernel
-    if entry.grid and node.grid and _digits(entry.grid) != _digits(node.grid):
+    if not _is_run_of(entry, node.kernel or entry.name, node.grid):
         return False
     if node.kernel:
-        return node.kernel == entry.name or _short(node.kernel) == _short(entry.name)
+        return True
+    base, named = base_name(node.owner.operator), _NAMED_BY_TORCH.search(entry.name)
+    if named and named[1] in UNARY and base in UNARY | {"add", "sub", "mul"}:
+        return named[1] in base or base in named[1]
     if node.owner.operator.startswith("triton_") and COMPILED_KERNEL.match(entry.name):
         return entry.name.startswith(node.owner.operator)
     of_operator, of_kernel = _category(node.owner.operator, ""), _category("", entry.name)
-    if base_name(node.owner.operator) in MATMULS:
+    if base in MATMULS:
         return of_kernel is not Category.ATTENTION
     return not (of_operator in (*_LIGHT, Category.COPY) and of_kernel in _HEAVY)
+
+
+def _is_run_of(entry: Entry, kernel: str, grid: str) -> bool:
+    has_other_grid = entry.grid and grid and _digits(entry.grid) != _digits(grid)
+    return not has_other_grid and (kernel == entry.name or _short(kernel) == _short(entry.name))
 
 
 def _misfit(position: int, entry: Entry, node: Node) -> MisfitError:

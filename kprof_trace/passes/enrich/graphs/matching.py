@@ -16,12 +16,13 @@ from kprof_trace.passes.enrich.graphs.fitting import Entry, Match, MisfitError
 from kprof_trace.util.text import counted
 
 _MOST_PADDING = 8  # a server pads a batch by less than this, or than its own size
+_UNSEEN = "its capture was not recorded"
 
 
 class Replay(NamedTuple):
     form: int  # an index into the distinct lists of entries
     time: int
-    capture: int  # the number of its capture, if our recorder saw both, or else -1
+    capture: int  # our recorder's number for its graph, or -1
     graph_id: int  # or 0
     batch: int  # equal for the replays of one of a server's batches, or -1
     tokens: int  # of that batch, or -1
@@ -46,7 +47,8 @@ def match(
     seen: Mapping[int, Capture],
 ) -> list[Outcome]:
     """Return each replay's outcome. They are in time order. `seen` has the captures that replays name by number."""
-    matcher = _Matcher(forms, captures)
+    seen = {capture.number: capture for capture in captures if capture.number >= 0} | dict(seen)
+    matcher = _Matcher(forms, [capture for capture in captures if capture.number < 0])
     anonymous = [replay for replay in replays if replay.capture not in seen]
     outcomes = map(matcher.outcome, matcher.choose(anonymous))
 
@@ -77,14 +79,15 @@ class _Matcher:
 
     def choose(self, replays: Sequence[Replay]) -> list[_Choice]:
         first_run = {replay.graph_id: replay.time for replay in reversed(replays) if replay.graph_id}
+        replays = _with_largest_batches(replays)
         options = [self._made_before(replay.form, first_run.get(replay.graph_id, replay.time)) for replay in replays]
         self._narrow_to_pieces(replays, options)
-        self._narrow_by_graph_ids(replays, options)
+        _narrow_by_elimination(replays, options)
         choices = [
             self._by_size(replay.form, own, replay.tokens, replay.requests)
             for replay, own in zip(replays, options, strict=True)
         ]
-        return self._without_rivals(choices)
+        return self._without_rivals(choices, [replay.graph_id for replay in replays])
 
     def _fit(self, form: int) -> dict[int, Match]:
         found = {}
@@ -115,26 +118,6 @@ class _Matcher:
             for place, position in enumerate(own if whole else ()):
                 options[position] = tuple(pieces[place % len(pieces)] for pieces in whole)
 
-    def _narrow_by_graph_ids(self, replays: Sequence[Replay], options: list[tuple[int, ...]]) -> None:
-        """CUDA numbers graphs as they are made. That settles it if every capture that fits was replayed."""
-        ids: dict[tuple[int, ...], set[int]] = defaultdict(set)
-        for replay in replays:
-            ids[tuple(self._fits(replay.form))].add(replay.graph_id)
-        capture_of = {
-            graph_id: number
-            for numbers, own in ids.items()
-            if len(numbers) == len(own) and 0 not in own and self._are_in_order(numbers)
-            for graph_id, number in zip(sorted(own), numbers, strict=True)
-        }
-        for position, replay in enumerate(replays):
-            if capture_of.get(replay.graph_id) in options[position]:
-                options[position] = (capture_of[replay.graph_id],)
-
-    def _are_in_order(self, numbers: Sequence[int]) -> bool:
-        """Whether these captures are of one file, and have no label, which would say more than their order."""
-        own = [self._captures[number] for number in numbers]
-        return len({capture.series[0] for capture in own}) == 1 and not any(capture.label for capture in own)
-
     def _of_size(self, form: int, options: tuple[int, ...], tokens: int, requests: int) -> _Choice:
         """A server replays the graph of the smallest size that holds its batch."""
         labels = {number: label for number in options if (label := self._captures[number].label)}
@@ -150,15 +133,23 @@ class _Matcher:
         least = min(plausible.values())
         return _Choice(form, tuple(number for number, by in plausible.items() if by == least))
 
-    def _without_rivals(self, choices: Sequence[_Choice]) -> list[_Choice]:
-        """A capture makes one graph. If replays of different kernels all fit it, they cannot be told apart."""
+    def _without_rivals(self, choices: Sequence[_Choice], graph_ids: Sequence[int]) -> list[_Choice]:
+        """A capture makes one graph. If several graphs fit it, nothing says which of them is its own."""
         kernels = [frozenset((entry.name, entry.grid) for entry in entries) for entries in self._forms]
-        claims: dict[tuple[int, ...], set[object]] = defaultdict(set)
-        for form, options, doubt in set(choices):
+        claims: dict[tuple[int, ...], set[tuple[object, int]]] = defaultdict(set)
+        for (form, options, doubt), graph_id in set(zip(choices, graph_ids, strict=True)):
             if len(options) == 1 and not doubt:
-                claims[options].add(kernels[form])
-        doubt = "graphs of different kernels fit the same capture"
-        return [_Choice(one.form, (), doubt) if len(claims[one.options]) > 1 else one for one in choices]
+                claims[options].add((kernels[form], graph_id))
+
+        @cache
+        def checked(choice: _Choice) -> _Choice:
+            rivals = claims[choice.options]
+            if len({own for own, _ in rivals}) > 1:
+                return _Choice(choice.form, (), "graphs of different kernels fit the same capture")
+            doubt = "several graphs fit the same capture, so shapes are unknown" * (len(rivals) > 1)
+            return choice._replace(doubt=choice.doubt or doubt)
+
+        return list(map(checked, choices))
 
     def _outcome(self, choice: _Choice) -> Outcome:
         entries, fits = self._forms[choice.form], self._fits(choice.form)
@@ -166,7 +157,9 @@ class _Matcher:
             if fits:
                 return Outcome(None, choice.doubt or "it ran before any capture that fits it")
             nearest = min(self._by_count, key=lambda count: abs(count - len(entries)), default=None)
-            return Outcome(None, self._misfits.get(choice.form) or (_other_count(entries, nearest) if nearest else ""))
+            return Outcome(
+                None, self._misfits.get(choice.form) or (_other_count(entries, nearest) if nearest else _UNSEEN)
+            )
         matches = [fits[number] for number in choice.options]
         if len({tuple(node.owner.operator for node in one.nodes) for one in matches}) > 1:
             return Outcome(None, f"{len(matches)} captures of different operators fit it")
@@ -178,6 +171,31 @@ class _Matcher:
         ):
             return Outcome(found, f"{len(matches)} captures of different shapes fit it, so those shapes are unknown")
         return _outcome(found)
+
+
+def _with_largest_batches(replays: Sequence[Replay]) -> list[Replay]:
+    """A graph holds the largest batch that it ran. Ranks may pad theirs further, to agree with each other."""
+    tokens, requests = defaultdict[int, int](int), defaultdict[int, int](int)
+    for replay in replays:
+        tokens[replay.graph_id] = max(tokens[replay.graph_id], replay.tokens)
+        requests[replay.graph_id] = max(requests[replay.graph_id], replay.requests)
+    return [
+        one._replace(tokens=tokens[one.graph_id], requests=requests[one.graph_id]) if one.graph_id else one
+        for one in replays
+    ]
+
+
+def _narrow_by_elimination(replays: Sequence[Replay], options: list[tuple[int, ...]]) -> None:
+    """A capture that is one graph's only option is no later graph's. torch.compile replays each as it is made."""
+    taken: set[int] = set()
+    left: dict[int, int] = {}
+    for replay, own in zip(replays, options, strict=True):
+        if replay.graph_id and replay.graph_id not in left and len(free := set(own) - taken) == 1:
+            taken |= free
+            left[replay.graph_id] = free.pop()
+    for position, replay in enumerate(replays):
+        if left.get(replay.graph_id) in options[position]:
+            options[position] = (left[replay.graph_id],)
 
 
 def _outcome(found: Match) -> Outcome:

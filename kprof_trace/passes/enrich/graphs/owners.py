@@ -57,7 +57,8 @@ def assign(
     seen: Mapping[int, Capture] = MappingProxyType({}),
 ) -> Part:
     """`seen` has the captures that our recorder saw, by the number that it gives to their replays' launches."""
-    if not (captures or seen) or not len(entries := _unowned(part)):
+    is_live = part.pool.find(Field.CAPTURE) >= 0
+    if not (captures or is_live) or not len(entries := _unowned(part)):
         return part
     firsts = np.flatnonzero(run_starts(entries.graph))
     outcomes = matching.match(*_described(part, entries, firsts), captures, seen)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -46,7 +45,6 @@ class Recorded:
     nodes: Sequence[GraphNode]
     times: Times  # when each node was first counted
     threads: Sequence[int]
-    number: int = field(default_factory=itertools.count().__next__)
 
     @cached_property
     def capture(self) -> Capture:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
@@ -22,20 +24,37 @@ if TYPE_CHECKING:
     from kprof_trace.capture.collectors.torch.graphs.capturing import Capturing, Recorded
     from kprof_trace.capture.collectors.torch.graphs.stand_ins import StandIns
 
+
+@dataclass(eq=False)
+class Graph:
+    """What one of torch's graph objects holds, from one capture to the next."""
+
+    recorded: Recorded | None = None
+    number: int = field(default_factory=itertools.count().__next__)
+
+
+class GraphCall(NamedTuple):
+    replays: bool  # or else it begins a capture
+    tid: int
+    ident: int
+    time: int
+    graph: Graph
+
+
 # A graph may be captured in one recording, and replayed in a later one.
-_recorded: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Recorded] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Graph] = weakref.WeakKeyDictionary()
 
 
 class GraphLookout:
     _only_capture: ClassVar = threading.Lock()
 
     def __init__(self, context: Context) -> None:
-        self.replays: list[tuple[int, int, Recorded | None]] | None = None  # threads and times, while a collector asks
+        self.calls: list[GraphCall] | None = None  # while a collector wants them
         self._context, self._patches = context, Patches()
-        self._graph: weakref.ref[torch.cuda.CUDAGraph] | None = None
+        self._graph: Graph | None = None
         self._capturing: Capturing | None = None
         self._stand_ins: StandIns | None = None
-        if torch.version.cuda and context.options.engine != Engine.KINETO:
+        if torch.version.cuda or torch.version.hip:
             self._patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin)
             self._patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end)
             self._patches.wrap(torch.cuda.CUDAGraph, "replay", self._replay)
@@ -52,41 +71,59 @@ class GraphLookout:
             self._release()
 
     def _begin(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        from kprof_trace.capture.collectors.torch.native import build
-
-        _recorded.pop(original.__self__, None)
-        can_record = False
-        with self._inside_the_job():  # what is slow comes before the capture
-            from kprof_trace.capture.collectors.cuda.driver import Driver
-            from kprof_trace.capture.collectors.torch.graphs.capturing import Capturing
-            from kprof_trace.capture.collectors.torch.graphs.stand_ins import StandIns
-
-            driver, can_record = Driver(), not build.obstacle()
-            self._stand_ins = self._stand_ins or StandIns(self._context)
-        result = original(*arguments, **keywords)
+        graph, start = Graph(), None
         with self._inside_the_job():
-            if can_record and self._stand_ins and self._only_capture.acquire(blocking=False):
+            start = self._prepare()
+        self._note(graph, replays=False)
+        result = original(*arguments, **keywords)
+        _graphs[original.__self__] = graph
+        with self._inside_the_job():
+            if start and self._only_capture.acquire(blocking=False):
                 with contextlib.ExitStack() as undo:
                     undo.callback(self._release)
-                    self._stand_ins.start()
-                    self._graph, self._capturing = weakref.ref(original.__self__), Capturing(self._context, driver)
+                    self._graph, self._capturing = graph, start()
                     undo.pop_all()
         return result
 
+    def _prepare(self) -> Callable[[], Capturing] | None:
+        """Do what is slow before the capture begins. Return the function that records it, if it can be recorded."""
+        from kprof_trace.capture.collectors.cuda.driver import Driver
+        from kprof_trace.capture.collectors.torch.graphs.capturing import Capturing
+        from kprof_trace.capture.collectors.torch.graphs.stand_ins import StandIns
+        from kprof_trace.capture.collectors.torch.native import build
+
+        context = self._context
+        if not torch.version.cuda or context.options.engine == Engine.KINETO or build.obstacle():
+            return None
+        try:
+            driver = Driver()
+        except ImportError:  # the replays' note says that their capture was not recorded
+            return None
+        stand_ins = self._stand_ins = self._stand_ins or StandIns(context)
+
+        def start() -> Capturing:
+            stand_ins.start()
+            return Capturing(context, driver)
+
+        return start
+
     def _end(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
         with self._inside_the_job():
-            if self._capturing and self._graph == weakref.ref(original.__self__):
+            if self._capturing and self._graph and self._graph is _graphs.get(original.__self__):
                 try:
-                    if recorded := self._capturing.finish():
-                        _recorded[original.__self__] = recorded
+                    self._graph.recorded = self._capturing.finish()
                 finally:
                     self._release()
         return original(*arguments, **keywords)
 
     def _replay(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (replays := self.replays) is not None:
-            replays.append((threading.get_native_id(), raw_clock_ns(), _recorded.get(original.__self__)))
+        if self.calls is not None:
+            self._note(_graphs.get(original.__self__) or _graphs.setdefault(original.__self__, Graph()), replays=True)
         return original(*arguments, **keywords)
+
+    def _note(self, graph: Graph, *, replays: bool) -> None:
+        if (calls := self.calls) is not None:
+            calls.append(GraphCall(replays, threading.get_native_id(), threading.get_ident(), raw_clock_ns(), graph))
 
     def _release(self) -> None:
         self._graph = self._capturing = None

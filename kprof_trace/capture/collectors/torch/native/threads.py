@@ -45,11 +45,11 @@ class Threads:
     def take(self) -> Callable[[Part], Part]:
         """Return the function that mends a part of Kineto's, of the time since the last call."""
         met: list[Thread] = []
-        self._library.kprof_new_threads(_Read(lambda pthread, *rest: met.append(Thread(_cupti_id(pthread), *rest))))
+        self._library.kprof_new_threads(_Read(lambda pthread, *rest: met.append(Thread(cupti_id(pthread), *rest))))
         met = sorted([*self._latest.values(), *met], key=lambda thread: thread.since)
         self._latest = {thread.cupti_id: thread for thread in met}
         # A Python thread may call CUDA without ever running an operator.
-        others = (Thread(_cupti_id(one.ident or 0), self._context.name_thread(one), 0) for one in threading.enumerate())
+        others = (Thread(cupti_id(one.ident or 0), self._context.name_thread(one), 0) for one in threading.enumerate())
         met += [thread for thread in others if thread.cupti_id not in self._latest]
         # A save that is cut short by a kill is finished from the buffer, which needs them too.
         self._context.publish(cupti_threads=tuple(met[-MOST_THREAD_NAMES:]))
@@ -76,9 +76,9 @@ def for_the_recorder(
 
 
 def _stated_id(thread: int) -> int:
-    return _cupti_id(_profiled.get(thread, thread))
+    return cupti_id(_profiled.get(thread, thread))
 
 
-def _cupti_id(pthread: int) -> int:
+def cupti_id(pthread: int) -> int:
     """Return a pthread id as Kineto writes it."""
     return abs(ctypes.c_int32(pthread).value)
