@@ -151,22 +151,27 @@ def test_advice_leaves_out_16_bits_that_are_in_use(tmp_path):
         assert ("16 bits" in explained(job, tmp_path)[1]["communication"]["advice"]) == (dtype == "Float")
 
 
-def sharded(gathers_again, microbatches=1, forward_scatters=False):
+def sharded(gathers_again, microbatches=1, forward_scatters=False, **options):
     def collective(name, node=""):
         return Collective(name, (0, 1), 1_000_000 * (1 + (name != "allgather")), 800, node)
 
     ahead = [collective("allgather"), Compute(1000), *[collective("reducescatter")] * forward_scatters]
     back = [collective("allgather", "MmBackward0")] * gathers_again
     back += [backward(2000), collective("reducescatter", "MmBackward0")]
-    return data_parallel(lambda last: ahead * 5 + back * 5, microbatches)
+    return data_parallel(lambda last: ahead * 5 + back * 5, microbatches, **options)
 
 
-def test_parameters_that_are_gathered_twice(tmp_path):
-    job, fixed = sharded(True), sharded(False)
+@pytest.mark.parametrize("nodes", [True, False])
+def test_parameters_that_are_gathered_twice(tmp_path, nodes):
+    job, fixed = sharded(True, nodes=nodes), sharded(False, nodes=nodes)
     found = explained(job, tmp_path)[1]
     assert list(found) == ["regather", "communication"] and "about 40 MB more memory" in found["regather"]["advice"]
     assert found["regather"]["saving_ns_per_step"] == pytest.approx(job.step_ns - fixed.step_ns, rel=0.02)
     assert list(explained(fixed, tmp_path)[1]) == ["communication"]
+    assert list(explained(sharded(True, forward_scatters=True, nodes=nodes), tmp_path)[1]) == ["communication"]
+
+
+def test_sharded_accumulation_has_both_findings_and_sequence_parallelism_neither(tmp_path):
     assert list(explained(sharded(True, 2, forward_scatters=True), tmp_path)[1]) == ["communication"]
     found = explained(sharded(True, 3), tmp_path)[1]
     assert "whole gradients, about 40 MB" in found["gradient-sync"]["caveat"] and "40 MB" in found["regather"]["advice"]
@@ -226,6 +231,15 @@ def test_a_stage_that_is_late_once_is_named_too(tmp_path):
     job = stages([80_000] * 3, 24, steps=6, slow=lambda rank, number: 2.5 if (rank, number) == (1, 3) else 1)
     found = explained(job, tmp_path)[1]
     assert [one["title"] for one in found.values()] == ["The other ranks wait for rank 1 once, in step 3"]
+
+
+def test_one_late_step_does_not_hide_a_steady_straggler(tmp_path):
+    def program(rank, number):
+        time = 10_000 + 3000 * (rank == 1) + 30_000 * ((rank, number) == (2, 4))
+        return [Compute(time), Collective("allreduce", (0, 1, 2, 3), 1000, 50), UPDATE]
+
+    found = kp.explain(Job(program, 4, 8).save(tmp_path)).to_dict()["findings"]
+    assert [one["title"].partition("for ")[2] for one in found] == ["rank 2 once, in step 4", "rank 1"]
 
 
 def test_a_step_that_is_long_on_every_rank_blames_none(tmp_path):

@@ -13,6 +13,7 @@ from kprof_trace.analysis.stragglers import RankId
 from kprof_trace.model.columns import Ids, Rows, Times
 
 _LEAST_STEPS = 3
+_LEAST_SHARE = 0.15  # of a step, by which a rank must be late
 _RARE_SHARE = 1 / 8  # of the steps. One is always rare
 
 
@@ -55,8 +56,10 @@ def delays(job: JobGraph) -> dict[RankId, list[int]]:
     longer = times - np.median(times, axis=1, keepdims=True)
     late = longer - np.maximum(np.sort(longer, axis=0)[(len(ranks) - 1) // 2], 0)
     worst = late.max(0)
-    least = max(worst.max() / stalls.FACTOR, (stalls.MILD_FACTOR - 1) * float(np.median(job.baseline.steps)))
-    steps = np.flatnonzero(worst > least)
+    # The worst steps must stand well apart from the rest, unless the rest are within the usual scatter of steps.
+    step_ns = float(np.median(job.baseline.steps))
+    least = max(worst.max() / stalls.FACTOR, min((stalls.MILD_FACTOR - 1) * step_ns, worst.max() / 2))
+    steps = np.flatnonzero(worst > max(least, _LEAST_SHARE * step_ns))
     found: dict[RankId, list[int]] = {}
     for step_index in steps.tolist() if len(steps) <= max(_RARE_SHARE * len(numbers), 1) else ():
         found.setdefault(ranks[late[:, step_index].argmax()], []).append(int(numbers[step_index]))

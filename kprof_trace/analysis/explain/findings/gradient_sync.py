@@ -16,7 +16,11 @@ from kprof_trace.model.parallel import Library, Purpose
 from kprof_trace.util.text import counted, duration, size
 
 _NO_SYNC = "with contextlib.nullcontext() if is_last_microbatch else model.no_sync():"
-_CODE = {Library.FSDP2: "model.set_requires_gradient_sync(is_last_microbatch)"}
+_CODE = {
+    Library.DDP: _NO_SYNC,
+    Library.FSDP1: _NO_SYNC,
+    Library.FSDP2: "model.set_requires_gradient_sync(is_last_microbatch)",
+}
 _FLOAT32 = 4  # bytes
 
 
@@ -72,11 +76,10 @@ class GradientSyncRule(Rule[Reductions]):
             f"Each update has {counted(seen.microbatches, 'microbatch')} and {counted(seen.reductions, 'reduction')}, "
             f"where {seen.needed:,} would do. The {seen.count:,} others took {duration(seen.time_ns)} to transfer."
         )
-        code = _CODE.get(Library(seen.library), _NO_SYNC)
         how = "set_requires_gradient_sync(False)" if seen.library == Library.FSDP2 else "no_sync()"
-        how = f", with {how} around the others' forward and backward passes"
-        if not context.is_torch or (seen.is_sharded and not seen.library):  # such as DeepSpeed, which refuses no_sync()
-            code, how = "", ", as ZeRO stage 1 does" * seen.is_sharded
+        how = f" {'Put' if seen.library else 'With DDP, put'} {how} around the others' forward and backward passes."
+        if not context.is_torch or (seen.is_sharded and not seen.library):
+            how = " ZeRO stage 1 does that." * seen.is_sharded
         caveats = [traffic.UNMATCHED] * seen.has_unmatched
         if seen.is_sharded:
             amount = f", about {size(seen.gradient_bytes)}," if seen.gradient_bytes else ""
@@ -86,10 +89,10 @@ class GradientSyncRule(Rule[Reductions]):
         return Text(
             "Gradients are reduced for every microbatch",
             evidence,
-            f"Reduce them only in the last microbatch of each update{how}.",
+            f"Reduce them only in the last microbatch of each update.{how}",
             assumes="only the last microbatch reduces",
             caveat=" ".join(caveats) or None,
-            code=code or None,
+            code=_CODE.get(Library(seen.library)),
         )
 
 

@@ -43,7 +43,6 @@ class Bubble(Evidence):
 class PipelineBubbleRule(Rule[Bubble]):
     id = "pipeline-bubble"
     kind = "pipeline"
-    min_share = SPECULATIVE_MIN_SHARE
     supersedes = ("communication",)
 
     def detect_in_job(self, context: Context, observations: Sequence[None]) -> Iterator[Candidate[Bubble]]:
@@ -54,6 +53,11 @@ class PipelineBubbleRule(Rule[Bubble]):
                 alike[pipeline.ranks[0].replica, len(pipeline.ranks), pipeline.microbatches].append(pipeline)
         for copies in alike.values():
             yield _candidate(context, copies)
+
+    def threshold(self, candidate: Candidate[Bubble], context: Context) -> float:
+        """Smaller microbatches may compute more slowly, and a CPU's cores differ with equal work."""
+        is_sure = candidate.subject == "balance" and context.uses_accelerator
+        return context.share_of_run(self.min_share if is_sure else SPECULATIVE_MIN_SHARE)
 
     def describe(self, found: Finding[Bubble], context: Context) -> Text:
         seen, more = found.evidence, _MORE * found.evidence.microbatches

@@ -1,7 +1,7 @@
 """Sharded parameters are freed after the forward pass, and gathered a second time for the backward pass."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,9 @@ from kprof_trace.analysis.explain import traffic
 from kprof_trace.analysis.explain.candidates import Candidate
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text
+from kprof_trace.analysis.explain.traffic import Traffic
 from kprof_trace.model import training
+from kprof_trace.model.columns import group_ids, groups
 from kprof_trace.model.parallel import Library, Purpose
 from kprof_trace.util.text import counted, duration, size
 
@@ -33,6 +35,10 @@ class RegatherRule(Rule[Gathers]):
 
     def detect(self, graph: PartGraph) -> Iterator[Candidate[Gathers]]:
         part, every = graph.host.part, traffic.of(graph)
+        if not every.gathers.any():
+            return
+        if not every.backward.any():
+            every = _by_order(graph, every)
         own = every.take(every.of_parameters)
         again = own.take(own.in_backward & np.isin(own.signature, own.signature[~own.in_backward]))
         if not len(again):
@@ -63,3 +69,19 @@ class RegatherRule(Rule[Gathers]):
             caveat=traffic.UNMATCHED if seen.has_unmatched else None,
             code=_CODE.get(Library(seen.library)),
         )
+
+
+def _by_order(graph: PartGraph, every: Traffic) -> Traffic:
+    """For a trace without passes, mark the gathers of parameters, and which of them the backward pass issues.
+
+    A step must gather every layer before it scatters any gradients, and then gather all layers, or all but the root,
+    again. Sequence parallelism gathers and scatters by turns from the start.
+    """
+    part = graph.host.part
+    scatters = every.reduces & part.map_texts(every.operation, "reducescatter".__eq__, bool)
+    of_parameters, in_backward = np.zeros(len(every), bool), np.zeros(len(every), bool)
+    for _, own in groups(group_ids(part.events.step[graph.tasks.row[every.task]], every.group)[0]):
+        gathers, layers = own[every.gathers[own]], own[scatters[own]]
+        if len(layers) > 1 and 0 <= 2 * len(layers) - len(gathers) <= 1 and gathers[len(layers)] < layers[0]:
+            of_parameters[gathers], in_backward[gathers[len(layers) :]] = True, True
+    return replace(every, of_parameters=of_parameters, in_backward=in_backward)

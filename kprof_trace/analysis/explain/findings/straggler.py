@@ -64,9 +64,10 @@ class StragglerRule(Rule[Excess]):
                 peers = [times[peer] for peer in stragglers.peers_of(rank, times, context.stages) if times[peer].any()]
                 usual = np.median(peers, axis=0) if peers else None
                 candidate = None if usual is None else _as_fast_as(job, rank, times[rank], usual, rare, inside=False)
-                if not candidate or not job.saves(candidate.change, self.threshold(candidate, context)):
+                if candidate and job.saves(candidate.change, self.threshold(candidate, context)):
+                    yield candidate
+                elif rank not in delays:  # which may be all that put it first
                     break
-                yield candidate
 
     def threshold(self, candidate: Candidate[Excess], context: Context) -> float:
         """A rare delay is a small share of a long run. It counts if it is a large share of a step."""
