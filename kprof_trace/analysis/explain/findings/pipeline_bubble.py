@@ -91,7 +91,8 @@ class PipelineBubbleRule(Rule[Bubble]):
         advice = f"Split each batch into more microbatches, such as {more}, or put more of them in a batch."
         advice += " An interleaved schedule shrinks the bubble too." if seen.chunks == 1 else ""
         advice += f" {would_save('Balancing the stages', seen.balance_saves_ns)}"
-        return Text(title, evidence, advice, assumes=f"{more} smaller microbatches compute as fast for each sample")
+        assumes = f"{more} smaller microbatches compute as fast for each sample"
+        return Text(title, evidence, advice, assumes, "Each microbatch has a fixed cost too, so expect less.")
 
 
 def _candidate(context: Context, copies: list[Pipeline]) -> Candidate[Bubble]:
