@@ -143,7 +143,7 @@ def figures(context: Context, step_noun: str, gpus: Sequence[GpuRow], path: Sequ
         )
     if gpus:
         sentences.append(_busy(gpus, context.rank_count > 1))
-    if (found := communication_share(job)) and found.share > _NOTICEABLE:
+    if (found := communication_share(job)) and found.share > MIN_SHARE:
         text = f"Communication that no computing hides takes {percent(found.share)} of the devices' time"
         if found.waiting > _NOTICEABLE / 2:
             text += f": {percent(found.share - found.waiting)} in transfers, and {percent(found.waiting)} in waiting"
