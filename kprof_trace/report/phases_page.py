@@ -87,7 +87,7 @@ def _computing(row: PhaseRow) -> str:
     rate = f"{giga(row.flops_per_s)} GFLOP/s"
     if row.percent_of_peak_flops is not None:
         rate = f"{_percent(row.percent_of_peak_flops)} of the peak FLOP/s"
-    return f"It computes at {rate}{', not counting attention' * row.lacks_attention_flops}."
+    return f"It computes at {rate}{', not counting attention' * row.omits_attention}."
 
 
 def batch_sizes(rows: Sequence[PhaseChangeRow], phase: str | None) -> Iterator[str]:

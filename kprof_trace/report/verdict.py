@@ -130,7 +130,8 @@ def figures(context: Context, step_noun: str, gpus: Sequence[GpuRow], path: Sequ
     job, sentences = context.job, []
     if job.measured.step_ns is not None and job.baseline.step_ns is not None:
         recorded, own = job.measured.step_ns, job.baseline.step_ns
-        text = f"A mean {step_noun} takes {duration(recorded)}"
+        has_gaps = len(job.step_numbers) > 1 and any(own.survey.steps_are_batches for own in job.subgraphs)
+        text = f"A mean {step_noun}{', with the gap until the next,' * has_gaps} takes {duration(recorded)}"
         if context.lacks_gpu and any(own.survey.gpu_times_steps for own in job.subgraphs):
             text += ", as timed on the GPU"
         elif own < (1 - _NOTICEABLE) * recorded:

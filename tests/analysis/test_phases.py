@@ -54,7 +54,7 @@ def test_steps_and_phases_are_timed_by_the_gpu_and_survive_saving_and_filters(tm
     ]
     prefill = report["phases"][0]
     assert prefill["percent_of_peak_flops"] == pytest.approx(100 * 2 * 4096**3 / 2e-3 / 989.5e12, rel=1e-3)
-    assert prefill["limit"] == "compute" and prefill["lacks_attention_flops"]
+    assert prefill["limit"] == "compute" and prefill["omits_attention"]
     assert [row["tokens"] for row in kp.summarize(kp.load(saved).select(steps=[2])).to_dict()["phases"]] == [16]
     thinned = kp.summarize(kp.load(saved).select(min_duration_ns=20_000)).to_dict()["phases"][0]
     assert (thinned["tokens_per_s"], thinned["busy_share"], thinned["limit"]) == (prefill["tokens_per_s"], None, None)
@@ -251,3 +251,12 @@ def test_a_weight_on_the_left_an_unseen_cache_and_impossible_shapes(tmp_path):
     assert (found["weight_bytes"], found["cache_bytes"], found["limit"]) == (2 * 4096 * 1024, None, "bandwidth")
     found = phase([[8, 8192], [8192, 8192]])
     assert found["above_peak"] and (found["percent_of_peak_flops"], found["limit"]) == (None, None)
+
+
+def test_explain_keeps_the_prefill_and_saves_the_gap_in_every_step(tmp_path):
+    server = Server().prefill(2048, slower=30)
+    for _ in range(20):
+        server.decode(8, layer(8), slower=4, wait=400)
+    found = kp.explain(server.save(tmp_path / "in.json")).to_dict()
+    assert [one["id"] for one in found["findings"]] == ["host-work"]
+    assert found["findings"][0]["saving_ns_per_step"] == pytest.approx(20 * 400_000 / 21, rel=0.05)

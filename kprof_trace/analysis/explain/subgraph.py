@@ -33,7 +33,7 @@ from kprof_trace.model.notes import Diagnostics, Note
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import DeviceKind, Producer, Rank, held
 from kprof_trace.model.tracks import Role
-from kprof_trace.passes.enrich import inferred_steps
+from kprof_trace.passes.enrich import batches, inferred_steps
 
 if TYPE_CHECKING:
     from kprof_trace.analysis.explain.rule import Rule
@@ -98,7 +98,7 @@ def of_rank(
         rank = replace(rank, parts=tuple(map(held, rank.load())))
     survey = Survey.of(rank, rank.load(), Diagnostics(notes))
     subgraphs, previous_end, last_ends = list[Subgraph](), -FOREVER, dict[str, int]()
-    for part in rank.load():
+    for part in map(batches.with_gaps_in_steps, rank.load()):
         # The tracks that an earlier explanation drew are not part of the job.
         drawn = part.map_tracks(lambda track: track.role == Role.EXPLANATION, bool)[part.events.track]
         rows = np.flatnonzero(~part.events.instant & ~part.events.have(Trait.IMPLAUSIBLE | Trait.ASIDE) & ~drawn)

@@ -58,7 +58,7 @@ class PhaseRow:
     read_bytes_per_s: float | None  # of those two. If the cache's is unknown, this is a lower bound
     percent_of_bandwidth: float | None
     flops: int | None
-    lacks_attention_flops: bool  # as a server's paged attention does, so that the FLOPs are a lower bound
+    omits_attention: bool  # as a server's paged attention does, so that the FLOPs are a lower bound
     flops_per_s: float | None
     percent_of_peak_flops: float | None
     above_peak: bool  # the shapes are wrong for it, or the data was in a cache, so the percentages are null
@@ -77,7 +77,7 @@ class _PhaseSums:
     cache_bytes: int | None = 0
     unknown_weights_ns: int = 0
     unknown_flops_ns: int = 0
-    lacks_attention_flops: bool = False
+    omits_attention: bool = False
 
 
 class Phases(Question):
@@ -136,7 +136,7 @@ def _add_work(sums: _PhaseSums, index: Index, work: WorkRuns, batch: Ids, is_dec
     sums.weight_bytes += _total(weights)
     sums.unknown_weights_ns += int(time[multiplies & (weights < 0)].sum())
     sums.unknown_flops_ns += int(time[multiplies & (calls.flops < 0)].sum())
-    sums.lacks_attention_flops |= bool((calls.flops[category == Category.ATTENTION] < 0).any())
+    sums.omits_attention |= bool((calls.flops[category == Category.ATTENTION] < 0).any())
 
     def by_batch(amounts: Amounts | Mask) -> Column:
         return np.bincount(batch, np.maximum(amounts, 0), len(table))
@@ -144,7 +144,7 @@ def _add_work(sums: _PhaseSums, index: Index, work: WorkRuns, batch: Ids, is_dec
     # A label may tell of a cache that no operator is seen to read.
     is_unseen = (by_batch(cache) == 0) & (table.cached_tokens > 0) & (by_batch(time > 0) > 0)
     is_paged = (by_batch((category == Category.ATTENTION) & (cache < 0)) > 0) | is_unseen
-    sums.lacks_attention_flops |= bool(is_unseen.any())
+    sums.omits_attention |= bool(is_unseen.any())
     per_token = np.where(by_batch(stored) > 0, by_batch(stored), by_batch(attended))[is_paged]
     if sums.cache_bytes is None or (per_token <= 0).any() or (table.cached_tokens[is_paged] < 0).any():
         sums.cache_bytes = None
@@ -202,7 +202,7 @@ def _row(rank: Rank, phase: Phase, sums: _PhaseSums, left_out: list[int], bandwi
         read_bytes_per_s=read_rate,
         percent_of_bandwidth=of_bandwidth,
         flops=flops,
-        lacks_attention_flops=sums.lacks_attention_flops,
+        omits_attention=sums.omits_attention,
         flops_per_s=flops / seconds if flops else None,
         percent_of_peak_flops=of_flops,
         above_peak=above_peak,

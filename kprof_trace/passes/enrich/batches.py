@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from kprof_trace.model.columns import FOREVER, Rows, Times, groups, marked, pick
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Batches, Launches, Step
-from kprof_trace.passes.enrich import lead_in
+from kprof_trace.passes.enrich import lead_in, steps
 from kprof_trace.passes.enrich.callers import Callers
 from kprof_trace.passes.enrich.capture_faults import unanswered_launches
 
@@ -104,6 +105,21 @@ def as_steps(part: Part, first_number: int) -> tuple[Step, ...]:
     start, end = part.events.start[found.row], part.events.end[found.row]
     columns = start, end, found.delay, start + found.delay + found.time - end
     return tuple(map(Step, range(first_number, first_number + len(found)), *(cells.tolist() for cells in columns)))
+
+
+def are_steps(part: Part) -> bool:
+    """Return whether the part's steps were made from its batches."""
+    starts = np.sort(part.events.start[part.batches.row]).tolist()
+    return bool(starts) and starts == [step.start for step in part.steps]
+
+
+def with_gaps_in_steps(part: Part) -> Part:
+    """Let each batch's step last until the next begins, as any other step does. A fix may shorten what lies between."""
+    if not are_steps(part):
+        return part
+    ends = [after.start if after.number == step.number + 1 else step.end for step, after in pairwise(part.steps)]
+    longer = (step._replace(end=end) for step, end in zip(part.steps, [*ends, part.steps[-1].end], strict=True))
+    return steps.assign(replace(part, steps=tuple(longer)))
 
 
 def _end_of_previous(thread: Rows, end: Times) -> Times:

@@ -19,7 +19,7 @@ from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Rank
-from kprof_trace.passes.enrich import inferred_steps
+from kprof_trace.passes.enrich import batches, inferred_steps
 from kprof_trace.passes.enrich.steps import step_at
 
 _LAST_EARLY_STEP = 3  # a trace that begins with a later step was cut from the middle of a job
@@ -47,6 +47,7 @@ class Survey:
     gpu_times_steps: bool  # its kernels are not in the trace, but a flight recorder has timed its steps there
     trains: bool
     serves: bool
+    steps_are_batches: bool
 
     @classmethod
     def of(cls, rank: Rank, parts: Iterable[Part], notes: Diagnostics) -> Survey:
@@ -65,6 +66,7 @@ class Survey:
             gpu_times_steps=not tally.has_device_work and notes.count(Reason.DEVICE_WORK_NOT_KEPT) > 0,
             trains=bool(tally.traits & _TRAINING),
             serves=bool(tally.traits & Trait.SERVES),
+            steps_are_batches=tally.are_batches,
         )
 
 
@@ -75,6 +77,8 @@ class _Tally:
         self._first, self._last, self._are_inferred = FOREVER, -FOREVER, False
         self._covered: dict[Trait, list[Times]] = {}  # the time in each step
         self._working: list[Times] = []  # likewise, with the time before the part's first step in front
+        self.are_batches = False
+        self._prefills: set[int] = set()  # the numbers of the steps that are batches with a prompt in them
         self._capturing: set[int] = set()  # the numbers of the steps that build a CUDA graph
         self._before_ns = 0  # the job's time before its first step
         self._slow_reads_ns, self._names_gpu, self._names_cpu = 0, False, False
@@ -105,6 +109,9 @@ class _Tally:
         builds = part.named(part.rows(Kind.RUNTIME), runtimes.BUILDS_GRAPH.match)
         self._capturing |= {steps[one].number for one in step_at(steps, part.events.start[builds]) if one >= 0}
         self._are_inferred |= inferred_steps.are_inferred(part)
+        if batches.are_steps(part):
+            self.are_batches = True
+            self._prefills.update(part.step_numbers(part.batches.row[part.batches.prefill_tokens != 0]).tolist())
         self.steps += steps
 
     def warm_up_end(self) -> int:
@@ -113,7 +120,9 @@ class _Tally:
             return -FOREVER
         times = np.array([step.time for step in self.steps], float)
         times = np.maximum(times - self._time_in(_NOT_THE_JOB), 0)
-        count, working = series.warm_up_length(times), np.concatenate(self._working)
+        is_prefill = np.array([step.number in self._prefills for step in self.steps])  # and so long by nature
+        count = series.warm_up_length(np.where(is_prefill, np.minimum(times, np.median(times)), times))
+        working = np.concatenate(self._working)
         # A later stall hides a warm-up from that rule, but not one that is known to hold imports or compilation.
         starting = self._time_in(Trait.START_UP) + self._time_in(Trait.COMPILING)
         is_starting = (times > stalls.threshold(times.tolist())) & (4 * starting > times)
