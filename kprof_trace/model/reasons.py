@@ -97,6 +97,11 @@ class Reason(Enum):
     )
     CAPTURE_UNREADABLE = "warning", "files of captures that could not be used", "Their graphs' replays have no owners."
     STEP_CUT_SHORT = "info", "last steps that the profiler's stop cut short", "They stay out of step statistics."
+    STEPS_NOT_SHARED = (
+        "warning",
+        "steps that not every rank recorded",
+        "They are left out, since a wait for an unseen rank would look like transfer.",
+    )
     STEPS_INFERRED = (
         "info",
         "steps that were inferred from the repeating sequence of kernels",

@@ -247,3 +247,40 @@ def test_a_step_that_is_long_on_every_rank_blames_none(tmp_path):
         return [Compute(40_000 if number == 4 else 10_000 + rank), Collective("allreduce", (0, 1), 1000, 50), UPDATE]
 
     assert not {"straggler", "imbalance"} & set(explained(Job(program, 2, 8), tmp_path)[1])
+
+
+def test_two_ranks_that_are_each_late_once_are_both_named(tmp_path):
+    def program(rank, number):
+        time = 10_000 + 15_000 * ((rank, number) in [(0, 5), (2, 18)])
+        return [Compute(time), Collective("allreduce", (0, 1, 2), 1000, 50), UPDATE]
+
+    found = kp.explain(Job(program, 3, 24).save(tmp_path)).to_dict()["findings"]
+    late = sorted(one["title"].partition("for ")[2] for one in found if one["id"] == "straggler")
+    assert late == ["rank 0 once, in step 5", "rank 2 once, in step 18"]
+
+
+@pytest.mark.parametrize("offset", [-7000, 3000])
+def test_a_pure_pipeline_is_aligned_by_its_messages(tmp_path, offset):
+    job = Job(lambda rank, number: [*pipeline((0, 1, 2), rank, 4, 40_000), UPDATE], 3, steps=5)
+    right = explained(job, tmp_path, hosts="abc")[1]["pipeline-bubble"]
+    for rank, events in enumerate(job.events):
+        for event in events:
+            event["ts"] += 100_000 + rank * offset
+    found = explained(job, tmp_path, hosts="abc")[1]
+    assert list(found) == ["pipeline-bubble"]
+    assert found["pipeline-bubble"]["saving_ns_per_step"] == pytest.approx(right["saving_ns_per_step"], rel=0.01)
+
+
+def test_steps_that_not_every_rank_recorded_are_left_out(tmp_path):
+    job = stages([40_000] * 3, 4, steps=6)
+    right = explained(job, tmp_path)[1]["pipeline-bubble"]
+    report, found = explained(job, tmp_path, keep=lambda rank, event: rank != 1 or event["ts"] >= job.step_ends[1][1])
+    assert list(found) == ["pipeline-bubble"] and "steps_not_shared" in str(report["notes"])
+    assert found["pipeline-bubble"]["saving_ns_per_step"] == pytest.approx(right["saving_ns_per_step"], rel=0.02)
+
+
+def test_a_whole_copy_of_a_pipeline_gives_the_bubble_when_a_rank_is_missing(tmp_path):
+    job, fixed = (stages([40_000] * 3, microbatches, copies=2) for microbatches in (4, 16))
+    (job.save(tmp_path / "traces") / "3.json").unlink()
+    (found,) = [one for one in kp.explain(tmp_path / "traces").to_dict()["findings"] if one["id"] == "pipeline-bubble"]
+    assert found["saving_ns_per_step"] == pytest.approx(job.step_ns - fixed.step_ns, rel=0.1)

@@ -44,7 +44,7 @@ SOURCE = """
     with kp.record("full.pftrace"):
         run(lambda x: full(x, "a"), large, range(4))
 
-    options = [{"name": str(number)} for number in range(500)]
+    options = [{"name": str(number)} for number in range(2000)]
     guarded = torch.compile(lambda x: x * len([one for one in options if one["name"]]), backend="eager")  # slow
     guarded(small)
     for skips in (False, True):

@@ -47,7 +47,7 @@ def test_a_recording_that_ends_or_a_capture_that_fails_spoils_nothing(tmp_path):
             except RuntimeError: graph.replay(), kp.step()
             assert len(kp.load("run.pftrace").table("graphs")["name"]) == 1
     """
-    assert serious_notes(recorded(tmp_path, MATRIX, source)) == []
+    assert serious_notes(recorded(tmp_path, MATRIX, source)) == ["graph_in_doubt"]  # its capture was cut off
 
 
 def test_streams_and_their_waits(tmp_path):

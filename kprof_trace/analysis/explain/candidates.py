@@ -70,6 +70,7 @@ class Candidate(Generic[E]):
     subject: str = ""  # tells a rule's candidates apart. Those with one subject are merged over parts and ranks
     ranks: list[int] = field(default_factory=list)  # set by `Rule.detect_in_job`, or else by the engine
     saving_ns: int | None = None  # the simulation sets this. With no change, `Rule.detect_in_job` may
+    saving_ns_per_step: int | None = None
 
 
 def without_intervals(

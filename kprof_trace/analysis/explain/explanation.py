@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kprof_trace.analysis.explain import engine, findings, idle, verdict
+from kprof_trace.analysis.explain import engine, findings, idle, shared_steps, verdict
 from kprof_trace.analysis.explain.graph.assembly import JobGraph, Prediction
 from kprof_trace.analysis.explain.graph.causes import KINDS
 from kprof_trace.analysis.explain.graph.critical_path import CriticalPath
@@ -156,6 +156,17 @@ class Answers:
 
 
 def answer(timeline: Timeline, hints: Hints, scalings: Sequence[Scaling], executor: Executor | None) -> Answers:
+    subgraphs = _subgraphs(timeline, hints, scalings, executor)
+    if narrowed := shared_steps.narrowed(timeline, [own for parts in subgraphs for own in parts]):
+        timeline, subgraphs = narrowed, _subgraphs(narrowed, hints, scalings, executor)
+    context = Context(JobGraph(timeline.ranks, subgraphs), timeline.notes)
+    what_if = _what_if(context.job, scalings) if scalings else None
+    return Answers(context, verdict.decide(context), engine.run(findings.RULES, context), what_if)
+
+
+def _subgraphs(
+    timeline: Timeline, hints: Hints, scalings: Sequence[Scaling], executor: Executor | None
+) -> list[list[Subgraph]]:
     subgraphs: list[list[Subgraph]] = []
     for found in map_in_order(
         of_rank, ((rank, hints, scalings, findings.RULES, timeline.notes) for rank in timeline.ranks), executor
@@ -164,9 +175,7 @@ def answer(timeline: Timeline, hints: Hints, scalings: Sequence[Scaling], execut
         progress.report("Explaining", len(subgraphs), len(timeline.ranks))
     if not any(subgraphs):
         raise TraceError("the trace has no slices, so there is nothing to explain")
-    context = Context(JobGraph(timeline.ranks, subgraphs), timeline.notes)
-    what_if = _what_if(context.job, scalings) if scalings else None
-    return Answers(context, verdict.decide(context), engine.run(findings.RULES, context), what_if)
+    return subgraphs
 
 
 def _what_if(job: JobGraph, scalings: Sequence[Scaling]) -> WhatIf:

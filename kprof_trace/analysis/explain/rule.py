@@ -87,7 +87,6 @@ class Finding(Candidate[E]):
 
     rule: Rule[E]
     is_summed: bool  # it was detected in parts, and its evidence is the sum over `ranks`
-    saving_ns_per_step: int | None = None
     is_minor: bool = False  # it saves less than its threshold, and is reported because of `Rule.report_anyway`
     period: int | None = None  # in steps, if it recurs regularly and not in every step
     cause: Finding[Any] | None = None  # see `Rule.find_cause`

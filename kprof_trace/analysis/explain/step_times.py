@@ -14,7 +14,7 @@ from kprof_trace.model.columns import Ids, Rows, Times
 
 _LEAST_STEPS = 3
 _LEAST_SHARE = 0.15  # of a step, by which a rank must be late
-_RARE_SHARE = 1 / 8  # of the steps. One is always rare
+_RARE_SHARE = 1 / 8  # of the steps, for one rank, and twice that for all. One step is always rare
 
 
 class Busy(NamedTuple):
@@ -61,6 +61,6 @@ def delays(job: JobGraph) -> dict[RankId, list[int]]:
     least = max(worst.max() / stalls.FACTOR, min((stalls.MILD_FACTOR - 1) * step_ns, worst.max() / 2))
     steps = np.flatnonzero(worst > max(least, _LEAST_SHARE * step_ns))
     found: dict[RankId, list[int]] = {}
-    for step_index in steps.tolist() if len(steps) <= max(_RARE_SHARE * len(numbers), 1) else ():
+    for step_index in steps.tolist() if len(steps) <= max(2 * _RARE_SHARE * len(numbers), 1) else ():
         found.setdefault(ranks[late[:, step_index].argmax()], []).append(int(numbers[step_index]))
-    return found
+    return found if max(map(len, found.values()), default=0) <= max(_RARE_SHARE * len(numbers), 1) else {}

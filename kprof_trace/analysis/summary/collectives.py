@@ -10,7 +10,7 @@ import numpy as np
 
 from kprof_trace.analysis.index import Index
 from kprof_trace.analysis.summary.question import Query, Question
-from kprof_trace.knowledge.collectives import GATHERS, bus_factor
+from kprof_trace.knowledge.collectives import GATHERS, POINT_TO_POINT, bus_factor
 from kprof_trace.model import activity
 from kprof_trace.model.columns import Amounts, Column, Ids, exact_sum, group_ids, groups, marked, pick
 from kprof_trace.model.kinds import Kind, Trait
@@ -78,6 +78,7 @@ class CollectiveTimes(Question):
             times.wait_ns += exact_sum(wait[matched])
             times.transfers += int((duration[matched] > wait[matched]).sum())
             times.transfer_ns += exact_sum(duration[matched] - wait[matched])
+            ranks = 2 if key.name in POINT_TO_POINT and (seen[matched] == 2).all() else ranks
             times.saw_every_rank &= bool(ranks) and not ((seen[matched] > 0) & (seen[matched] < ranks)).any()
 
     def rows(self) -> list[CollectiveRow]:

@@ -19,7 +19,7 @@ from kprof_trace.util.text import counted, duration
 
 MIN_PAIRS = 3
 # Even on one host, a collective's ends differ by several microseconds, always in the same direction.
-_BIAS_NS = 10_000
+BIAS_NS = 10_000
 _TOLERANCES_NS = (10_000, 30_000, 100_000, 300_000, 1_000_000, 3_000_000)
 _MAX_SCATTER_NS = 1_000_000
 _MAX_DRIFT = 500e-6
@@ -100,7 +100,7 @@ def _by_consensus(ours: Participants, theirs: Participants) -> ClockFit:
         # Long, regular runs have many rival offsets. Two identical sequences may still agree, pair by pair.
         if len(ours) == len(theirs) > _SEED_COLLECTIVES and np.array_equal(ours.key, theirs.key):
             line, inliers = _robust_line(ours.end, theirs.end)
-            if inliers.all() and (line.error_ns or 0) <= 3 * _BIAS_NS:
+            if inliers.all() and (line.error_ns or 0) <= 3 * BIAS_NS:
                 return line
     raise NoFitError("no one offset makes its collectives end with the others'")
 
@@ -188,12 +188,12 @@ def _robust_line(ends: Times, their_ends: Times) -> tuple[ClockFit, Mask]:
     drift, half = 0.0, len(ends) // 2
     if len(ends) >= 2 * MIN_PAIRS and times[-1] >= _MIN_DRIFT_SPAN_NS:
         slope = float(np.median((gaps[-half:] - gaps[:half]) / np.maximum(times[-half:] - times[:half], 1)))
-        if abs(slope) <= _MAX_DRIFT and abs(slope) * times[-1] > max(8 * _scatter(gaps - slope * times), 2 * _BIAS_NS):
+        if abs(slope) <= _MAX_DRIFT and abs(slope) * times[-1] > max(8 * _scatter(gaps - slope * times), 2 * BIAS_NS):
             drift = slope
     offset = float(np.median(gaps - drift * times))
     residuals = np.abs(gaps - drift * times - offset)
-    inliers = residuals <= max(10 * float(np.median(residuals)), 50 * _BIAS_NS)
-    error = round(float(residuals[inliers].max())) + _BIAS_NS
+    inliers = residuals <= max(10 * float(np.median(residuals)), 50 * BIAS_NS)
+    error = round(float(residuals[inliers].max())) + BIAS_NS
     return ClockFit(base + round(offset), drift, origin, error, int(inliers.sum())), inliers
 
 

@@ -12,7 +12,7 @@ from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.timeline import Alignment, AlignmentMethod, Rank
-from kprof_trace.passes.align import collective_fit
+from kprof_trace.passes.align import collective_fit, message_fit
 from kprof_trace.passes.align.participants import Participants
 
 _MAX_PARTNERS = 4
@@ -95,8 +95,21 @@ def _align_by_evidence(members: Sequence[Member]) -> dict[int, str]:
                         failures.setdefault(index, str(failure))
             if member.alignment is not None:
                 aligned.append(index)
-        if len(aligned) == before:
+        if len(aligned) == before and not _align_by_messages(members, aligned):
             return failures
+
+
+def _align_by_messages(members: Sequence[Member], aligned: list[int]) -> bool:
+    """Align the ranks that exchange messages with an aligned one, and return whether there were any."""
+    of_number, before = {members[index].number: members[index] for index in aligned}, len(aligned)
+    for index, member in enumerate(members):
+        peers = np.unique(member.participants.peer).tolist() if member.alignment is None else ()
+        for partner in (of_number[peer] for peer in peers if peer in of_number):
+            if fit := message_fit.fit(member.participants, member.number, partner.participants, partner.number):
+                member.alignment = Alignment(AlignmentMethod.COLLECTIVES, fit.then(partner.fit))
+                aligned.append(index)
+                break
+    return len(aligned) > before
 
 
 def _measured(member: Member, partner: Member) -> Alignment | None:

@@ -14,6 +14,7 @@ from kprof_trace.analysis.stragglers import UNEVEN_CORES_SHARE
 from kprof_trace.model import intervals, training
 from kprof_trace.model.columns import Mask
 from kprof_trace.model.parallel import Library
+from kprof_trace.util.text import percent
 
 _OVERLAPS_SHARE = 0.15  # of the transfers' time. With more of it beside computing, the job overlaps them on purpose
 
@@ -26,6 +27,7 @@ class Transfers(Evidence):
     message_ns: int = 0  # in sends and receives
     unmatched_message_ns: int = 0
     gradient_ns: int = 0
+    activation_ns: int = 0  # in large reductions that carry no gradients, as tensor parallelism's
     ddp_ns: int = 0
     fsdp_ns: int = 0
     small_ns: int = 0
@@ -56,6 +58,7 @@ class CommunicationRule(Rule[Transfers]):
             message_ns=time_of(own.is_message),
             unmatched_message_ns=time_of(own.is_message & (tasks.collective[own.task] < 0)),
             gradient_ns=time_of(own.of_gradients),
+            activation_ns=time_of(own.reduces & ~own.of_gradients & (own.backward.max(initial=0) > 0)),
             ddp_ns=time_of(own.library == Library.DDP),
             fsdp_ns=time_of((own.library > Library.DDP) | own.of_parameters),
             small_ns=time_of(is_small),
@@ -98,9 +101,14 @@ def _advice(seen: Transfers, context: Context) -> Iterator[str]:
             yield "Reduce each layer's gradients while the backward pass goes on, as DistributedDataParallel does."
         else:
             yield f"Overlap it with computing{', with async_op=True' * context.is_torch}."
+    if is_most(seen.fsdp_ns) and seen.overlapped_ns < _OVERLAPS_SHARE * seen.time_ns:
+        yield "Next to none of it overlaps: shard each layer by itself, and prefetch the next layer's parameters."
+    if 3 * seen.activation_ns > seen.time_ns:
+        share = percent(seen.activation_ns / seen.time_ns)
+        yield f"Reducing activations takes {share} of it: use less tensor parallelism, and only within a machine."
     if is_most(seen.wide_ns):
         how = ", with FSDP's mixed precision" if is_most(seen.fsdp_ns) else ""
         yield f"Send 16 bits in place of 32{', with the bf16_compress_hook of DDP' if is_most(seen.ddp_ns) else how}."
     if is_most(seen.gradient_ns) or is_by_library:
-        yield "Give each rank a larger batch, which costs no more communication."
+        yield "Give each rank a larger batch, which sends no more gradients."
     yield "Check its bandwidth in kprof summary, and keep the ranks that communicate most on the fastest links."

@@ -18,6 +18,7 @@ from kprof_trace.analysis.stragglers import RankId
 from kprof_trace.analysis.summary.pipelines import Pipeline
 from kprof_trace.model.columns import Column
 from kprof_trace.model.number_sets import format_runs
+from kprof_trace.model.reasons import Reason
 from kprof_trace.util.text import counted, duration, listing, percent
 
 _MORE = 4  # times as many microbatches
@@ -112,7 +113,8 @@ def _candidate(context: Context, copies: list[Pipeline]) -> Candidate[Bubble]:
         "microbatches": _scaled(context, stages, np.full(len(loads), factor), tuple(Cause)),
         "balance": _scaled(context, stages, loads.mean() / np.maximum(loads, 1), (Cause.COMPUTE,)),
     }
-    saved = {subject: savings.of_change(context, change, Counter()) for subject, change in changes.items()}
+    in_every_step = Counter(dict.fromkeys(job.step_numbers.tolist(), 1))  # so a step that stalls gains no more
+    saved = {subject: savings.of_change(context, change, in_every_step) for subject, change in changes.items()}
     has_steps = job.baseline.step_ns is not None
     more, balance = ((own.per_step_ns or 0) if has_steps else own.total_ns for own in saved.values())
     seen = Bubble(
@@ -128,9 +130,16 @@ def _candidate(context: Context, copies: list[Pipeline]) -> Candidate[Bubble]:
         more_saves_ns=more,
         balance_saves_ns=balance,
         has_steps=has_steps,
+        by_step=in_every_step,
     )
     subject = "balance" if balance > more else "microbatches"
-    return Candidate(seen, changes[subject], subject, sorted(rank.number for rank in stages))
+    ranks, saved_share = sorted(rank.number for rank in stages), filling * (1 - 1 / _MORE)
+    # A copy that lacks a stage's trace cannot be changed in the graph, and would hold the others back.
+    is_partial = Reason.RANK_MISSING.code in context.losses and len(stages) < context.rank_count
+    if is_partial and subject == "microbatches" and saved_share >= SPECULATIVE_MIN_SHARE:
+        per_step = round(saved_share * job.baseline.step_ns) if job.baseline.step_ns else None
+        return Candidate(seen, None, subject, ranks, round(saved_share * context.length_ns), per_step)
+    return Candidate(seen, changes[subject], subject, ranks)
 
 
 def _usual_step(context: Context, pipeline: Pipeline) -> Column:

@@ -74,6 +74,7 @@ class SlowCalls(Evidence):
 class SlowLinkRule(Rule[SlowCalls]):
     id = "slow-link"
     kind = "communication"
+    supersedes = ("communication",)
     comes_after = ("gradient-sync", "regather")
 
     def observe(self, graph: PartGraph) -> _PartCalls:

@@ -40,7 +40,7 @@ class Excess(Evidence):
 
 class StragglerRule(Rule[Excess]):
     id = kind = "straggler"
-    supersedes = ("imbalance",)
+    supersedes = ("imbalance", "sync")
 
     def observe(self, graph: PartGraph) -> PartWaits:
         return PartWaits.of(graph.host.index)
@@ -80,7 +80,7 @@ class StragglerRule(Rule[Excess]):
     def find_cause(self, found: Finding[Excess], others: Sequence[Finding[Any]]) -> Finding[Any] | None:
         """The largest finding on this rank alone is why the rank is late, if fixing either saves about the same.
 
-        For a rare delay it may be on other ranks too, if its worst step is that of the delay.
+        For a rare delay it may be on other ranks too, if it is about the same events and its worst step is the delay's.
         """
         for other in others:
             if other.rule is self or not other.saving_ns or not found.saving_ns:
@@ -88,7 +88,8 @@ class StragglerRule(Rule[Excess]):
             ratio, worst = found.saving_ns / other.saving_ns, other.evidence.by_step.most_common(1)
             if found.subject == _ONCE:
                 is_there = found.ranks[0] in other.ranks and worst and worst[0][0] in found.evidence.by_step
-                if is_there and _SAME_SAVING**2 <= ratio <= 1 / _SAME_SAVING**2:
+                is_same = other.ranks == found.ranks or found.evidence.example.endswith(other.evidence.example or "\0")
+                if is_there and is_same and _SAME_SAVING**2 <= ratio <= 1 / _SAME_SAVING**2:
                     return other
             elif other.ranks == found.ranks:
                 return other if _SAME_SAVING <= ratio <= 1 / _SAME_SAVING**2 else None

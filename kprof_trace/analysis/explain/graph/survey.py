@@ -13,6 +13,7 @@ from kprof_trace.analysis.compare import series
 from kprof_trace.knowledge import blocking, operators, runtimes
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, Column, Mask, Rows, Times, distinct
+from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.part import Part
@@ -48,6 +49,7 @@ class Survey:
     trains: bool
     serves: bool
     steps_are_batches: bool
+    ends_suddenly: bool  # it was dumped, killed or interrupted
 
     @classmethod
     def of(cls, rank: Rank, parts: Iterable[Part], notes: Diagnostics) -> Survey:
@@ -66,6 +68,7 @@ class Survey:
             gpu_times_steps=not tally.has_device_work and notes.count(Reason.DEVICE_WORK_NOT_KEPT) > 0,
             trains=bool(tally.traits & _TRAINING),
             serves=bool(tally.traits & Trait.SERVES),
+            ends_suddenly=tally.is_snapshot or bool(tally.traits & Trait.LEFT_OPEN),
             steps_are_batches=tally.are_batches,
         )
 
@@ -77,7 +80,7 @@ class _Tally:
         self._first, self._last, self._are_inferred = FOREVER, -FOREVER, False
         self._covered: dict[Trait, list[Times]] = {}  # the time in each step
         self._working: list[Times] = []  # likewise, with the time before the part's first step in front
-        self.are_batches = False
+        self.are_batches = self.is_snapshot = False
         self._prefills: set[int] = set()  # the numbers of the steps that are batches with a prompt in them
         self._capturing: set[int] = set()  # the numbers of the steps that build a CUDA graph
         self._before_ns = 0  # the job's time before its first step
@@ -90,6 +93,7 @@ class _Tally:
         self._first, self._last = min(self._first, int(events.start.min())), max(self._last, int(events.end.max()))
         self.traits |= int(np.bitwise_or.reduce(events.traits))
         self.has_device_work |= bool(events.are(Kind.DEVICE_WORK).any())
+        self.is_snapshot |= part.pool.find(Field.RUNS_ON) >= 0
         if not self.has_device_work:
             self._look_for_gpu(part)
         if steps:

@@ -17,6 +17,7 @@ from kprof_trace.model.columns import Ids, Mask, Rows, pick, run_starts, unique
 from kprof_trace.model.kinds import Kind
 
 _PAUSE_NS = 200_000  # a thread that is idle for longer may be waiting
+_RECENT_PAUSES = 4
 _WAKE_UP_SHARE = 0.25  # a pause, and what it waited for, may end this share of the pause apart
 
 
@@ -82,7 +83,10 @@ def for_collectives(host: HostThreads, tasks: Tasks) -> Dependencies:
     pause_start, pause_end = _pause_around(host.may_be_waiting, end)
 
     long = np.flatnonzero(stop - start > _PAUSE_NS)
-    last = pick(long, np.searchsorted(start[long], end) - 1)
+    # The caller may have paused again, more briefly, before the range closed.
+    recent = pick(long, np.maximum(np.searchsorted(stop[long], end)[:, None] - np.arange(1, _RECENT_PAUSES + 1), -1))
+    is_near = end[:, None] - pick(stop, recent) <= _tolerance(pick(start, recent), pick(stop, recent))
+    last = recent[np.arange(len(task)), (is_near * pick(stop - start, recent)).argmax(1)]
     last_arrival = host.point(thread, tasks.start[task] + tasks.wait[task])
     early = pick(stop, last)
     is_early = (early < end) & (end - early <= _tolerance(pick(start, last), early)) & (early > last_arrival)
