@@ -14,10 +14,14 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS kprof_trace/_native/*.cpp)
 # The operator recorder is built where it is used, against the torch that is installed there.
 list(FILTER sources EXCLUDE REGEX "/_native/torch/[^/]*$")
 list(FILTER sources EXCLUDE REGEX "/_native/sandbox/[^/]*$")
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  list(FILTER sources EXCLUDE REGEX "/python_stacks.cpp$")
+endif()
 # NOMINSIZE keeps -O3: nanobind would otherwise optimise the scanning loops for size.
 nanobind_add_module(_kprof_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 # As one unit the parsers' small functions are inlined across files, and nanobind's headers are compiled once.
 set_target_properties(_kprof_native nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(kprof_trace/_native/sampling/python_stacks.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(_kprof_native PRIVATE kprof_trace/_native)
 target_link_libraries(_kprof_native PRIVATE Threads::Threads)
 target_compile_options(_kprof_native PRIVATE -Wall -Wextra $<$<BOOL:${KPROF_WERROR}>:-Werror>)

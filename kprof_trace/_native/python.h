@@ -77,6 +77,7 @@ void bind_annotations(nb::module_& module);
 void bind_signals(nb::module_& module);
 void bind_journals(nb::module_& module);
 void bind_lines(nb::module_& module);
+void bind_sampling(nb::module_& module);
 void bind_imports(nb::module_& module);
 void bind_kineto_log(nb::module_& module);
 void bind_simulator(nb::module_& module);

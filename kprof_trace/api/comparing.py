@@ -13,11 +13,12 @@ from kprof_trace.analysis.compare.runs import SIDES, Run
 from kprof_trace.analysis.summary.question import ask
 from kprof_trace.api import captures
 from kprof_trace.api.duplicates import each_once
-from kprof_trace.api.inputs import Inputs, errors_about
+from kprof_trace.api.inputs import Filters, Inputs, errors_about
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.folders import expand_folders
 from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Diagnostics
+from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import LINK_ID_LIMIT
@@ -29,7 +30,7 @@ from kprof_trace.report import compare_page
 from kprof_trace.report.base import Report
 from kprof_trace.report.ordering import COMPARISON_COLUMNS, Order
 from kprof_trace.util.choices import By, Metric, choose
-from kprof_trace.util.text import compile_filter
+from kprof_trace.util.text import compile_filter, listing
 
 
 class _LoadedSide:
@@ -119,6 +120,17 @@ def run(
     result = comparison.compare(sides[0].runs, sides[1].runs, options, _notes(sides))
     short = comparison.short_names(sides[0].runs, sides[1].runs)
     return Compared(compare_page.report(result, short, (before.title, after.title), order), result.gate.passed, sides)
+
+
+def around_step(inputs: Inputs, step: int) -> tuple[Inputs, Inputs]:
+    """Return a trace's other steps and this one, as the two sides of a comparison."""
+    loaded = inferred_steps.added(inputs.load())
+    numbers = {one.number for _, part in loaded.load() for one in part.steps if not one.cut_short}
+    if step not in numbers or len(numbers) < 2:
+        has = f"the steps are: {listing(format_runs(numbers))}" if numbers else "it has no steps"
+        raise TraceError(f"{inputs.title}: step {step} cannot be set against the others; {has}")
+    others = Inputs([loaded], f"{inputs.title}, other steps", Filters(steps=sorted(numbers - {step})))
+    return others, Inputs([loaded], f"step {step}", Filters(steps=step))
 
 
 def _with_other_link_ids(part: Part) -> Part:

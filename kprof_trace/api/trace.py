@@ -159,8 +159,9 @@ def summarize(
 
 def compare(
     before: Traces,
-    after: Traces,
+    after: Traces | None = None,
     *,
+    step: int | None = None,
     by: str | None = None,
     filter: str | None = None,
     top: int | None = None,
@@ -172,14 +173,21 @@ def compare(
 ) -> Report:
     """Say what changed. Each side is a trace, or a folder or list of repeated runs.
 
+    With `step` in place of `after`, that step of one trace is set against its other steps.
+
     An inconclusive gate has not `passed`, unless `strict` is false. `noise_floor_ns` is the least noise that the gate
     assumes, for what the traces cannot show.
     """
     from kprof_trace.api import comparing
 
+    if after is not None and step is None:
+        sides = _inputs(before), _inputs(after)
+    elif after is None and step is not None:
+        sides = comparing.around_step(_inputs(before), step)
+    else:
+        raise TraceError("compare takes either two traces, or one and a step")
     return comparing.run(
-        _inputs(before),
-        _inputs(after),
+        *sides,
         by=by,
         filter=filter,
         top=top,

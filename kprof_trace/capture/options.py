@@ -57,6 +57,7 @@ class RecordOptions:
     isolate: str | None = _option(None, "Time these compiled kernels alone, at the end.", "REGEX")
     kernel_code: bool = _option(False, "Keep compiled kernels' source and IR.")
     threads: bool = _option(False, "Record operators on all threads.")
+    sampling: bool = _option(True, "Sample Python stacks and the machine's state.")
     sources: Iterable[str] | str | None = _option(None, f"Only these: {','.join(SOURCES)}.", "LIST", list)
 
     # These follow from the options above.

@@ -118,6 +118,7 @@ class Recording:
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
         if self._session:
+            self._session.deaths.note_error(error)
             self._session.stop(after_exception=kind not in (None, SystemExit))

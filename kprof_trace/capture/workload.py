@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from kprof_trace.capture.process.descendants import descendants
-from kprof_trace.model import intervals
+from kprof_trace.model import intervals, machine
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Timeline
@@ -28,14 +28,14 @@ def children_cpu_ns() -> int:
 
 
 def has_work(part: Part) -> bool:
-    return bool(
-        part.steps or len(part.samples) or not part.events.are(_INCIDENTAL | Kind.OTHER).all() or _has_others(part)
-    )
+    has_counters = not machine.are_readings(part).all()
+    return bool(part.steps or has_counters or not part.events.are(_INCIDENTAL | Kind.OTHER).all() or _has_others(part))
 
 
 def _has_others(part: Part) -> bool:
     """Whether it has events of no known kind that are the job's own, unlike our marks of flushes and deaths."""
-    return not part.map_texts(part.events.category[part.rows(Kind.OTHER)], "overhead".__eq__, bool).all()
+    others = part.lacking(Trait.ASIDE, part.rows(Kind.OTHER))
+    return not part.map_texts(part.events.category[others], "overhead".__eq__, bool).all()
 
 
 def any_work(timeline: Timeline) -> bool:
@@ -59,7 +59,7 @@ class Workload:
             self.is_empty = not has_work(part) and not (self._counts_python and part.events.are(Kind.PYTHON).any())
         self._is_plainly_the_job |= bool(part.steps) or len(part.rows(Kind.OPERATOR)) > _MANY_OPERATORS
         if not self._is_plainly_the_job:
-            work = np.flatnonzero(~part.events.are(_INCIDENTAL) & ~part.events.have(Trait.START_UP))
+            work = np.flatnonzero(~part.events.are(_INCIDENTAL) & ~part.events.have(Trait.START_UP | Trait.ASIDE))
             self._busy_ns += intervals.union_length(part.events.start[work], part.events.end[work])
 
     def what_was_missed(self, children_ns: int) -> str | None:

@@ -135,6 +135,7 @@ def _pattern_and_factor(text: str) -> tuple[str, str]:
 @_SORT
 @option("--ranks", metavar="A,B", help="Compare rank A of BEFORE with rank B of AFTER.")
 @option("--devices", metavar="A,B", help="Compare device A with device B.")
+@option("--step", type=IntRange(0), metavar="N", help="Compare step N of one trace with its other steps.")
 @with_filters("steps")
 @shared.JSON
 @option("--markdown", "as_markdown", is_flag=True, help="Print the result for a pull request.")
@@ -149,6 +150,7 @@ def compare(
     metric: str | None,
     ranks: str | None,
     devices: str | None,
+    step: int | None,
     as_json: bool,
     as_markdown: bool,
     html: Path | None,
@@ -161,8 +163,10 @@ def compare(
     from kprof_trace.api import comparing, outputs
     from kprof_trace.report import base, markdown
 
-    if after is None and not (ranks or devices):
-        raise TraceError("give two traces, or one with --ranks A,B or --devices A,B")
+    if after is None and not (ranks or devices or step is not None):
+        raise TraceError("give two traces, or one with --step N, --ranks A,B or --devices A,B")
+    if step is not None and (after or ranks or devices):
+        raise TraceError("--step compares within one trace, so give no second trace, --ranks or --devices")
     if as_json and as_markdown:
         raise TraceError("give --json or --markdown, not both: each is printed in place of the table")
     if strict is not None and fail_above is None:
@@ -177,6 +181,7 @@ def compare(
     output = shared.in_folder(out, Path("both.pftrace")) if out else None
     outputs.check(paths, output, html)
     with progress_bar():
+        sides = sides if step is None else list(comparing.around_step(sides[0], step))
         compared = comparing.run(*sides, metric=metric, fail_above=threshold, strict=strict is not False, **options)
         if output:
             tell(shared.save(compared.side_by_side(), output))

@@ -31,7 +31,7 @@ def _flag_of(name: str, default: Any, flag: Flag) -> Callable[[_Command], _Comma
     if issubclass(flag.type, StrEnum):
         return shared.choice(switch, default=flag.type(default), help=flag.help)
     if flag.metavar is None:
-        both = f"{switch}/--no-{switch[2:]}" if default is None else switch
+        both = f"{switch}/--no-{switch[2:]}" if default is not False else switch
         return option(both, is_flag=True, default=default, help=flag.help)
     if flag.type is list:
         return option(switch, multiple=True, callback=_split, metavar=flag.metavar, help=flag.help)
@@ -106,6 +106,7 @@ def _run_program(start: Callable[[], None], session: Session, *, asks_for_help: 
     try:
         start()
     except BaseException as error:
+        session.deaths.note_error(error)
         has_failed = not (isinstance(error, SystemExit) and error.code in (None, 0))
         if not session.steps and (has_failed or asks_for_help):
             session.sink.note_false_start(is_harmless=asks_for_help)

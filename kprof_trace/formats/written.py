@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kprof_trace.model import machine
 from kprof_trace.model.notes import Note, missed_work
 from kprof_trace.model.part import Part
 from kprof_trace.model.tracks import RATE_UNIT
@@ -15,12 +16,12 @@ from kprof_trace.util.text import counted, printable, size
 @dataclass
 class Written:
     slices: int = 0  # instants too
-    samples: int = 0  # excluding the rates that we derive
+    samples: int = 0  # excluding the rates that we derive, and the machine's state
     size: int = 0
 
     def count(self, part: Part) -> None:
         self.slices += len(part.events)
-        is_derived = part.map_tracks(lambda track: track.unit == RATE_UNIT, bool)
+        is_derived = part.map_tracks(lambda track: track.unit == RATE_UNIT or machine.is_gauge(track), bool)
         self.samples += len(part.samples) - int(is_derived[part.samples.track].sum())
 
     def describe(self, path: Path | None, notes: Sequence[Note]) -> str:

@@ -88,5 +88,5 @@ class LightningHooks(TrainingRecorder):
     def on_train_end(self, *_: Any) -> None:
         self.stop()
 
-    def on_exception(self, *_: Any) -> None:
-        self.stop()
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._stop(exception)

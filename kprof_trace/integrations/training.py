@@ -33,11 +33,16 @@ class TrainingRecorder:
 
     def stop(self) -> None:
         """Save the trace now, and leave the rest of the run alone."""
+        self._stop(None)
+
+    def _stop(self, error: BaseException | None) -> None:
         if self._is_recording:
             TrainingRecorder._running = None
             self._undo.close()
-            self._end(*reversed(self._ranges))
-            self._recording.stop()
+            kind = None if error is None else type(error)
+            while self._ranges:
+                self._ranges.popitem()[1].__exit__(kind, error, None)
+            self._recording.__exit__(kind, error, None)
             self._path, self._recording = self.path, None
 
     @property

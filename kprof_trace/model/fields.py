@@ -55,6 +55,9 @@ class Field(StrEnum):
     COLLECTIVE_NAME = "collective"
     COLLECTIVE_GROUP = "collective group"
     COLLECTIVE_NUMBER = "collective number"  # within its group
+    COLLECTIVE_MEMBERS = "collective's ranks"  # a list, which torch cuts short for a large group
+    SOURCE_RANK = "source rank"  # of a receive
+    DESTINATION_RANK = "destination rank"
 
     # Of an all-to-all: JSON lists of the elements for each rank. An empty one means that all get as many.
     SENT_SPLITS = "In split size"
@@ -62,6 +65,21 @@ class Field(StrEnum):
 
     BEGAN_EARLIER = "began earlier by (ns)"  # of a slice that was clipped to a flight recorder's window
     RUNS_ON = "job runs on"  # of the instant at which a flight recorder was read, or its job was stopped
+
+    # Of a sample of a Python stack, or of a run of like ones. Its name is the line that it stands for.
+    PYTHON_STACK = "python stack"  # a line for each frame, with the innermost first
+    SAMPLES = "samples"
+    ASLEEP = "asleep"  # the thread was neither on a core nor waiting for one
+    # Of the stack that each thread has at a dump or a death.
+    UNCHANGED_FOR = "unchanged for (ns)"
+    IS_MAIN_THREAD = "main thread"
+
+    # Of the instant at which a job died. It has a PYTHON_STACK too, where that is known.
+    HOW_IT_ENDED = "how it ended"  # a value of `Ended`
+    LAST_WORDS = "ended with"  # the error, the signal or the exit status
+    LAST_STEP = "ended in step"
+    LAST_LINE = "ended at"
+    LAST_RANGE = "ended in range"
 
     GRID = "grid"
     BLOCK = "block"
@@ -98,6 +116,13 @@ class Field(StrEnum):
     SOURCE = "kernel source"
     IR = "kernel ir"
     ISOLATED = "kernel alone"
+
+
+class Ended(StrEnum):
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    KILLED = "killed"  # with no warning
 
 
 class Mirrored(StrEnum):

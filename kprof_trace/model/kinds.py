@@ -87,4 +87,5 @@ CATEGORY = {
     Kind.MODULE: "module",
     Kind.LINE: "python_line",
 }
-USUAL_CATEGORIES = {*CATEGORY.values(), "counter", "overhead", "cuda_driver", "cpu_instant_event"}
+SAMPLE_CATEGORY = "python_sample"
+USUAL_CATEGORIES = {*CATEGORY.values(), SAMPLE_CATEGORY, "counter", "overhead", "cuda_driver", "cpu_instant_event"}

@@ -278,7 +278,12 @@ class Reason(Enum):
         "the flight recorder's buffer held less than was asked for",
         "Raise KPROF_BUFFER_MB, or keep less. Each thread takes 0.5 MB, and a job with no step() is one long step.",
     )
-    JOB_DIED = "info", "the job was killed, and this is what its buffer held", "It ends at the last sign of life."
+    JOB_DIED = "warning", "the job was killed, and this is what its buffer held", "It ends at the last sign of life."
+    NOT_SAMPLED = (
+        "info",
+        "Python stacks and the machine's state could not be sampled",
+        "Findings then have a line only with stacks=True.",
+    )
     TORN_RECORD = "loss", "records in the flight recorder's buffer that were damaged", "Each costs only its own event."
     DEVICE_WORK_NOT_KEPT = (
         "warning",

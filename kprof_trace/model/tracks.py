@@ -37,6 +37,10 @@ def device_track(device: str, name: str, role: Role, unit: str = "", stream: int
     return Track(device, name, role, True, unit, stream)
 
 
+def gpu_name(ordinal: int) -> str:
+    return f"GPU {ordinal}"  # as the Kineto reader names it, so that both share a row
+
+
 def stream_track(device: str, stream: int | None) -> Track:
     return device_track(device, "stream" if stream is None else f"stream {stream}", Role.STREAM, stream=stream)
 

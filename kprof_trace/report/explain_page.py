@@ -24,7 +24,9 @@ from kprof_trace.analysis.explain.explanation import (
     WhatIf,
 )
 from kprof_trace.analysis.explain.findings.hang import Hang
+from kprof_trace.analysis.explain.findings.slow_step import SlowStep
 from kprof_trace.analysis.explain.graph.causes import KINDS
+from kprof_trace.analysis.explain.graph.last_moment import Ending, ThreadStack
 from kprof_trace.analysis.explain.rule import Context, Topic
 from kprof_trace.analysis.rows import NoteRow, note_rows
 from kprof_trace.knowledge.kernel_names import ShortNames
@@ -56,6 +58,7 @@ _GUARDED = "The CPU may wait for the GPU in a way that the trace does not show. 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
     KEPT_IF_NONE: ClassVar = (
+        "ending",
         "what_if",
         "step_ns",
         "unprofiled_step_ns",
@@ -88,7 +91,10 @@ class Explanation:
     idle: list[IdleRow]
     gaps: list[GapRow]
     what_if: WhatIf | None
-    hang: Hang | None = None  # from `Rule.details`
+    # From `Rule.details`.
+    ending: Ending | None = None
+    hang: Hang | None = None
+    slow_step: SlowStep | None = None
     assumptions: str
     notes: list[NoteRow]
 
@@ -96,13 +102,14 @@ class Explanation:
 def report(answers: Answers, title: str) -> Report:
     context, job = answers.context, answers.context.job
     found = [engine.row_of(finding, context) for finding in answers.findings]
-    topics = [finding.rule.topic for finding in answers.findings]
+    topics = [finding.topic for finding in answers.findings]
     details = {key: value for one in answers.findings for key, value in one.rule.details(one.evidence).items()}
     rows = explanation.path_rows(job, context.path)
     kinds, (steps, step_paths) = explanation.kind_rows(rows), explanation.step_rows(job, context.path)
     unprofiled, combined = job.baseline.step_ns, engine.combined_saving(answers.findings, context)
+    limit, has_headline = verdict.sentence(answers, steps), bool({Topic.EVENT, Topic.MACHINE} & {*topics})
     result = Explanation(
-        verdict=f"{found[0].title}." if Topic.EVENT in topics else verdict.sentence(answers, steps),
+        verdict=f"{found[0].title}." if has_headline else limit,
         bound=answers.verdict.bound,
         span_ns=job.measured.span_ns,
         step_ns=None if job.measured.step_ns is None else round(job.measured.step_ns),
@@ -130,13 +137,15 @@ def report(answers: Answers, title: str) -> Report:
     )
     short = context.short_names
     sections: list[Section[Any]] = [
+        _threads(result.hang.threads if result.hang else []),
         _path(result, short),
         _steps(steps),
         _idle(result.idle),
         _gaps(result.gaps, job.start, short),
     ]
     items = [*_what_if(result, context), *_findings(result, topics, context)]
-    headlines = [f"{title}: {result.verdict}", *verdict.figures(context, _step_noun(steps), result.gpus, rows)]
+    headlines = [f"{title}: {result.verdict}", *[limit] * (has_headline and result.hang is None)]
+    headlines += verdict.figures(context, _step_noun(steps), result.gpus, rows, result.slow_step)
     headlines += verdict.work(result.categories, result.roofline_step_ns, context)
     if not {*topics} - {Topic.WARNING} and result.bound != "unknown":
         items.insert(len(items) - len(topics), Item(verdict.CHECKED, []))
@@ -149,7 +158,7 @@ def _findings(result: Explanation, topics: list[Topic], context: Context) -> Ite
         if topic is Topic.WARNING:
             yield Item(f"Note: {found.title}", [" ".join(filter(None, [found.evidence, found.advice, found.caveat]))])
         elif number <= _FINDINGS_SHOWN:
-            saving = _saving(found, result, context) if topic is Topic.SPEED else None
+            saving = _saving(found, result, context) if topic in (Topic.SPEED, Topic.MACHINE) else None
             lines = [
                 found.evidence,
                 _where(found),
@@ -234,6 +243,20 @@ def _what_if(result: Explanation, context: Context) -> Iterator[Item]:
     if found.after_ns == found.before_ns and any(match.factor < 1 for match in found.matches):
         lines.append("Nothing is gained, because none of that is on the critical path.")
     yield Item(f"{title}.", [*lines, ASSUMPTIONS])
+
+
+def _threads(rows: list[ThreadStack]) -> Section[ThreadStack]:
+    has_ranks = len({row.rank for row in rows}) > 1
+    headings: list[Heading[ThreadStack]] = [
+        Heading("rank", lambda row: row.rank if has_ranks else None),
+        Heading("thread", lambda row: row.thread.removeprefix("thread "), is_text=True),
+        Heading("state", lambda row: "blocked" if row.is_asleep else "running"),
+        Heading("for", attrgetter("unchanged_ns"), duration),
+        Heading("stack", lambda row: " < ".join(map(brief_line, row.stack)), is_text=True),
+    ]
+    return Section(
+        "Python threads", headings, rows, 8, "Each stack begins with its innermost frame. --json has them whole."
+    )
 
 
 def _path(result: Explanation, short: ShortNames) -> Section[PathRow]:

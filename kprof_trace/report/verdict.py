@@ -15,6 +15,8 @@ from kprof_trace.analysis.explain.explanation import (
     communication_share,
 )
 from kprof_trace.analysis.explain.findings.pipeline_bubble import Bubble
+from kprof_trace.analysis.explain.findings.slow_step import SlowStep
+from kprof_trace.analysis.explain.graph import causes
 from kprof_trace.analysis.explain.rule import MIN_SHARE, Context, Topic
 from kprof_trace.analysis.explain.verdict import ON_CPU
 from kprof_trace.model.notes import Diagnostics
@@ -50,7 +52,7 @@ def sentence(answers: Answers, steps: Sequence[ExplainedStep]) -> str:
         if verdict.bound == "unknown":
             return "No verdict: the job uses a GPU whose kernels are not in the trace."
         return f"GPU-bound: the CPU waits for the GPU, or runs ahead of it, for {percent(verdict.share)} of the run."
-    has_advice = any(found.rule.topic is Topic.SPEED for found in answers.findings)
+    has_advice = any(found.topic in (Topic.EVENT, Topic.MACHINE, Topic.SPEED) for found in answers.findings)
     if verdict.bound == "unknown":
         text = f"No verdict: no recorded event explains {percent(verdict.share)} of the run."
         if context.is_torch and not has_advice and not Diagnostics(context.notes).count(Reason.CUT_BY_SELECTION):
@@ -59,6 +61,9 @@ def sentence(answers: Answers, steps: Sequence[ExplainedStep]) -> str:
     name, subject = _words(verdict.bound, context)
     where = "" if verdict.rank is None else f" on rank {verdict.rank}"
     text = f"{name[0].upper()}{name[1:]}{where}: {subject} {percent(verdict.share)} of the run."
+    asleep = context.time_named(*(label for _, label in context.job.labels if label.startswith(causes.ASLEEP)))
+    if verdict.bound in ON_CPU and 2 * (share := min(asleep / max(context.length_ns, 1), 1)) > verdict.share:
+        text = f"Waiting{where}: the job is asleep or blocked, off the CPU, for {percent(share)} of the run."
     if verdict.alternative:
         other = _words(verdict.alternative, context)[0]
         text += f" That depends on the profiler's cost: within the error of its estimate, the job may be {other}."
@@ -126,7 +131,9 @@ def _words(kind: str, context: Context) -> tuple[str, str]:
     return _WORDS[kind]
 
 
-def figures(context: Context, step_noun: str, gpus: Sequence[GpuRow], path: Sequence[PathRow]) -> Iterator[str]:
+def figures(
+    context: Context, step_noun: str, gpus: Sequence[GpuRow], path: Sequence[PathRow], slow_step: SlowStep | None
+) -> Iterator[str]:
     job, sentences = context.job, []
     if job.measured.step_ns is not None and job.baseline.step_ns is not None:
         recorded, own = job.measured.step_ns, job.baseline.step_ns
@@ -137,6 +144,8 @@ def figures(context: Context, step_noun: str, gpus: Sequence[GpuRow], path: Sequ
         elif own < (1 - _NOTICEABLE) * recorded:
             text += f" in the trace, and about {duration(own)} without {_what_is_taken_out(context)}"
         sentences.append(f"{text}.")
+        if slow_step and not slow_step.is_unfinished and slow_step.usual_ns < (1 - MIN_SHARE) * recorded:
+            sentences.append(f"The usual one takes {duration(slow_step.usual_ns)}.")
     elif context.length_ns < (1 - _NOTICEABLE) * context.recorded_ns:
         own_length = duration(context.length_ns)
         sentences.append(

@@ -7,15 +7,14 @@ import math
 import os
 from pathlib import Path
 
+from kprof_trace.capture.process import cgroups
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        count = min(count, math.ceil(quota / period))
-    return count
+    return min(count, math.ceil(quota.cores)) if (quota := cgroups.cpu_quota()) else count
 
 
 def free_memory() -> int:

@@ -21,7 +21,7 @@ def cost_of(folder, events, bounds=(0, 10_000), **of_rank):
     """Return the cost between each two bounds."""
     path = write(folder / "trace.json", [step(0, 0, 10_000), *events])
     ((rank, part),) = kp.load(path)._timeline.load()
-    survey = Survey.of(rank, [part], Diagnostics())
+    survey = Survey.of(rank, [part], Diagnostics(), was_saved_as_slow=False)
     host = HostThreads(Index(replace(rank, **of_rank), part), np.arange(len(part.events)), -FOREVER, survey)
     points = host.point(host.main, host.begin + (np.array(bounds) * 1000).astype(np.int64))
     return profiler_cost.of_intervals(host, (points[:-1], points[1:]))

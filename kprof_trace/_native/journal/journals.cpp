@@ -7,6 +7,7 @@
 
 #include "journal/backup.h"
 #include "journal/reader.h"
+#include "sampling/crashes.h"
 
 namespace kprof {
 namespace journal {
@@ -25,8 +26,6 @@ struct Stores {
 
 thread_local Writer own_writers[2];
 thread_local uint32_t known_tid = 0;  // saves a system call for each record
-
-Store& store_of(Slot slot) { return *stores.all()[static_cast<size_t>(slot)]; }
 
 Heap& heap_of(Slot slot) {
   require(slot != Slot::kRing, "the ring is no heap");
@@ -58,6 +57,7 @@ void on_bus_error(int number, siginfo_t* info, void*) {
   const Mapping* file = guarded_file;
   const auto address = reinterpret_cast<uintptr_t>(info->si_addr);
   if (file && address - reinterpret_cast<uintptr_t>(file->data) < file->bytes) return file->detach();
+  if (earlier_bus_action.sa_handler == SIG_DFL) crashes::tell(number);
   sigaction(number, &earlier_bus_action, nullptr);
   raise(number);
 }
@@ -167,6 +167,7 @@ void bind_layout(nb::module_& module) {
   module.attr("RECORD_BYTES") = sizeof(Record);
   module.attr("MAGIC_BYTES") = sizeof FileHeader::magic;
   module.attr("TIME_LIMIT") = Reader::kTimeLimit;
+  module.attr("ASLEEP") = int{kAsleep}, module.attr("MAIN_THREAD") = int{kMainThread};
   nb::list fields;
 #define KPROF_LIST(name) fields.append(#name);
   KPROF_HEADER_FIELDS(KPROF_LIST)
@@ -182,7 +183,8 @@ void bind_layout(nb::module_& module) {
       {"OPERATOR", Tag::kOperator}, {"TORCH_RANGE", Tag::kTorchRange}, {"ANNOTATION", Tag::kAnnotation},
       {"GC", Tag::kGc}, {"COUNTER", Tag::kCounter}, {"STEP", Tag::kStep}, {"DEVICE_STEP", Tag::kDeviceStep},
       {"PAUSE", Tag::kPause}, {"SAVE", Tag::kSave}, {"RUNTIME_CALL", Tag::kRuntimeCall}, {"KERNEL", Tag::kKernel},
-      {"LINE", Tag::kLine}, {"IMPORT", Tag::kImport}});
+      {"LINE", Tag::kLine}, {"IMPORT", Tag::kImport}, {"STACK", Tag::kStack}, {"READING", Tag::kReading},
+      {"ENDING", Tag::kEnding}});
   bind_enum<WatchEvent>(module, "WatchEvent", {
       {"BEGIN", WatchEvent::kBegin}, {"END", WatchEvent::kEnd}, {"FAILURE", WatchEvent::kFailure}});
   bind_enum<WatchAnswer>(module, "WatchAnswer", {
@@ -191,6 +193,14 @@ void bind_layout(nb::module_& module) {
 }
 
 }  // namespace
+
+Store& store_of(Slot slot) { return *stores.all()[static_cast<size_t>(slot)]; }
+
+std::function<void()> backup_saver() {
+  return [backup = stores.backup] {
+    if (backup) backup->catch_up(std::chrono::milliseconds(200));
+  };
+}
 
 Description describe(nb::handle name, nb::handle args) {
   nb::object owners[2];

@@ -41,7 +41,12 @@ enum class Tag : uint8_t {
   kKernel,       // `number` is the correlation id of its launch, and `stream` is where it ran
   kValues,       // an operator's inputs or outputs. `number` is the id of its call
   kImport,       // a slow import of a module. `number` is its thread
+  kStack,        // a sample of a Python stack, which is its name. `number` is its thread, and `stream` has StackFlags
+  kReading,      // of the machine's state. `number` holds the bits of a double, and `stream` is a GPU's ordinal
+  kEnding,       // how the job ended, if not as planned. `number` is its thread
 };
+
+enum StackFlags : uint16_t { kAsleep = 1, kMainThread = 2 };
 
 struct Record {
   int64_t time;   // on the raw monotonic clock
@@ -57,7 +62,8 @@ struct Record {
 
   // Any other record is of its chunk's thread.
   bool has_thread() const {
-    return tag == Tag::kAnnotation || tag == Tag::kGc || tag == Tag::kLine || tag == Tag::kImport;
+    return tag == Tag::kAnnotation || tag == Tag::kGc || tag == Tag::kLine || tag == Tag::kImport ||
+           tag == Tag::kStack || tag == Tag::kEnding;
   }
 
   uint16_t checksum(uint64_t serial) const {
@@ -74,6 +80,7 @@ struct Record {
 // the back, each after its size as a uint32_t. So a chunk can be read by itself.
 struct Chunk {
   static constexpr uint32_t kBytes = 1 << 18, kUnit = 4;
+  static constexpr uint32_t kSamplers = UINT32_MAX;  // as `torch_thread`: the chunk has samples, and no events
 
   std::atomic<uint64_t> serial;     // which use of this memory it is; 0 between two uses
   std::atomic<uint32_t> published;  // how many records are complete

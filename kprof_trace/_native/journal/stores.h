@@ -50,7 +50,7 @@ class LeasingStore : public Store {
     const std::lock_guard lock(mutex);
     revoke(lease);
     leases_.reserve(leases_.size() + 1);
-    Chunk* chunk = claim();
+    Chunk* chunk = claim(torch_thread == Chunk::kSamplers);
     if (!chunk) return nullptr;
     chunk->serial = 0;
     chunk->published = 0, chunk->retired_at = 0;
@@ -76,7 +76,7 @@ class LeasingStore : public Store {
 
   // These need the mutex.
 
-  virtual Chunk* claim() = 0;
+  virtual Chunk* claim(bool is_for_samples) = 0;
 
   Chunk* revoke(Lease& lease) {
     const auto place = std::find(leases_.begin(), leases_.end(), &lease);
@@ -144,7 +144,7 @@ class Heap final : public LeasingStore {
   }
 
  private:
-  Chunk* claim() override {
+  Chunk* claim(bool) override {
     const auto memory = is_open_ ? Mapping::make(Chunk::kBytes) : nullptr;
     if (!memory) return nullptr;
     kept_.push_back(memory);
@@ -163,7 +163,7 @@ class Ring final : public LeasingStore {
   void open(std::shared_ptr<Mapping> file) {
     close();
     const std::lock_guard lock(mutex);
-    file_ = std::move(file), used_ = 0;
+    file_ = std::move(file), used_ = 0, last_claim_ = 0;
   }
 
   void close() {
@@ -188,12 +188,15 @@ class Ring final : public LeasingStore {
   FileHeader& header() { return *static_cast<FileHeader*>(file_->data); }
   uint64_t capacity() const { return file_->bytes / Chunk::kBytes - 1; }
 
-  Chunk* claim() override {
+  // Samples go on while a job hangs, and must not push out its last steps however long that lasts.
+  Chunk* claim(bool is_for_samples) override {
     constexpr uint64_t kLeastUsed = 32;  // so that a reader has time to copy what is needed when it begins
     if (!file_) return nullptr;
-    const int64_t needed_since = std::min(header().needed_since.load(), raw_clock_ns() - header().keep_ns);
+    if (!is_for_samples) last_claim_ = raw_clock_ns();
+    const int64_t needed_since = std::min(header().needed_since.load(), last_claim_ - header().keep_ns);
     Chunk* chunk = used_ < kLeastUsed ? nullptr : reuse(needed_since);
     if (!chunk && used_ < capacity()) chunk = file_->chunk(header().used = ++used_);
+    if (!chunk && is_for_samples) chunk = reuse(INT64_MAX, true);
     if (!chunk && leases_.size() > capacity() / 2) revoke_idlest();
     if (!chunk) chunk = reuse(INT64_MAX);
 #ifdef MADV_POPULATE_WRITE  // one call costs much less than a fault for each page
@@ -216,18 +219,20 @@ class Ring final : public LeasingStore {
   }
 
   // Takes the chunk that was retired first, if that was before `limit`.
-  Chunk* reuse(int64_t limit) {
+  Chunk* reuse(int64_t limit, bool only_samples = false) {
     Chunk* oldest = nullptr;
     for (uint64_t index = 1; index <= used_; ++index) {
       Chunk* chunk = file_->chunk(index);
+      if (only_samples && chunk->torch_thread != Chunk::kSamplers) continue;
       if (const int64_t time = chunk->retired_at; time && time < limit) oldest = chunk, limit = time;
     }
-    if (oldest) header().forget_until(oldest->last().time);
+    if (oldest && oldest->torch_thread != Chunk::kSamplers) header().forget_until(oldest->last().time);
     return oldest;
   }
 
   std::shared_ptr<Mapping> file_;
   uint64_t used_ = 0;
+  int64_t last_claim_ = 0;  // by one of the job's own threads
 };
 
 }  // namespace kprof::journal

@@ -3,6 +3,7 @@
 // `Range` is written against CPython's own API, because entering and leaving one is the cost that
 // users pay on every step, recording or not.
 #include <cmath>
+#include <tuple>
 
 #include "journal/journals.h"
 
@@ -107,9 +108,27 @@ PyObject* range_enter(PyObject* self, PyObject*) {
   return guarded(self, [&] { enter(*reinterpret_cast<Range*>(self)); });
 }
 
-PyObject* range_exit(PyObject* self, PyObject* const*, Py_ssize_t) {
+// An exception is known by its address and by where it was raised, since holding it would keep its frames alive.
+using ErrorId = std::tuple<PyObject*, PyFrameObject*, int>;
+struct Unwinding {
+  ErrorId error;
+  int64_t since;  // just before it left its first range
+};
+thread_local Unwinding unwinding{};
+
+ErrorId id_of(PyObject* error) {
+  const nb::object traceback = nb::steal(PyException_GetTraceback(error));
+  auto* entry = reinterpret_cast<PyTracebackObject*>(traceback.ptr());
+  while (entry && entry->tb_next) entry = entry->tb_next;
+  return {error, entry ? entry->tb_frame : nullptr, entry ? entry->tb_lasti : 0};
+}
+
+PyObject* range_exit(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Range& range = *reinterpret_cast<Range*>(self);
   if (!range.newest.call) Py_RETURN_NONE;
+  if (count > 1 && PyExceptionInstance_Check(args[1])) {
+    if (const ErrorId error = id_of(args[1]); error != unwinding.error) unwinding = {error, raw_clock_ns()};
+  }
   return guarded(Py_None, [&] { leave(range); });
 }
 
@@ -195,6 +214,10 @@ void bind_annotations(nb::module_& module) {
   module.def("add_sample", [](nb::str name, double value) {
     const journal::Description description = journal::describe(name, nb::dict());
     tell_listeners({raw_clock_ns(), 0, bit_cast<int64_t>(value), 0, Phase::kInstant, Tag::kCounter}, description);
+  });
+  module.def("unwinding_since", [](nb::handle error) {
+    require(PyExceptionInstance_Check(error.ptr()), "that is no exception");
+    return id_of(error.ptr()) == unwinding.error ? unwinding.since : 0;
   });
   module.def("make_gc_callback", &make_gc_callback);
 }

@@ -118,6 +118,7 @@ class BlockingCalls:
             location=location_of(graph.host, int(calls[times.argmax()])),
             by_step=time_by_step(graph, part.events.start[calls], times),
             example=part.name(int(owners[times.argmax()])),
+            sampled=graph.host.samples.within(graph.host.spans(calls)),
             is_inferred=bool((removed & graph.dependencies.inferred).any()),
         )
         return Candidate(seen, graph.change(zero_factors(staging, len(staging)), factors, removed), subject)

@@ -13,6 +13,7 @@ import numpy as np
 
 from kprof_trace.analysis.explain.graph import causes
 from kprof_trace.analysis.explain.graph.part_graph import BEGIN, END, Change, PartGraph
+from kprof_trace.analysis.explain.graph.samples import Sampled
 from kprof_trace.analysis.explain.locations import NOWHERE, SourceLocation, location_at, location_of, shared_location
 from kprof_trace.knowledge.kernel_names import ShortNames, short_name
 from kprof_trace.model.columns import Column, Ids, Mask, Rows, Times, marked
@@ -34,13 +35,15 @@ class Evidence:
     by_step: Counter[int] = field(default_factory=Counter)  # the time, by step number
     example: str = ""  # the name of a typical event
     example_ns: int = 0  # the part of the time that is in events of that name, where it is known
+    sampled: Sampled = field(default_factory=Sampled)  # the Python stacks that were sampled in that time
 
     @classmethod
     def total(cls, parts: Sequence[Self]) -> Self:
         """Add up the numbers of several parts. A flag is set if it is in any, and the rest is the largest part's."""
-        by_step, by_example = Counter[int](), Counter[str]()
+        by_step, by_example, sampled = Counter[int](), Counter[str](), Sampled()
         for part in parts:
             by_step.update(part.by_step)
+            sampled.update(part.sampled)
             by_example[part.example] += part.example_ns
         largest = max(parts, key=lambda part: (by_example[part.example], part.time_ns))
         totals: dict[str, Any] = {
@@ -48,7 +51,12 @@ class Evidence:
             for name, value in vars(largest).items()
             if isinstance(value, int | float)
         }
-        return replace(largest, by_step=by_step, **totals)
+        return replace(largest, by_step=by_step, sampled=sampled, **totals)
+
+    @property
+    def place(self) -> SourceLocation:
+        """Its location, with the line that most samples were on if the trace has no exact one."""
+        return self.location._replace(line=self.location.line or self.sampled.line)
 
     @property
     def covered_ns(self) -> int:
@@ -85,6 +93,7 @@ def without_intervals(
     if len(own):
         longest = int(own.duration.argmax())
         start, end = host.time(own.start), host.time(own.end)
+        is_of_line = ~np.isin(own.cause, (causes.Cause.GC, causes.Cause.COMPILE))
         seen = replace(
             evidence,
             count=1 + int((own.start[1:] != own.end[:-1]).sum()),  # adjacent intervals count as one
@@ -92,6 +101,8 @@ def without_intervals(
             location=location_at(host, int(host.thread_at(own.start[longest])), start[longest], end[longest]),
             by_step=time_by_step(graph, start, times),
             example=host.part.pool.text(int(causes.text_of(own.label)[longest])),
+            # A collection or a compilation is not the doing of the line that happened to set it off.
+            sampled=host.samples.within((own.start[is_of_line], own.end[is_of_line])),
         )
         yield Candidate(seen, graph.change(zero_factors(chosen, len(graph.intervals)), removed=removed), subject)
 

@@ -48,20 +48,20 @@ def run(rules: Sequence[Rule[Any]], context: Context) -> list[Finding[Any]]:
     """Return the findings to report, by topic and then by saving."""
     detected = (found for rule in rules if rule.applies(context) for found in _detect(rule, context))
     worthwhile = [found for found in detected if _simulate(found, context)]
-    worthwhile.sort(key=lambda found: (found.rule.topic.value, -(found.saving_ns or 0), -found.evidence.time_ns))
+    worthwhile.sort(key=lambda found: (found.topic.value, -(found.saving_ns or 0), -found.evidence.time_ns))
     findings = [found for found in worthwhile if not _is_symptom(found, worthwhile, context)]
     for found in findings:
         found.period = _period(context.job, found.evidence.by_step)
     for found in list(findings):
         if found in findings and (cause := found.rule.find_cause(found, findings)):
-            found.cause, found.period, found.evidence.location = cause, cause.period, cause.evidence.location
+            found.cause, found.period, found.evidence.location = cause, cause.period, cause.evidence.place
             findings.remove(cause)
     reported: list[Finding[Any]] = []
     for found in findings:
         if not any(_are_one_problem(found, larger) for larger in reported):
             reported.append(found)
     for found in list(reported):
-        earlier = [at for at, other in enumerate(reported) if other.rule.id in found.rule.comes_after]
+        earlier = [at for at, other in enumerate(reported) if found.rule.listed_after(found, other)]
         if earlier and earlier[-1] > reported.index(found):
             reported.remove(found)
             reported.insert(earlier[-1], found)
@@ -108,6 +108,11 @@ def _simulate(found: Finding[Any], context: Context) -> bool:
     found.is_minor = total < threshold
     if found.rule.knows_saving(found) and not context.lacks_gpu:  # that GPU may have been busy meanwhile
         found.saving_ns, found.saving_ns_per_step = total, per_step
+        scale = found.rule.most_saved(found, context) * context.length_ns / max(total, 1)
+        if scale < 1:
+            found.change = Change.rounded(found.change.edge, scale * found.change.by, found.change.interval)
+            found.saving_ns = round(scale * total) or None
+            found.saving_ns_per_step = round(scale * (per_step or 0)) or None
     return total >= needed
 
 
@@ -135,7 +140,7 @@ def combined_saving(found: Sequence[Finding[Any]], context: Context) -> savings.
 
 
 def _supersedes(found: Finding[Any], other: Finding[Any]) -> bool:
-    return other.rule.id in found.rule.supersedes or other.rule.topic in found.rule.supersedes
+    return other.rule.id in found.rule.supersedes or other.topic in found.rule.supersedes
 
 
 def _are_one_problem(found: Finding[Any], other: Finding[Any]) -> bool:
@@ -193,11 +198,11 @@ def row_of(found: Finding[Any], context: Context) -> FindingRow:
         evidence_ns=found.evidence.covered_ns,
         advice=advice,
         code=code,
-        fix=rule.fix_of(found),
+        fix=rule.fix_of(found, context),
         saving_ns=found.saving_ns,
         saving_ns_per_step=found.saving_ns_per_step,
         assumes=assumes,
         ranks=found.ranks,
-        **found.evidence.location._asdict(),
+        **found.evidence.place._asdict(),
         caveat=caveat,
     )

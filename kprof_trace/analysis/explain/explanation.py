@@ -14,6 +14,7 @@ from kprof_trace.analysis.explain import engine, findings, idle, shared_steps, v
 from kprof_trace.analysis.explain.graph.assembly import JobGraph, Prediction
 from kprof_trace.analysis.explain.graph.causes import KINDS
 from kprof_trace.analysis.explain.graph.critical_path import CriticalPath
+from kprof_trace.analysis.explain.graph.last_moment import LastMoment
 from kprof_trace.analysis.explain.rule import Context, Finding
 from kprof_trace.analysis.explain.subgraph import Subgraph, of_rank
 from kprof_trace.analysis.explain.verdict import Verdict
@@ -168,13 +169,14 @@ def _subgraphs(
     timeline: Timeline, hints: Hints, scalings: Sequence[Scaling], executor: Executor | None
 ) -> list[list[Subgraph]]:
     subgraphs: list[list[Subgraph]] = []
-    for found in map_in_order(
-        of_rank, ((rank, hints, scalings, findings.RULES, timeline.notes) for rank in timeline.ranks), executor
-    ):
+    tasks = ((rank, hints, scalings, findings.RULES, timeline.notes, timeline.origin) for rank in timeline.ranks)
+    for found in map_in_order(of_rank, tasks, executor):
         subgraphs.append(found)
         progress.report("Explaining", len(subgraphs), len(timeline.ranks))
     if not any(subgraphs):
-        raise TraceError("the trace has no slices, so there is nothing to explain")
+        moments = (LastMoment.of(part, 0) for _, part in timeline.load())
+        deaths = (f". The job ended with {moment.death.message}" for moment in moments if moment and moment.death)
+        raise TraceError(f"the trace has no slices, so there is nothing to explain{next(deaths, '')}")
     return subgraphs
 
 

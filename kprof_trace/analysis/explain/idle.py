@@ -171,7 +171,10 @@ def _location(graph: PartGraph, thread: int, start: int, end: int) -> SourceLoca
         if len(length):
             at = int(length.argmax())
             best = max(best, (int(length[at]), number, int(host.time(since[at])), int(host.time(until[at]))))
-    return location_at(host, *best[1:]) if best[0] else NOWHERE
+    if not best[0]:
+        return NOWHERE
+    found, (since, until) = location_at(host, *best[1:]), host.point(best[1], np.array([best[2:]]).T)
+    return found._replace(line=found.line or host.samples.within((since, until)).line)
 
 
 def titles(gaps: Gaps) -> Ids:

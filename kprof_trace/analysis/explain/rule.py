@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple
@@ -20,6 +21,7 @@ from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.notes import Note, missed_work
 
 MIN_SHARE = 0.05  # of the run, that a fix must save to be reported
+_FREE_CORE = 0.3  # with less of one, moving work to another thread gains nothing
 SPECULATIVE_MIN_SHARE = 0.1  # the same, where the simulated fix is a guess at what the code could become
 
 
@@ -27,6 +29,7 @@ class Topic(Enum):
     """Findings are reported in this order."""
 
     EVENT = auto()  # something that happened to the job, such as a hang. Its title is the verdict
+    MACHINE = auto()  # the machine holds the job back, which makes every other figure larger. Its title is the verdict
     BLIND_SPOT = auto()  # something that the trace lacks, and without which the job cannot be judged
     SPEED = auto()  # advice, with the saving of its fix where that is known
     WARNING = auto()  # something to know about the trace. It promises no saving
@@ -55,6 +58,8 @@ class Context:
         self.uses_accelerator = any(subgraph.uses_accelerator for subgraph in job.subgraphs)
         self.short_names = ShortNames(name for subgraph in job.subgraphs for name in subgraph.kernels)
         self.lacks_gpu = any(subgraph.survey.lacks_gpu for subgraph in job.subgraphs)
+        # By each rank's index among the job's.
+        self.surveys = {int(rank): own.survey for rank, own in zip(job.rank_of_subgraph, job.subgraphs, strict=True)}
         self.pipelines = pipelines.find([subgraph.messages for subgraph in job.subgraphs])
         self.stages = pipelines.stages(self.pipelines)
 
@@ -68,6 +73,18 @@ class Context:
 
     def share_of_run(self, share: float) -> float:
         return max(share * self.length_ns, 1)
+
+    def cores(self, ranks: Collection[int]) -> tuple[float, float] | None:
+        """Return the cores that one of these ranks uses, and those that are free for it, if they were read."""
+        found, hosts = [], Counter(rank.host for rank in self.job.ranks)
+        for index, survey in self.surveys.items():
+            rank, span = self.job.ranks[index], (max(survey.warm_up_end, self.job.start), self.job.end)
+            if (rank.number or 0) in ranks and (free := survey.machine.cpu.free_cores(*span)) is not None:
+                found.append((survey.machine.cpu.own_cores(*span), free / hosts[rank.host]))
+        return min(found, key=lambda one: one[1], default=None)
+
+    def lacks_free_core(self, ranks: Collection[int]) -> bool:
+        return (cores := self.cores(ranks)) is not None and cores[1] < _FREE_CORE
 
     def time_named(self, *names: str) -> int:
         """Return the time on the recorded path that has one of these names."""
@@ -90,6 +107,10 @@ class Finding(Candidate[E]):
     is_minor: bool = False  # it saves less than its threshold, and is reported because of `Rule.report_anyway`
     period: int | None = None  # in steps, if it recurs regularly and not in every step
     cause: Finding[Any] | None = None  # see `Rule.find_cause`
+
+    @property
+    def topic(self) -> Topic:
+        return self.rule.topic_of(self)
 
 
 class Rule(ABC, Generic[E]):
@@ -137,8 +158,18 @@ class Rule(ABC, Generic[E]):
         """If not, the candidate's change is only the most that a fix could do, which decides whether to report it."""
         return True
 
-    def fix_of(self, found: Finding[E]) -> str | None:
+    def most_saved(self, found: Finding[E], context: Context) -> float:
+        """Return the largest share of the run that the fix can save, for a reason that the graph does not show."""
+        return 1
+
+    def fix_of(self, found: Finding[E], context: Context) -> str | None:
         return self.fix
+
+    def topic_of(self, found: Finding[E]) -> Topic:
+        return self.topic
+
+    def listed_after(self, found: Finding[E], other: Finding[Any]) -> bool:
+        return other.rule.id in self.comes_after
 
     def report_anyway(self, candidate: Candidate[E], context: Context) -> bool:
         """Whether to report a candidate that saves something, but less than the threshold."""

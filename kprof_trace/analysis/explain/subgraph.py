@@ -31,7 +31,7 @@ from kprof_trace.model.intervals import Intervals
 from kprof_trace.model.kinds import Trait
 from kprof_trace.model.notes import Diagnostics, Note
 from kprof_trace.model.tables import Step
-from kprof_trace.model.timeline import DeviceKind, Producer, Rank, held
+from kprof_trace.model.timeline import DeviceKind, Origin, Producer, Rank, held
 from kprof_trace.model.tracks import Role
 from kprof_trace.passes.enrich import batches, inferred_steps
 
@@ -92,11 +92,16 @@ class Subgraph:
 
 
 def of_rank(
-    rank: Rank, hints: Hints, scalings: Sequence[Scaling], rules: Sequence[Rule[Any]], notes: Sequence[Note]
+    rank: Rank,
+    hints: Hints,
+    scalings: Sequence[Scaling],
+    rules: Sequence[Rule[Any]],
+    notes: Sequence[Note],
+    origin: Origin,
 ) -> list[Subgraph]:
     if len(rank.parts) == 1:  # so that it is loaded only once
         rank = replace(rank, parts=tuple(map(held, rank.load())))
-    survey = Survey.of(rank, rank.load(), Diagnostics(notes))
+    survey = Survey.of(rank, rank.load(), Diagnostics(notes), origin is Origin.SLOW_STEP)
     subgraphs, previous_end, last_ends = list[Subgraph](), -FOREVER, dict[str, int]()
     for part in map(batches.with_gaps_in_steps, rank.load()):
         # The tracks that an earlier explanation drew are not part of the job.
@@ -118,7 +123,7 @@ def _of_part(
 
     own = np.flatnonzero(graph.intervals.cause != Cause.WAITING)
     intervals, labelled = graph.intervals.take(own), graph.edges.label != ON_THREAD
-    every_label = np.concatenate([intervals.label, graph.edges.label[labelled], graph.tasks.label])
+    every_label = np.concatenate([_labels_with_sleep(graph)[own], graph.edges.label[labelled], graph.tasks.label])
     labels, numbers = np.unique(every_label, return_inverse=True)
     of_intervals, of_edges, of_tasks = np.split(numbers.astype(np.int32), np.cumsum([len(own), labelled.sum()]))
     edge_labels = graph.edges.label.astype(np.int32)
@@ -170,6 +175,16 @@ def _of_part(
         producer=rank.producer,
         has_frames=host.has_frames,
     )
+
+
+def _labels_with_sleep(graph: PartGraph) -> Ids:
+    """Time off the CPU is not called Python."""
+    labels, asleep = graph.intervals.label.copy(), graph.is_asleep & (graph.intervals.cause == Cause.PYTHON)
+    names = graph.host.part.convert_texts(
+        lambda name: f"{causes.ASLEEP} in {name}" if name else causes.ASLEEP, causes.text_of(labels[asleep])
+    )
+    labels[asleep] = causes.label(Cause.DISPATCH, names)
+    return labels
 
 
 def _activities(graph: PartGraph) -> Times:

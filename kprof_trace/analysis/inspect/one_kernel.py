@@ -95,6 +95,7 @@ def _add_work(found: dict[tuple[str, str], _KernelCalls], index: Index) -> None:
 def _add_mirrored(found: dict[tuple[str, str], _KernelCalls], index: Index) -> None:
     part = index.part
     rows = np.flatnonzero(part.events.have(Trait.ASIDE) & ~part.events.instant)
+    rows = rows[part.field(Field.MIRRORED_OPERATOR, rows).present]
     texts = (
         part.map_texts(part.field(key, rows).text_ids(), str) for key in (Field.KERNEL_ID, Field.MIRRORED_OPERATOR)
     )

@@ -27,6 +27,7 @@ class Data(StrEnum):
     FRAMES = "Python frames"
     LINES = "lines"
     MODULES = "modules"
+    SAMPLES = "samples"
     STEP_TIMES = "steps' times on a GPU"
 
 

@@ -155,7 +155,7 @@ class Collectors:
 
         def convert() -> tuple[Part, Part]:
             drained = self._guarded("journal", read_journal) or Drained()
-            part = without_pauses(self._converted(drained.parts, converters))
+            part = without_pauses(drained.add_stacks(self._converted(drained.parts, converters)))
             part = self._enricher.enrich(part, int(remover.unpaused(since)[0] if remover else since[0]))
             if len(drained.open_events.events):
                 part = call_sites.attach(part, without_pauses(drained.open_events))

@@ -14,6 +14,7 @@ from kprof_trace.capture.collectors.generation import GenerationCollector, Gener
 from kprof_trace.capture.collectors.imports import ImportCollector
 from kprof_trace.capture.collectors.kernels import KernelCollector
 from kprof_trace.capture.collectors.lines import LineCollector
+from kprof_trace.capture.collectors.sampling import SamplingCollector
 from kprof_trace.capture.collectors.stacks import StackCollector
 from kprof_trace.capture.collectors.workers import WorkerCollector
 from kprof_trace.capture.context import Context, Machine
@@ -32,6 +33,7 @@ class Runtime(NamedTuple):
 
 def _of_host() -> list[type[Collector]]:
     return [
+        SamplingCollector,
         StackCollector,
         LineCollector,
         AnnotationCollector,
@@ -115,6 +117,7 @@ def choose_collectors(
         Data.FRAMES: options.stacks,
         Data.LINES: options.stacks,
         Data.MODULES: options.modules,
+        Data.SAMPLES: options.sampling,
         Data.STEP_TIMES: options.window.keep is not None,  # other recordings have the kernels, which show them
     }
     unwanted = {*provided, *(data for data, is_wanted in is_asked_for.items() if not is_wanted)}

@@ -29,6 +29,7 @@ from kprof_trace.formats.kineto import collectives
 from kprof_trace.formats.kineto.dialect import Kineto
 from kprof_trace.formats.output_file import unfinished_files
 from kprof_trace.formats.pftrace import reader as pftrace
+from kprof_trace.model import machine
 from kprof_trace.model.columns import Times, distinct
 from kprof_trace.model.fields import Mark
 from kprof_trace.model.kinds import Kind
@@ -42,6 +43,7 @@ from kprof_trace.passes import enrich
 _CLOCK_SLACK_NS = 50_000  # between the clock of a saved file and that of the buffer
 _DRIFT_NS = 10_000_000  # that they may have gained since an earlier save
 _FILE_TIME_SLACK_SECONDS = 1
+_SAMPLERS_STOP_NS = 200_000_000  # after the last event of a recording that ended well
 
 
 def left_for(path: Path) -> list[PeerBuffer]:
@@ -111,7 +113,8 @@ def timeline_of(job: PeerBuffer, taken: Snapshot) -> Timeline:
         until = _saved_until(taken, last_parts)
         # The file has more than the buffer knows of, so the last save did end.
         was_completed, taken = until > taken.header.needed_since + _DRIFT_NS, _after(taken, last_parts, until)
-        if len(saved.ranks) > 1 or not len(taken.calls):  # a merge comes last of all
+        went_on = (~taken.calls.is_sampled | (taken.calls.end > until + _SAMPLERS_STOP_NS)).any()
+        if len(saved.ranks) > 1 or not went_on:  # a merge comes last of all
             return replace(saved, origin=Origin.RECORDING)
     diagnostics = excerpts.diagnostics_of(taken)
     known = {note.reason for note in diagnostics.freeze()}
@@ -173,7 +176,8 @@ def _saved_until(taken: Snapshot, last_parts: Sequence[Part]) -> int:
     latest = 0
     for part in last_parts:
         on_host = ~part.events.are(Kind.ON_DEVICE | Kind.RUNTIME)
-        latest = max(latest, part.events.end.max(where=on_host, initial=0), part.samples.time.max(initial=0))
+        counted = part.samples.time.max(where=~machine.are_readings(part), initial=0)
+        latest = max(latest, part.events.end.max(where=on_host, initial=0), counted)
     return max(int(taken.header.needed_since), int(latest - taken.header.unix_offset) + _CLOCK_SLACK_NS)
 
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kprof_trace._native import Phase
+from kprof_trace._native import ASLEEP, Phase
 from kprof_trace.capture.journal.snapshot import Snapshot
+from kprof_trace.capture.journal.stacks import Stacks
 from kprof_trace.model import args
-from kprof_trace.model.columns import groups
+from kprof_trace.model.columns import NO_ROWS, groups
 from kprof_trace.model.tracks import thread_track
 from kprof_trace.util.text import clipped, duration
 
@@ -35,7 +36,13 @@ def lines(snapshot: Snapshot, is_running: bool) -> Iterator[str]:
         yield f"{title}: in step {steps.number[-1] + 1} for {since(steps.end[-1])}"
     else:
         yield f"{title}: no step has ended" + (" lately" if snapshot.header.steps_ended else "")
-    for thread, own in groups(calls.thread):
+    stacks = {
+        one.thread: one
+        for one in Stacks.of(snapshot.calls, pool, lambda tid, _: thread_track(tid), np.copy).last_stacks()
+    }
+    of_threads = dict(groups(calls.thread))
+    for thread in dict.fromkeys([*stacks, *of_threads]):
+        own = of_threads.get(thread, NO_ROWS)
         yield f"  {thread_track(thread, names.get(thread, '')).name}"
         inside, ended = own[calls.is_open[own]], own[~calls.is_open[own]]
         for row in inside[-_MOST_DEEP:].tolist():
@@ -43,3 +50,7 @@ def lines(snapshot: Snapshot, is_running: bool) -> Iterator[str]:
         last = ended[np.argmax(calls.end[ended])] if len(ended) else None
         if last is not None and calls.end[last] > calls.start[inside].max(initial=0):
             yield f"    left {title_of(last)} {since(calls.end[last])} ago"
+        if (sampled := stacks.get(thread)) and sampled.seen_at >= calls.start[own].max(initial=0):
+            moved_at = max(sampled.since, calls.start[own].max(initial=0))
+            yield f"    {'blocked' if sampled.flags & ASLEEP else 'running'}, with this stack for {since(moved_at)}:"
+            yield from (f"      {frame}" for frame in sampled.stack.text.split("\n"))

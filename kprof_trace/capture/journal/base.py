@@ -24,6 +24,7 @@ class Drained:
     parts: dict[str, Part] = field(default_factory=dict)  # by runtime
     open_events: Part = field(default_factory=Part)  # a later part will have these, but they own work in this one
     provisional: Part = field(default_factory=Part)  # to be saved in case the job dies, and replaced if it does not
+    add_stacks: Callable[[Part], Part] = lambda part: part  # takes all the runtimes' events, and adds those of `stacks`
 
 
 class Journal(ABC):

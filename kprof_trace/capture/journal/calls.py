@@ -40,6 +40,11 @@ class Calls(Table):
         is_wanted[list(tags)] = True
         return is_wanted.take(self.tag)
 
+    @property
+    def is_sampled(self) -> Mask:
+        """Marks what the samplers wrote. They go on whether or not the job does."""
+        return self.are(Tag.STACK, Tag.READING)
+
     def where(self, kept: Mask) -> Calls:
         """This is `take`, but it copies nothing if all are kept."""
         return self if kept.all() else self.take(kept)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,9 +18,10 @@ from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
 from kprof_trace.model.arrows import with_arrows
 from kprof_trace.model.builder import PartBuilder
-from kprof_trace.model.columns import Ids, distinct, group_ids, hash_together, pick
+from kprof_trace.model.columns import Ids, distinct, group_ids, hash_together, pick, run_starts
 from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import CATEGORY, FLAGS, Kind, Trait
+from kprof_trace.model.machine import SHOWN_IF_ANY, Gauge
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.tables import Arrows, Events, Samples, Step
@@ -130,6 +132,19 @@ def _counters(calls: Calls, setting: Setting) -> Part:
     return replace(part, tracks=tracks.freeze(), samples=Samples.of(calls.end, track, calls.number.view(np.float64)))
 
 
+def _readings(calls: Calls, setting: Setting) -> Part:
+    """A counter holds its value until its next sample, so a mean goes at its start, and the last at its end too."""
+    tracks, samples = TrackList(), []
+    for gauge, gpu in itertools.product(Gauge, distinct(calls.stream)):
+        own = np.flatnonzero((calls.name == setting.pool.find(gauge.name)) & (calls.stream == gpu))
+        values = calls.number[own].view(np.float64)
+        if len(own) and np.isfinite(values).all() and (gauge not in SHOWN_IF_ANY or values.any()):
+            track = tracks.number(gauge.track(gpu))
+            times, values = np.append(calls.start[own], calls.end[own[-1]]), np.append(values, values[-1]).round(2)
+            samples.append(Samples.of(times, track, values).take(run_starts(times)))
+    return Part(setting.pool, tracks.freeze(), samples=Samples.concat(samples))
+
+
 def _steps(calls: Calls, setting: Setting) -> Part:
     """A step that a GPU timed gets such queued times that its length is the one on the GPU."""
     pool, builder, steps = setting.pool, PartBuilder(), []
@@ -192,6 +207,7 @@ _DECODERS: list[tuple[tuple[Tag, ...], str, Callable[[Calls, Setting], Part]]] =
     ((Tag.LINE,), HOST, _lines),
     ((Tag.IMPORT,), HOST, _imports),
     ((Tag.COUNTER,), HOST, _counters),
+    ((Tag.READING,), HOST, _readings),
     ((Tag.STEP, Tag.DEVICE_STEP), HOST, _steps),
     ((Tag.PAUSE,), HOST, _overhead(_STEPS_TRACK, "kprof_trace flush")),
     ((Tag.SAVE,), HOST, _overhead(_SAVES_TRACK, "converting")),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kprof_trace._native import Tag
-from kprof_trace.capture.journal import decoders
+from kprof_trace.capture.journal import decoders, stacks
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.capture.journal.snapshot import Snapshot
 from kprof_trace.model.args import Arg
@@ -79,16 +79,20 @@ def part_of(
 
     calls, builder = _between(snapshot, since, until, diagnostics), PartBuilder()
     parts = decoders.decode(calls, decoders.Setting(snapshot.pool, track_of, diagnostics, job.device))
+    to_unix = exported.to_unix if exported else lambda times: times + header.unix_offset
+    sampled = stacks.Stacks.of(calls, snapshot.pool, track_of, to_unix)
     if ending:
+        sampled = sampled.until(int(to_unix(np.array([until]))[0]), was_killed=ending == DEATH)
+    if ending and not sampled.death:
         track = Track("", "flight recorder", Role.ASYNC)
         builder.add(track, Kind.OTHER, ending, until, None, {Field.RUNS_ON.value: ending == DUMP}, category="overhead")
     part = decoders.join([*parts.values(), builder.build(diagnostics)])
     if exported:
-        return exported.join(part.retimed(exported.to_unix))
+        return sampled.added_to(exported.join(part.retimed(to_unix)))
     if (part.uses_accelerator or job.device or job.offloads) and not calls.are(Tag.KERNEL).any():
         diagnostics.add(Reason.DEVICE_WORK_NOT_KEPT)
         part = replace(part, uses_accelerator=True)
-    return part.retimed(lambda times: times + header.unix_offset)
+    return sampled.added_to(part.retimed(to_unix))
 
 
 def _between(snapshot: Snapshot, since: int, until: int, diagnostics: Diagnostics) -> Calls:
@@ -114,5 +118,5 @@ def _start_of_kept(snapshot: Snapshot) -> int:
     if count:
         return int(steps.start[-count]) if len(steps := snapshot.steps) >= count else header.began_at
     # The time is counted back from the job's last event, since it may have hung for longer.
-    last = np.where(calls.is_open, calls.start, calls.end).max(initial=header.began_at)
+    last = np.where(calls.is_open, calls.start, calls.end).max(where=~calls.is_sampled, initial=header.began_at)
     return max(int(min(last - header.keep_ns, snapshot.now)), int(header.began_at))

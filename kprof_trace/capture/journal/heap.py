@@ -12,7 +12,7 @@ import numpy as np
 from kprof_trace import _native
 from kprof_trace._native import Chunks, Pool, Slot, Tag
 from kprof_trace.capture.context import Context, Stop
-from kprof_trace.capture.journal import decoders
+from kprof_trace.capture.journal import decoders, stacks
 from kprof_trace.capture.journal.base import Drained, Journal
 from kprof_trace.capture.journal.calls import Calls, read_calls
 from kprof_trace.model import args
@@ -84,7 +84,8 @@ class HeapJournal(Journal):
         calls = self._with_marks(pool, calls, why)
         open_events = decoders.join(list(self._decode(pool, calls.take(stays_open), Diagnostics()).values()))
         parts = self._decode(pool, calls.where(~stays_open), self._context.diagnostics)
-        return Drained(parts, open_events, open_events if why.may_be_last else Part())
+        sampled = stacks.Stacks.of(calls, pool, self._context.track_of, self._context.clock.from_raw)
+        return Drained(parts, open_events, open_events if why.may_be_last else Part(), sampled.added_to)
 
     def _with_marks(self, pool: Pool, calls: Calls, why: Stop) -> Calls:
         """A range that was open at a signal stays marked, though the exception that followed may have ended it."""

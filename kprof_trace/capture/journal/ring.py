@@ -65,7 +65,7 @@ class RingJournal(Journal):
 
     def _convert(self, decode: Callable[[], snapshot.Snapshot], why: Stop) -> Drained:
         """A save at a signal is provisional, since a job that lives on will have other last steps."""
-        ending = why.signal or ("exception" if why.after_exception else "")
+        ending = why.signal or ""
         if why.is_last:
             return Drained({HOST: excerpts.part_of(decode(), self._context.diagnostics, ending=ending)})
         return Drained(provisional=excerpts.part_of(decode(), Diagnostics(), ending=ending))

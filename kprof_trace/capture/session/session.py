@@ -21,6 +21,7 @@ from kprof_trace.capture.process.exits import Exits
 from kprof_trace.capture.process.interrupts import Interrupts
 from kprof_trace.capture.process.uncompiled import nothing, uncompiled, when_compiled
 from kprof_trace.capture.session.background import Background
+from kprof_trace.capture.session.deaths import Deaths
 from kprof_trace.capture.session.saving import Save
 from kprof_trace.capture.window import Timer
 from kprof_trace.errors import RecordingError
@@ -62,7 +63,9 @@ class Session:
         self._window, self._timer = context.options.window, Timer(context.options.window)
         self._step_finder, self._yields = step_finder, yields
         self._diagnostics = context.diagnostics
-        self._interrupts, self._exits = Interrupts(self), Exits(self.stop_and_wait, self._at_abrupt_exit)
+        self.deaths = Deaths(lambda: (self._step, self._step_start))
+        self._interrupts = Interrupts(self)
+        self._exits = Exits(self.stop_and_wait, self._at_abrupt_exit, self.deaths.note_exit_status)
         self._lock, self._background = threading.RLock(), Background()
         context.exclusive, context.between_steps = self._exclusive, self._between_steps
         context.on_process_group = sink.learn_rank
@@ -115,6 +118,8 @@ class Session:
                 self._release()
 
     def stop_and_wait(self) -> None:
+        """The process is about to end."""
+        self.deaths.note_process_ends()
         self.stop()
         self._background.wait()
 
@@ -277,13 +282,15 @@ class Session:
         with self._exclusive():
             if self.is_finished:
                 return None
-            self._is_collecting, save = False, None
+            was_collecting, self._is_collecting, save = self._is_collecting, False, None
             try:
                 with reporting_failure():
                     if (finder := self._step_finder) is not None:
                         finder.close()
                         if finder.name is not None and not finder.found:
                             self._diagnostics.add(Reason.STEP_NAME_UNSEEN, detail=finder.name)
+                    if was_collecting:
+                        self.deaths.write(self.collectors.journal)
                     if self.sink.finalizer.is_wanted():
                         save = self._collect(why)
                     elif buffer := self._context.buffer:
@@ -328,6 +335,7 @@ class Session:
             self._diagnostics.add(Reason.INTERRUPTED, detail=signal)
             self._diagnostics.add(Reason.MAIN_THREAD_STUCK, is_stuck)
             self.collectors.mark_interruption(signal)
+            self.deaths.note_signal(signal)
             self._context.catch_up(_SECONDS_BEFORE_HANDLER)
 
     def after_handler(self, signal: str, is_stuck: bool) -> None:
@@ -352,6 +360,7 @@ class Session:
                 self.collectors.start()
 
     def before_death(self, cause: str, is_stuck: bool) -> None:
+        self.deaths.note_process_ends(is_by_signal=cause.startswith("SIG"))
         self._background.wait()
         if self._lock.acquire(timeout=_LOCK_SECONDS):
             try:

@@ -39,6 +39,9 @@ _ALIASES = {
     Field.COLLECTIVE_NAME: "Collective name",
     Field.COLLECTIVE_GROUP: "Process Group Name",
     Field.COLLECTIVE_NUMBER: "Seq",
+    Field.COLLECTIVE_MEMBERS: "Process Group Ranks",
+    Field.SOURCE_RANK: "Src Rank",
+    Field.DESTINATION_RANK: "Dst Rank",
 }
 
 

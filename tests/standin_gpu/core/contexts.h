@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <deque>
 #include <vector>
 
 #include "core/base.h"
@@ -17,6 +18,7 @@ struct Context {
   std::vector<Stream*> streams;
   Time free_at = 0;     // when all its queued work ends
   Time last_start = 0;  // when the last of that work starts
+  std::deque<std::pair<Time, Time>> busy;  // the last second's work, and all that is queued
   size_t allocated_bytes = 0;
 
   // Once made, a context lasts as long as the process, as it does when the runtime holds it.

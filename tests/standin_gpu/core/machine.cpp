@@ -7,6 +7,7 @@
 #include <numeric>
 #include <optional>
 
+#include "core/a100.h"
 #include "core/base.h"
 
 namespace standin {
@@ -62,6 +63,8 @@ std::string uuid_text_of(int physical) {
 }
 
 int pci_bus_of(int physical) { return kFirstPciBus + physical; }
+
+int clock_mhz() { return std::max<int>(setting("STANDIN_GPU_CLOCK_MHZ", a100::kClockKhz / 1000), 1); }
 
 // The rules are those under "CUDA Environment Variables" in the CUDA Programming Guide: the list holds indices or
 // UUIDs, and ends at the first that is invalid. The guide is silent on a repeated GPU, for which torch counts none.

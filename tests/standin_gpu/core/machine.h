@@ -17,6 +17,9 @@ CUuuid uuid_of(int physical);
 std::string uuid_text_of(int physical);  // as nvidia-smi prints it
 int pci_bus_of(int physical);
 
+// The SM clock, which a job may lower as it runs. It is the same for every GPU.
+int clock_mhz();
+
 // Returns the physical index of each ordinal, from the variable as it is now.
 std::vector<int> read_visible_devices();
 

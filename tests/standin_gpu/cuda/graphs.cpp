@@ -40,7 +40,7 @@ void replay(const Graph& graph, Stream& stream) {
     const Node& node = graph.nodes[index];
     Time start = graph_start;
     for (const size_t earlier : node.after) start = std::max(start, ends[earlier] + kGapBetweenNodes);
-    ends[index] = start + node.work.duration;
+    ends[index] = start + time_to_run(node.work);
     graph_end = std::max(graph_end, ends[index]);
     const uint32_t stream_id = node.stream_id == graph.origin_stream_id ? stream.id : graph.branches.at(node.stream_id);
     perform(node.work, {stream.device, stream_id, start, ends[index], graph.id, index});

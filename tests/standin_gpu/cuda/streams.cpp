@@ -5,7 +5,9 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "core/a100.h"
 #include "core/call.h"
+#include "core/machine.h"
 #include "cuda/capture.h"
 #include "cupti/records.h"
 
@@ -111,7 +113,7 @@ Time submit(Stream& stream, Work work) {
   }
   wait_for_room_in_queue(stream);
   const Time start = earliest_start(stream);
-  const Time end = start + work.duration;
+  const Time end = start + time_to_run(work);
   occupy(stream, start, end);
   stream.queued_ends.push_back(end);
   perform(work, {stream.device, stream.id, start, end});
@@ -131,6 +133,14 @@ void occupy(Stream& stream, Time start, Time end) {
   stream.free_at = end;
   context.free_at = std::max(context.free_at, end);
   context.last_start = std::max(context.last_start, start);
+  const Time forgotten = now() - kSecond;
+  while (!context.busy.empty() && context.busy.front().second < forgotten) context.busy.pop_front();
+  context.busy.emplace_back(start, end);
+}
+
+Time time_to_run(const Work& work) {
+  const double slowdown = a100::kClockKhz / 1000.0 / clock_mhz();
+  return work.kind == Work::Kind::kKernel ? static_cast<Time>(work.duration * slowdown) : work.duration;
 }
 
 void perform(const Work& work, const Placement& where) {

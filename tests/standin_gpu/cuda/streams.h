@@ -54,6 +54,7 @@ Time submit(Stream& stream, Work work);
 
 // These are the steps of `submit`, for those that place work themselves.
 Time earliest_start(const Stream& stream);
+Time time_to_run(const Work& work);  // at the present clock
 void occupy(Stream& stream, Time start, Time end);
 void perform(const Work& work, const Placement& where);
 bool launches_block();  // under CUDA_LAUNCH_BLOCKING

@@ -7,6 +7,9 @@ from kprof_trace.analysis.explain.rule import Rule
 
 _CLASSES = (
     "hang:HangRule",
+    "died:DiedRule",
+    "slow_step:SlowStepRule",
+    "cpu_contention:CpuContentionRule",
     "missing_gpu_records:MissingGpuRecordsRule",
     "input:InputRule",
     "recompile:RecompileRule",

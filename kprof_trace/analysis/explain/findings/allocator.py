@@ -33,7 +33,7 @@ class AllocatorRule(Rule[Allocations]):
         seen = Allocations(frees=frees, on_cpu=not part.uses_accelerator and not part.rows(Kind.RUNTIME).size)
         return without_intervals(graph, chosen, seen, removed=syncs)
 
-    def fix_of(self, found: Finding[Allocations]) -> str | None:
+    def fix_of(self, found: Finding[Allocations], context: Context) -> str | None:
         return "malloc" if found.evidence.on_cpu else self.fix if found.evidence.frees else None
 
     def describe(self, found: Finding[Allocations], context: Context) -> Text:

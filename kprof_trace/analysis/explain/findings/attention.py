@@ -96,7 +96,7 @@ class AttentionRule(Rule[Attention]):
         factor = np.minimum(fused_ns / time, 1)[block]
         yield from with_faster_work(graph, chosen, factor, seen, around=_dispatch_factors(graph, first, *called))
 
-    def fix_of(self, found: Finding[Attention]) -> str | None:
+    def fix_of(self, found: Finding[Attention], context: Context) -> str | None:
         seen = found.evidence
         return None if 2 * seen.by_math_ns > seen.time_ns or seen.drops_on_cpu or seen.returns_weights else self.fix
 
@@ -125,7 +125,7 @@ class AttentionRule(Rule[Attention]):
                 assumes,
                 code="out, _ = attention(q, k, v, need_weights=False)",
             )
-        if self.fix_of(found) is None:
+        if self.fix_of(found, context) is None:
             return Text(
                 "scaled_dot_product_attention falls back to its math back end",
                 evidence,

@@ -16,12 +16,14 @@ from kprof_trace.knowledge.categories import Category
 from kprof_trace.model.columns import group_ids
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.reasons import Reason
+from kprof_trace.util.text import listing
 
 _LOST_DEVICE_WORK = (
     Reason.TINYGRAD_UNTIMED,
     Reason.SOURCE_FAILED,
     Reason.WRONG_THREAD,
 )
+_NAMED_SHARE = 0.15  # of the samples
 
 
 @dataclass
@@ -70,17 +72,34 @@ class HostWorkRule(Rule[HostWork]):
         elif seen.in_operator:
             title, evidence = f"{short(seen.example)} keeps the CPU busy", f"{took}."
             advice = "Find what it does there with a sampling profiler such as py-spy, or call it less often."
+            advice = "Make that line cheaper, or call it less often." if seen.sampled.line else advice
             if seen.computes_on_cpu:
                 advice = (
                     "It computes on the CPU. Move its tensors to the GPU, do it ahead of time, or do it less often."
                 )
+        elif seen.sampled.is_asleep:
+            title = f"A sleep or a wait{where} holds up the job"
+            evidence = (
+                f"{took}, in which its thread was off the CPU: asleep, or waiting for a file, a lock or the network."
+            )
+            advice = "Wait on another thread, or less often."
+        elif seen.sampled:
+            title, evidence = f"Python{where} holds up the job", f"{took}, with no operator in them."
+            advice = "Make it cheaper, do it less often, or move it to another process."
+            if context.lacks_free_core(found.ranks):
+                advice = "Make it cheaper, or do it less often. No core is free for another process to do it."
         else:
             title = f"Python{where} holds up the job"
             evidence = f"{took}, with no operator in them: "
             evidence += "Python, a sleep, or waiting for a file, a lock or the network."
             advice = "Move it to another thread or process, or do it less often."
+            if context.lacks_free_core(found.ranks):
+                advice = "Do it less often. No core is free, so another thread helps only if it is a wait."
             if context.is_torch and not seen.location.line:
-                advice += " Record with stacks=True to see its line."
+                is_live = any(producer.is_live for producer in context.producers)
+                advice += " Record more steps to sample its line." if is_live else " kprof run would show its line."
+        if len(lines := [one for one in seen.sampled.lines() if one[1] >= _NAMED_SHARE]) > 1 and not seen.location.line:
+            evidence += f" Its samples are at {listing((f'{line} ({share:.0%})' for line, share in lines), 3)}."
         if seen.count == 1 and (seen.in_operator or not context.runs_python):
             advice = "It happens once. If it is start-up, record after a warm-up."
         hides_waits = any(producer.hides_waits for producer in context.producers)
@@ -89,6 +108,7 @@ class HostWorkRule(Rule[HostWork]):
             caveat is None
             and not seen.example
             and seen.count > 1
+            and (seen.sampled.is_asleep or not seen.sampled)
             and not any(own.survey.trains for own in context.job.subgraphs)
         ):
             caveat = 'If this is a server that waits for requests, there is nothing to save. Name that range "idle".'

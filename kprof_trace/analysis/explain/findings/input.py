@@ -1,6 +1,7 @@
 """The job waits for its input data."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from kprof_trace.model import paths
 from kprof_trace.model.columns import Rows, groups, pick
 from kprof_trace.model.kinds import Trait
 
+_WORKERS = 4
+_SHARED_CORE = 0.5  # a worker can use the job's own core while that waits for it
 _RECEIVING_NS = 2_000_000  # a fetch from workers can take this long even when its batch is ready
 
 
@@ -23,6 +26,11 @@ class Loading(Evidence):
     is_on_another_thread: bool = False
     in_dataloader_ns: int = 0
     from_workers_ns: int = 0
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the job itself waits for a disk or the network, which takes no core."""
+        return self.sampled.is_asleep and 2 * self.from_workers_ns <= self.time_ns and not self.is_on_another_thread
 
 
 class InputRule(Rule[Loading]):
@@ -57,12 +65,30 @@ class InputRule(Rule[Loading]):
                 seen.location = seen.location._replace(range=_range_around(graph, slow))
             yield candidate
 
+    def most_saved(self, found: Finding[Loading], context: Context) -> float:
+        """Workers spread the same work over more cores."""
+        if found.evidence.is_waiting or (cores := context.cores(found.ranks)) is None:
+            return 1
+        return 0 if context.lacks_free_core(found.ranks) else cores[1] / sum(cores)
+
+    def fix_of(self, found: Finding[Loading], context: Context) -> str | None:
+        return self.fix if self.most_saved(found, context) else None
+
     def describe(self, found: Finding[Loading], context: Context) -> Text:
         evidence = f'{found.evidence.took("fetch")}, in "{short(found.evidence.example)}".'
         assumes = "each batch is ready when it is asked for"
         in_process = found.evidence.in_dataloader_ns - found.evidence.from_workers_ns
-        code = "DataLoader(..., num_workers=4)" if 2 * in_process > found.evidence.time_ns else None
-        return Text("Loading input holds up the job", evidence, _advice(found.evidence), assumes, code=code)
+        title, cores, workers = "Loading input holds up the job", context.cores(found.ranks), _WORKERS
+        if not self.most_saved(found, context):
+            advice = "Make a sample cheaper to load, prepare the data ahead of time, or give the job more cores."
+            return Text(title, f"{evidence} Its cores are full, so more workers would only take turns on them.", advice)
+        if cores and not found.evidence.is_waiting:
+            workers = min(math.ceil(cores[1] + _SHARED_CORE), _WORKERS)
+            evidence += f" Of its cores, {cores[1]:.2g} {'is' if round(cores[1], 1) == 1 else 'are'} free."
+            is_limited = (found.saving_ns or 0) >= int(self.most_saved(found, context) * context.length_ns)
+            assumes = "workers keep all its cores busy" if is_limited else assumes
+        code = f"DataLoader(..., num_workers={workers})" if 2 * in_process > found.evidence.time_ns else None
+        return Text(title, evidence, _advice(found.evidence), assumes, code=code)
 
 
 def _advice(seen: Loading) -> str:

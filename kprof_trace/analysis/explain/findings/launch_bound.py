@@ -51,7 +51,7 @@ class LaunchBoundRule(Rule[Launches]):
             seen.has_cuda_graphs = bool(part.map_names(tasks.call[eager], runtimes.is_cuda_or_hip_call, bool).any())
             yield candidate
 
-    def fix_of(self, found: Finding[Launches]) -> str | None:
+    def fix_of(self, found: Finding[Launches], context: Context) -> str | None:
         return self.fix if found.evidence.has_cuda_graphs and not found.evidence.uses_graphs else None
 
     def describe(self, found: Finding[Launches], context: Context) -> Text:

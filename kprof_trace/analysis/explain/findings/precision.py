@@ -54,7 +54,7 @@ class PrecisionRule(Rule[Precision]):
                 )
                 yield from _to_tensor_cores(graph, floats, device, is_mixed=bool(halves.any()))
 
-    def fix_of(self, found: Finding[Precision]) -> str | None:
+    def fix_of(self, found: Finding[Precision], context: Context) -> str | None:
         return {_FLOAT32: self.fix, _SOME_FLOAT32: "tf32" if found.evidence.has_tf32 else None}.get(found.subject)
 
     def describe(self, found: Finding[Precision], context: Context) -> Text:

@@ -152,5 +152,5 @@ def _as_fast_as(
         others = (candidate.evidence for candidate in itertools.chain(*job.subgraphs[index].candidates.values()))
         alike += [other for other in others if other.example and name.endswith(other.example)]
     if alike:  # the job's graph has no source locations, but a candidate about the same events has one
-        seen.location = max(alike, key=lambda other: other.time_ns).location
+        seen.location = max(alike, key=lambda other: other.time_ns).place
     return Candidate(seen, job.change(changes), cause.kind, [rank.number])

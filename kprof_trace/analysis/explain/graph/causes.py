@@ -43,6 +43,7 @@ SYNC_DELAY = "from the device's end to the host's"
 HANDOFF = "between threads"
 UNSEEN_WAIT = "waiting for something that is not in the trace"
 OTHER_RANKS = "waiting for ranks that are not in the trace"
+ASLEEP = "asleep or blocked"
 UNSEEN_GPU = "GPU work that is not in the trace"
 
 # The names of excluded time.

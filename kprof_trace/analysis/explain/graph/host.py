@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from kprof_trace.analysis.explain.graph import causes
+from kprof_trace.analysis.explain.graph.samples import PythonSamples
 from kprof_trace.analysis.explain.graph.survey import Survey
 from kprof_trace.analysis.index import Index
 from kprof_trace.errors import TraceError
@@ -77,6 +78,10 @@ class HostThreads:
         self.is_unrecorded = not (self.thread[self.rows] == self.main).any()  # the main thread has no events
         of_backward = distinct(self.thread[part.having(Trait.BACKWARD, self.rows)])
         self.backward_threads = [thread for thread in of_backward if thread != self.main]
+
+    @cached_property
+    def samples(self) -> PythonSamples:
+        return PythonSamples(self)
 
     @cached_property
     def lacks_waits(self) -> bool:

@@ -159,6 +159,16 @@ class PartGraph:
         """The time that each host interval would take with no profiler, if it is the job's steady work."""
         return np.asarray((self.intervals.duration - self.overhead_ns) * self.is_own)
 
+    @cached_property
+    def is_asleep(self) -> Mask:
+        """Marks the long intervals outside operators in which samples found the thread asleep or blocked."""
+        own, found = self.intervals, np.zeros(len(self.intervals), bool)
+        long = np.flatnonzero(
+            np.isin(own.cause, (Cause.PYTHON, Cause.INPUT)) & (own.duration >= host_intervals.LONG_NS)
+        )
+        found[long] = self.host.samples.are_asleep((own.start[long], own.end[long]), own.label[long])
+        return found
+
     def change(
         self,
         of_intervals: Column | None = None,

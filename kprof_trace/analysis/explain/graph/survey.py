@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,6 +11,9 @@ import numpy as np
 
 from kprof_trace.analysis import stalls
 from kprof_trace.analysis.compare import series
+from kprof_trace.analysis.explain.graph import outliers
+from kprof_trace.analysis.explain.graph.last_moment import LastMoment
+from kprof_trace.analysis.explain.graph.machine import Machine, readings_in
 from kprof_trace.knowledge import blocking, operators, runtimes
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, Column, Mask, Rows, Times, distinct
@@ -26,6 +30,7 @@ from kprof_trace.passes.enrich.steps import step_at
 _LAST_EARLY_STEP = 3  # a trace that begins with a later step was cut from the middle of a job
 _TRAINING = Trait.BACKWARD | Trait.OPTIMIZER_STEP
 _NOT_THE_JOB = Trait.PROFILER_STALL | Trait.AWAITS_REQUESTS
+_AT_WORK_NS = 250_000_000  # a job whose last operator began this shortly before its dump is not stuck
 _SLOW_READ_NS, _READING_SHARE = 500_000, 0.2
 _COMPUTES_NS = 1_000_000  # a matrix product that returns no sooner than this was not merely launched
 
@@ -50,17 +55,32 @@ class Survey:
     serves: bool
     steps_are_batches: bool
     ends_suddenly: bool  # it was dumped, killed or interrupted
+    last_moment: LastMoment | None
+    last_step: Step | None
+    usual_step_ns: int  # the median after any warm-up, or 0
+    longest_step_ns: int
+    outliers: outliers.Outliers | None
+    was_saved_as_slow: bool
+    machine: Machine
 
     @classmethod
-    def of(cls, rank: Rank, parts: Iterable[Part], notes: Diagnostics) -> Survey:
-        tally = _Tally()
+    def of(cls, rank: Rank, parts: Iterable[Part], notes: Diagnostics, was_saved_as_slow: bool) -> Survey:
+        tally, readings, moment = _Tally(), [], None
         for part in parts:
             tally.add(part)
+            readings += readings_in(part)
+            moment = LastMoment.of(part, rank.number or 0) or moment
         first = tally.steps[0].number if tally.steps else 0
         is_cut = first > _LAST_EARLY_STEP and (rank.producer.is_live or notes.count(Reason.CUT_BY_SELECTION) > 0)
         compilation = tally.recurrence(Trait.COMPILING)
+        warm_up_end, last_step = -FOREVER if is_cut else tally.warm_up_end(), tally.last_step
+        steps, times = tally.like_steps(warm_up_end)
+        is_at_work = moment and moment.runs_on and moment.time - tally.last_call < _AT_WORK_NS
+        unfinished = (
+            Step(last_step.number + 1, last_step.end, moment.time) if moment and is_at_work and last_step else None
+        )
         return cls(
-            warm_up_end=-FOREVER if is_cut else tally.warm_up_end(),
+            warm_up_end=warm_up_end,
             start_up=tally.recurrence(Trait.START_UP),
             compilation=Recurrence.SPORADIC if is_cut and compilation is Recurrence.EARLY else compilation,
             captures_settle=tally.captures_settle(),
@@ -68,8 +88,15 @@ class Survey:
             gpu_times_steps=not tally.has_device_work and notes.count(Reason.DEVICE_WORK_NOT_KEPT) > 0,
             trains=bool(tally.traits & _TRAINING),
             serves=bool(tally.traits & Trait.SERVES),
-            ends_suddenly=tally.is_snapshot or bool(tally.traits & Trait.LEFT_OPEN),
+            ends_suddenly=moment is not None or bool(tally.traits & Trait.LEFT_OPEN),
             steps_are_batches=tally.are_batches,
+            last_moment=moment,
+            last_step=last_step,
+            usual_step_ns=round(np.median(times)) if steps else 0,
+            longest_step_ns=round(times.max(initial=0)),
+            outliers=outliers.find(steps, times, unfinished, was_saved_as_slow),
+            was_saved_as_slow=was_saved_as_slow,
+            machine=Machine.of(readings),
         )
 
 
@@ -80,7 +107,8 @@ class _Tally:
         self._first, self._last, self._are_inferred = FOREVER, -FOREVER, False
         self._covered: dict[Trait, list[Times]] = {}  # the time in each step
         self._working: list[Times] = []  # likewise, with the time before the part's first step in front
-        self.are_batches = self.is_snapshot = False
+        self.are_batches, self.last_call = False, 0
+        self.last_step: Step | None = None
         self._prefills: set[int] = set()  # the numbers of the steps that are batches with a prompt in them
         self._capturing: set[int] = set()  # the numbers of the steps that build a CUDA graph
         self._before_ns = 0  # the job's time before its first step
@@ -93,7 +121,9 @@ class _Tally:
         self._first, self._last = min(self._first, int(events.start.min())), max(self._last, int(events.end.max()))
         self.traits |= int(np.bitwise_or.reduce(events.traits))
         self.has_device_work |= bool(events.are(Kind.DEVICE_WORK).any())
-        self.is_snapshot |= part.pool.find(Field.RUNS_ON) >= 0
+        self.last_step = part.steps[-1] if part.steps else self.last_step
+        if part.pool.find(Field.RUNS_ON) >= 0:
+            self.last_call = int(events.start[part.rows(Kind.OPERATOR)].max(initial=0))
         if not self.has_device_work:
             self._look_for_gpu(part)
         if steps:
@@ -141,6 +171,14 @@ class _Tally:
         may_differ = self._are_inferred or (self.has_device_work and not self.traits & _TRAINING)
         is_work = 2 * (working[: count + 1].sum() - count * usual) > before + (times[:count] - usual).sum()
         return -FOREVER if may_differ and is_work else self.steps[count].start
+
+    def like_steps(self, warm_up_end: int) -> tuple[list[Step], Column]:
+        """Return the steady steps that should take as long as each other, and the job's own time in each."""
+        times = np.array([step.time for step in self.steps], float)
+        if self.steps:
+            times = np.maximum(times - self._time_in(_NOT_THE_JOB), 0)
+        is_like = [step.start >= warm_up_end and step.number not in self._prefills for step in self.steps]
+        return list(itertools.compress(self.steps, is_like)), times[np.array(is_like, bool)]
 
     def recurrence(self, trait: Trait) -> Recurrence:
         found, count = np.flatnonzero(self._time_in(trait)), len(self.steps)

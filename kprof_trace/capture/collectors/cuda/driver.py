@@ -12,6 +12,7 @@ from typing import Any
 
 from kprof_trace.model import args
 from kprof_trace.model.timeline import Device
+from kprof_trace.model.tracks import gpu_name
 
 _HANDLE_NAMES = ("cuda_stream", "native_handle", "ptr")  # of torch.cuda.Stream, torch.Stream and CuPy
 
@@ -27,10 +28,6 @@ def is_loaded() -> bool:
     except OSError:
         return "cuda.bindings.driver" in sys.modules
     return True
-
-
-def device_name(ordinal: int) -> str:
-    return f"GPU {ordinal}"  # as the Kineto reader names it, so that both share a row
 
 
 class Driver:
@@ -77,7 +74,7 @@ class Driver:
         properties = {"name": model, "uuid": f"GPU-{identifier}", "multiprocessors": attribute("MULTIPROCESSOR_COUNT")}
         # The clock is in kHz and the bus in bits, and memory moves data on both edges.
         peak = 2 * attribute("MEMORY_CLOCK_RATE") * 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-        return Device(device_name(ordinal), model, args.to_json(properties), peak or None)
+        return Device(gpu_name(ordinal), model, args.to_json(properties), peak or None)
 
     def context_of(self, stream: Any) -> tuple[int, Any]:
         """Return a stream's handle and context. It may be torch's, CuPy's, cuda.core's, a CUstream or a number."""

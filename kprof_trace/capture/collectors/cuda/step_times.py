@@ -20,6 +20,7 @@ from kprof_trace.capture.process.uncompiled import nothing
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Device
+from kprof_trace.model.tracks import gpu_name
 
 _LOOK_EVERY_NS = 10**9  # for a GPU, while the job has none
 _TIMEOUT_SECONDS = 30  # at the end
@@ -123,7 +124,7 @@ class StepTimeCollector(Collector):
             handle, context = 0, driver.primary_context(driver.ordinals_in_use()[0])
         if self._driver is None:
             with driver.inside(context):
-                device = cuda_driver.device_name(int(driver.call("cuCtxGetDevice")))
+                device = gpu_name(int(driver.call("cuCtxGetDevice")))
             self.context.devices.setdefault(device, Device(device))
             self.context.publish(device=device)
             self._driver, self._context = driver, context

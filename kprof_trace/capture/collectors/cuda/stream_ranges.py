@@ -23,7 +23,7 @@ from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.tracks import Role, device_track
+from kprof_trace.model.tracks import Role, device_track, gpu_name
 
 _TIMEOUT_SECONDS = 30  # at the end, for ranges whose work is still running
 
@@ -79,7 +79,7 @@ class StreamRangeCollector(Collector):
                     self.context.diagnostics.add(Reason.STREAM_RANGE_UNTIMED, unfinished, detail=cause)
                 for timed in done:
                     name = f"CUDA stream {timed.stream:#x} · ranges" if timed.stream else "default stream · ranges"
-                    track = device_track(cuda_driver.device_name(timer.ordinal), name, Role.RANGES)
+                    track = device_track(gpu_name(timer.ordinal), name, Role.RANGES)
                     self._builder.add(track, Kind.DEVICE_RANGE, timed.name, *timed.times, timed.args)
 
     def drain(self) -> Converter:

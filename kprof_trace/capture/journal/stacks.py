@@ -1,0 +1,239 @@
+"""Turns samples of Python stacks into events, and marks where a job died or was dumped.
+
+This comes after the other decoders, since it keeps only the samples during which no operator was computing.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kprof_trace import _native
+from kprof_trace._native import Pool, Tag
+from kprof_trace.capture.journal import decoders
+from kprof_trace.capture.journal.calls import Calls
+from kprof_trace.knowledge import frames, operators
+from kprof_trace.model import args, intervals
+from kprof_trace.model.args import Arg
+from kprof_trace.model.builder import PartBuilder
+from kprof_trace.model.columns import Mask, Rows, Times, distinct, groups, run_ends, run_starts
+from kprof_trace.model.fields import Ended, Field
+from kprof_trace.model.kinds import SAMPLE_CATEGORY, Kind, Trait
+from kprof_trace.model.notes import Diagnostics
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Events
+from kprof_trace.model.tracks import Role, Track, TrackList
+from kprof_trace.util.text import clipped
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
+_LAUNCHER = os.path.join(_PACKAGE, "capture", "launch", "program.py")
+_INSTALLED = re.compile(r".*/(site|dist)-packages/")
+_LONGEST_GAP_NS = 10**9  # between two samples of one run
+_SLOW_READ_NS = 500_000
+_ENDING = Track("", "ending", Role.ASYNC)
+_KILLED = "killed with no warning, as by SIGKILL"
+
+
+class Stack(NamedTuple):
+    frames: list[str]  # the innermost first, and without the recorder's own
+    own: str  # the innermost in a file that is not installed
+    user: str  # the innermost that is neither Python's nor a runtime's
+    is_recording: bool  # the thread was at work for the recorder
+
+    @classmethod
+    def parse(cls, text: str, libraries: re.Pattern[str]) -> Stack:
+        found = text.partition(f"\n{_LAUNCHER}(")[0].split("\n") if text else []
+        users = [frame for frame in found if not libraries.match(frame.rpartition("): ")[0].rpartition("(")[0])]
+        inner = found[: found.index(users[0])] if users else found
+        ours = [at for at, frame in enumerate(inner) if frame.startswith(_PACKAGE)]
+        kept = [frame for frame in found[ours[-1] if ours else 0 :] if not frame.startswith(_PACKAGE)]
+        own = next((frame for frame in users if not _INSTALLED.match(frame)), "")
+        return cls(kept, own, users[0] if users else kept[0] if kept else "", bool(ours))
+
+    def line(self, drivers: set[str]) -> str:
+        """Prefer the user's own line, unless it is one such as `trainer.train()`, under which operators run too."""
+        return _short(self.own if self.own and self.own not in drivers else self.user)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(map(_short, self.frames))
+
+
+class Death(NamedTuple):
+    time: int
+    thread: int | None
+    message: str
+    values: dict[str, Any]
+
+
+class LastStack(NamedTuple):
+    thread: int
+    stack: Stack
+    since: int  # the first of the samples that have had it
+    seen_at: int
+    flags: int
+
+
+@dataclass(frozen=True)
+class Stacks:
+    samples: Calls  # by thread, and then by time
+    pool: Pool
+    track_of: Callable[[int, str], Track]
+    death: Death | None
+    end: int | None  # when the job died or was dumped
+
+    @classmethod
+    def of(
+        cls, calls: Calls, pool: Pool, track_of: Callable[[int, str], Track], convert: Callable[[Times], Times]
+    ) -> Stacks:
+        own = calls.take(calls.are(Tag.STACK, Tag.ENDING))
+        own, death = replace(own, start=convert(own.start)), None
+        for row in np.flatnonzero(own.are(Tag.ENDING))[:1].tolist():
+            values = args.unpack(pool, own.args[row])
+            death = Death(int(own.start[row]), int(own.thread[row]), pool.text(own.name[row]), values)
+        samples = own.take(own.are(Tag.STACK))
+        return cls(
+            samples.take(np.lexsort((samples.start, samples.thread))), pool, track_of, death, death and death.time
+        )
+
+    def until(self, time: int, *, was_killed: bool) -> Stacks:
+        """The records were copied at this time, from a job that still ran or that had died."""
+        killed = Death(time, None, _KILLED, {Field.HOW_IT_ENDED.value: Ended.KILLED.value}) if was_killed else None
+        return self if self.death else replace(self, death=killed, end=time)
+
+    def added_to(self, part: Part) -> Part:
+        if not len(self.samples) and not self.death:
+            return part
+        in_operator, stretch = self._among_operators(part)
+        drivers = {self._parsed[text].own for text in distinct(self.samples.name[in_operator])}
+        working = [track.thread for track in part.tracks if track.thread is not None]
+        is_shown = np.isin(self.samples.thread, working) | (self.samples.stream & _native.MAIN_THREAD > 0)
+        return decoders.join([part, self._runs(is_shown & ~in_operator, stretch, drivers), self._marks(part, drivers)])
+
+    def last_stacks(self) -> list[LastStack]:
+        """Return the last stack of each thread that still has one, with the main thread first."""
+        samples, found = self.samples, []
+        for thread, own in groups(samples.thread):
+            last = self._parsed[int(samples.name[own[-1]])]
+            alike = [text for text in distinct(samples.name[own]) if self._parsed[text].frames == last.frames]
+            first = own[np.flatnonzero(np.append(True, ~np.isin(samples.name[own], alike)))[-1]]
+            # A thread that waits for its last sample to be taken is asleep in that one.
+            flags = samples.stream[own[-2] if last.is_recording and len(own) > 1 else own[-1]]
+            found.append(LastStack(thread, last, int(samples.start[first]), int(samples.start[own[-1]]), int(flags)))
+        return sorted((one for one in found if one.stack.frames), key=lambda one: not one.flags & _native.MAIN_THREAD)
+
+    @cached_property
+    def _parsed(self) -> dict[int, Stack]:
+        libraries = frames.libraries_here()
+        return {text: Stack.parse(self.pool.text(text), libraries) for text in distinct(self.samples.name)}
+
+    def _among_operators(self, part: Part) -> tuple[Mask, Rows]:
+        """Mark the samples in an operator that is not just waiting for a GPU, and count the operators before each."""
+        events, samples = part.events, self.samples
+        in_operator, stretch = np.zeros(len(samples), bool), np.zeros(len(samples), np.int64)
+        rows = part.rows(Kind.OPERATOR)
+        thread = part.map_tracks(lambda track: track.thread or 0, np.int64)[events.track[rows]]
+        is_computing = part.map_names(rows, lambda name: operators.is_aten(name) or operators.is_generated(name), bool)
+        is_wait = part.map_names(rows, operators.may_wait_for_gpu, bool) & part.uses_accelerator
+        for tid, own in groups(samples.thread):
+            is_own, times = thread == tid, samples.start[own]
+            computing, waits = rows[is_own & is_computing], rows[is_own & is_wait]
+            waits = waits[events.end[waits] - events.start[waits] >= _SLOW_READ_NS]
+            in_operator[own] = intervals.covers(events.start[computing], events.end[computing], times)
+            in_operator[own] &= ~intervals.covers(events.start[waits], events.end[waits], times)
+            stretch[own] = np.searchsorted(np.sort(events.start[computing]), times)
+        return in_operator, stretch
+
+    def _runs(self, is_kept: Mask, stretch: Rows, drivers: set[str]) -> Part:
+        """Join the samples that follow each other on one line, with no operator between them."""
+        part, tracks, samples = Part(), TrackList(), self.samples
+        stacks = {text: self._parsed[text] for text in distinct(samples.name[is_kept])}
+        line, whole = np.zeros((2, int(samples.name.max(initial=0)) + 1), np.uint32)
+        for text, stack in stacks.items():
+            if not stack.is_recording:
+                line[text], whole[text] = part.pool.intern(stack.line(drivers)), part.pool.intern(stack.text)
+        name, is_asleep = line[samples.name] * is_kept, samples.stream & _native.ASLEEP > 0
+        pauses = np.cumsum(np.diff(samples.start, prepend=samples.start[:1]) > _LONGEST_GAP_NS)
+        key = samples.thread, name, is_asleep, stretch, pauses
+        first, last = (np.flatnonzero(bound(*key) & (name > 0)) for bound in (run_starts, run_ends))
+        events = Events.of(
+            samples.start[first],
+            samples.start[last],
+            name[first],
+            part.pool.intern(SAMPLE_CATEGORY),
+            [tracks.number(self._track(thread)) for thread in samples.thread[first].tolist()],
+            instant=first == last,
+            traits=Trait.ASIDE,
+        )
+        values = {
+            Field.SAMPLES.value: Arg.of(last - first + 1),
+            Field.ASLEEP.value: Arg.of(is_asleep[first]),
+            Field.PYTHON_STACK.value: Arg.of_text(whole[samples.name[(first + last) // 2]]),
+        }
+        return replace(part, tracks=tracks.freeze(), events=events).with_args(np.arange(len(first)), values)
+
+    def _marks(self, part: Part, drivers: set[str]) -> Part:
+        if self.end is None:
+            return Part()
+        builder, last_stacks, death = PartBuilder(), self.last_stacks(), self.death
+        has_unwound = death is not None and death.values.get(Field.HOW_IT_ENDED) in (Ended.EXCEPTION, Ended.EXIT)
+        for one in last_stacks:
+            if not (death and has_unwound and one.thread == death.thread):
+                values = {
+                    Field.PYTHON_STACK.value: one.stack.text,
+                    Field.UNCHANGED_FOR.value: max(self.end - max(one.since, _last_call(part, one.thread)), 0),
+                    Field.ASLEEP.value: bool(one.flags & _native.ASLEEP),
+                    Field.IS_MAIN_THREAD.value: bool(one.flags & _native.MAIN_THREAD),
+                }
+                track, name = self._track(one.thread), one.stack.line(drivers)
+                builder.add(track, Kind.OTHER, name, self.end, None, values, category=SAMPLE_CATEGORY)
+        if death:
+            name = "died: " + clipped(death.message.partition("\n")[0], 80)
+            values = _described(death, part, last_stacks, drivers)
+            builder.add(_ENDING, Kind.OTHER, name, death.time, None, values, category="overhead")
+        marks = builder.build(Diagnostics())
+        return marks.with_traits(np.arange(len(marks.events)), Trait.ASIDE)
+
+    def _track(self, thread: int) -> Track:
+        return self.track_of(thread, " · Python samples")._replace(role=Role.ASYNC)
+
+
+def _described(death: Death, part: Part, last_stacks: list[LastStack], drivers: set[str]) -> dict[str, Any]:
+    """A thread with no Python on it, such as OpenMP's, is taken to have crashed in the main thread's call."""
+    values = {**death.values, Field.LAST_WORDS.value: death.message, Field.RUNS_ON.value: False}
+    stack, thread = Stack.parse(str(values.pop(Field.PYTHON_STACK, "")), frames.libraries_here()), death.thread
+    if not stack.frames and last_stacks:
+        last = next((one for one in last_stacks if one.thread == thread), last_stacks[0])
+        thread = last.thread
+        if last.seen_at >= _last_call(part, thread):  # or else a kill came too soon after it had moved on
+            stack = last.stack
+    if stack.frames:
+        values |= {Field.LAST_LINE.value: stack.line(drivers), Field.PYTHON_STACK.value: stack.text}
+    if part.steps:
+        values.setdefault(Field.LAST_STEP.value, part.steps[-1].number + 1)
+    ranges = _on_thread(part, Kind.RANGE, thread)
+    ranges = ranges[(part.events.start[ranges] <= death.time) & (death.time <= part.events.end[ranges])]
+    if len(ranges):
+        values[Field.LAST_RANGE.value] = part.name(int(part.in_time_order(ranges)[-1]))
+    return values
+
+
+def _on_thread(part: Part, kinds: Kind, thread: int | None) -> Rows:
+    """With None, any thread will do."""
+    rows = part.rows(kinds)
+    is_own = part.map_tracks(lambda track: track.role == Role.THREAD and thread in (None, track.thread), bool)
+    return rows.compress(is_own[part.events.track[rows]])
+
+
+def _last_call(part: Part, thread: int) -> int:
+    return int(part.events.start[_on_thread(part, Kind.OPERATOR | Kind.RANGE, thread)].max(initial=0))
+
+
+def _short(frame: str) -> str:
+    return frames.short_path(_INSTALLED.sub("", frame))
