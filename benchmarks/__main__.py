@@ -6,7 +6,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import analysis, conversion, formats, gate_simulation, inputs, recorder, recording, sharing, unprofiled
+from benchmarks import (
+    analysis,
+    conversion,
+    formats,
+    gate_simulation,
+    inputs,
+    recorder,
+    recording,
+    sampling,
+    sharing,
+    unprofiled,
+)
 from benchmarks.measure import Setup
 
 BENCHMARKS = {
@@ -22,6 +33,7 @@ BENCHMARKS = {
     "training": recorder.training,
     "blocking": recorder.blocking,
     "generation": recorder.generation,
+    "sampling": sampling.cost,
     "ring": recorder.ring,
     "ranges": recording.ranges,
     "rolling": recording.rolling,

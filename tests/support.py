@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pytest
 
 import kprof_trace as kp
+from kprof_trace.model.machine import Gauge
 from tests import forked_cli
 from tests.perfetto_tools.sql import PerfettoSQL
 
@@ -97,6 +98,9 @@ def python(folder, source, *arguments, **options):
     return run(sys.executable, script(folder, source), *arguments, cwd=folder, **options)
 
 
+GAUGES = {gauge.title for gauge in Gauge}
+
+
 class Slice(NamedTuple):
     name: str
     ts: int
@@ -143,11 +147,14 @@ class Seen:
             for key, s in found.items()
         }
         self.overview = [one for one in by_id.values() if one.category == "overview"]  # it repeats the work
-        self.slices = [one for one in by_id.values() if one.category != "overview"]
+        self.sampled = [one for one in by_id.values() if one.category == "python_sample"]  # these come by chance
+        self.slices = [one for one in by_id.values() if one.category not in ("overview", "python_sample")]
         self.arrows = [(by_id[flow["slice_out"]], by_id[flow["slice_in"]]) for flow in flows]
-        self.counters = defaultdict(list)
+        self.counters, self.machine = defaultdict(list), defaultdict(list)
         for sample in samples:
-            self.counters[row(sample["track_id"])[1:]].append((sample["ts"], sample["value"]))
+            names = row(sample["track_id"])[1:]
+            is_reading = len(names) > 1 and names[-1] in GAUGES
+            (self.machine[names[-1]] if is_reading else self.counters[names]).append((sample["ts"], sample["value"]))
 
     def named(self, name):
         return [found for found in self.slices if found.name == name]

@@ -42,6 +42,7 @@ from kprof_trace.util.text import (
 )
 
 _FINDINGS_SHOWN = 5
+_HEADLINES = (Topic.EVENT, Topic.MACHINE)
 _NOTICEABLE, _WORTH_NAMING = 0.98, 0.1
 _IDLE_LEGENDS = {
     "queued": "queued: the next kernel was launched, but had not started.",
@@ -107,9 +108,10 @@ def report(answers: Answers, title: str) -> Report:
     rows = explanation.path_rows(job, context.path)
     kinds, (steps, step_paths) = explanation.kind_rows(rows), explanation.step_rows(job, context.path)
     unprofiled, combined = job.baseline.step_ns, engine.combined_saving(answers.findings, context)
-    limit, has_headline = verdict.sentence(answers, steps), bool({Topic.EVENT, Topic.MACHINE} & {*topics})
+    limit = verdict.sentence(answers, steps)
+    headline = next((row.title for row, topic in zip(found, topics, strict=True) if topic in _HEADLINES), None)
     result = Explanation(
-        verdict=f"{found[0].title}." if has_headline else limit,
+        verdict=f"{headline}." if headline else limit,
         bound=answers.verdict.bound,
         span_ns=job.measured.span_ns,
         step_ns=None if job.measured.step_ns is None else round(job.measured.step_ns),
@@ -144,7 +146,7 @@ def report(answers: Answers, title: str) -> Report:
         _gaps(result.gaps, job.start, short),
     ]
     items = [*_what_if(result, context), *_findings(result, topics, context)]
-    headlines = [f"{title}: {result.verdict}", *[limit] * (has_headline and result.hang is None)]
+    headlines = [f"{title}: {result.verdict}", *[limit] * (headline is not None and result.hang is None)]
     headlines += verdict.figures(context, _step_noun(steps), result.gpus, rows, result.slow_step)
     headlines += verdict.work(result.categories, result.roofline_step_ns, context)
     if not {*topics} - {Topic.WARNING} and result.bound != "unknown":

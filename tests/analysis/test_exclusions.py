@@ -62,7 +62,8 @@ def test_a_slow_first_step_is_warm_up_and_a_later_one_is_not(tmp_path):
     first, later = with_a_pause_in(0), with_a_pause_in(5)
     assert (first["bound"], ids(first), first["step_ns"]) == ("compute", ["warm-up"], 2_020_000)
     assert list(excluded(first).values()) == [92_020] and first["findings"][0]["saving_ns"] is None
-    (pause,) = later["findings"]
+    slow, pause = later["findings"]
+    assert slow["title"] == "Step 5 took 45.6 times as long as the usual one"
     assert (pause["id"], pause["saving_ns_per_step"]) == ("host-work", None)
     assert pause["saving_ns"] == pytest.approx(90_000_000, rel=0.001)
     assert "Saves: 90 ms, once" in str(kp.explain(tmp_path / "job.json"))
@@ -94,7 +95,7 @@ def compiling(tmp_path, steps):
 
 
 def test_compilation_is_warm_up_only_if_it_ends(tmp_path):
-    assert ids(compiling(tmp_path, [0, 2])) == ["warm-up"]
+    assert ids(compiling(tmp_path, [0, 2])) == ["warm-up", "slow-step"]
     (found, *_) = compiling(tmp_path, range(12))["findings"]
     assert found["id"] == "recompile" and found["saving_ns_per_step"] == pytest.approx(50_000_000, rel=0.1)
 
@@ -161,7 +162,7 @@ def test_one_stall_is_told_from_the_same_cost_in_every_step(tmp_path, slow):
     for at, length in zip(job.steps(lengths), lengths, strict=True):
         job.add("load batch", at, length - 6020, "user_annotation"), synchronous(job, at + length - 6020, 6000)
     report = kp.explain(job.save(tmp_path))
-    loading, sync = report.to_dict()["findings"]
+    _, loading, sync = report.to_dict()["findings"]
     assert (loading["saving_ns_per_step"], loading["saving_ns"]) == (3_000_000, 60_000_000 + 200_000_000 * len(slow))
     assert sync["saving_ns_per_step"] == pytest.approx(3_000_000, rel=0.05)
     text = " ".join(str(report).split())

@@ -13,7 +13,9 @@ ACCUMULATES = "torch::autograd::AccumulateGrad"
 
 def explained(job, folder, **options):
     report = kp.explain(job.save(folder / "traces", **options)).to_dict()
-    return report, {found["id"]: found for found in report["findings"] if found["kind"] not in ("trace", "sync")}
+    return report, {
+        found["id"]: found for found in report["findings"] if found["kind"] not in ("trace", "sync", "step")
+    }
 
 
 def stages(loads, microbatches, schedule="1f1b", copies=1, slow=lambda rank, number: 1, **options):
@@ -239,7 +241,8 @@ def test_one_late_step_does_not_hide_a_steady_straggler(tmp_path):
         return [Compute(time), Collective("allreduce", (0, 1, 2, 3), 1000, 50), UPDATE]
 
     found = kp.explain(Job(program, 4, 8).save(tmp_path)).to_dict()["findings"]
-    assert [one["title"].partition("for ")[2] for one in found] == ["rank 2 once, in step 4", "rank 1"]
+    assert [one["title"].partition("for ")[2] for one in found] == ["rank 2 once, in step 4", "", "rank 1"]
+    assert found[1]["id"] == "slow-step" and found[1]["ranks"] == [2]
 
 
 def test_a_step_that_is_long_on_every_rank_blames_none(tmp_path):

@@ -76,6 +76,15 @@ PROGRAMS = {
     "exits at once": "print(1, flush=True), os._exit(7)",
     "is interrupted": "signal.signal(signal.SIGINT, signal.default_int_handler), signal.raise_signal(signal.SIGINT)",
     "is terminated": "print(1, flush=True), signal.raise_signal(signal.SIGTERM)",
+    "crashes": "import ctypes; print(1, flush=True), ctypes.string_at(0)",
+    "aborts": "print(1, flush=True), os.abort()",
+    "catches its exit, and is sampled": """
+        import time
+        try: sys.exit(3)
+        except SystemExit as error: print(error.code, error.__context__, sys.exit.__name__)
+        def deep(n): return deep(n - 1) if n else sum(range(10**7))
+        print(deep(900), time.sleep(0.3), len(sys._current_frames()) <= 2, os.open("job.py", 0) < 10)
+    """,
     "is killed": "signal.raise_signal(signal.SIGKILL)",
     "execs": "os.execv(sys.executable, ['python', '-c', 'import signal as s; print(s.pthread_sigmask(0, []))'])",
 }

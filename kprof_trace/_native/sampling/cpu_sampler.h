@@ -16,9 +16,9 @@
 namespace kprof::sampling {
 
 struct Limits {
-  double cores = 0;       // that the cgroup's quota allows, or 0
-  std::string cpu_stat;   // the path of that cgroup's statistics
-  int64_t memory = 0;     // in bytes, or 0
+  double cores = 0;      // that the cgroup's quota allows, or 0
+  std::string cpu_stat;  // the path of that cgroup's statistics
+  int64_t memory = 0;    // in bytes, or 0
 };
 
 class CpuSampler {
@@ -36,9 +36,10 @@ class CpuSampler {
 
  private:
   static constexpr int64_t kShortestNs = 50 * kMillisecond;
-  static constexpr double kBusyShare = 0.1;  // of the time, that a busy thread runs or waits for a core
+  static constexpr double kBusyShare = 0.1;      // of the time, that a busy thread runs or waits for a core
+  static constexpr double kLeastRunning = 0.01;  // a sampler may wait for long, but runs for less
   static constexpr double kSpareCores = 0.5;
-  static constexpr int kGenerations = 2;     // workers may be the children of a fork server
+  static constexpr int kGenerations = 2;  // workers may be the children of a fork server
 
   struct ThreadTimes {
     int64_t running = 0, waiting = 0;
@@ -107,7 +108,7 @@ class CpuSampler {
       const ThreadTimes first = earlier(before.threads, thread);
       const double ran = (times.running - first.running) / length, waited = (times.waiting - first.waiting) / length;
       if (thread == main_thread_) add("MAIN_RUNNING", 100 * ran), add("MAIN_WAITING", 100 * waited);
-      if (ran + waited < kBusyShare) continue;
+      if (ran + waited < kBusyShare || ran < kLeastRunning) continue;
       waiting += waited, ++busy_threads;
       if (!sched_getaffinity(thread, sizeof own, &own)) CPU_OR(&allowed, &allowed, &own);
     }
@@ -125,7 +126,8 @@ class CpuSampler {
     for (const auto& [core, last] : now.cores) {
       if (!CPU_ISSET(core, &allowed) || !before.cores.count(core)) continue;
       const CoreTicks& first = before.cores.at(core);
-      ticks.all += last.all - first.all, ticks.idle += last.idle - first.idle, ticks.stolen += last.stolen - first.stolen;
+      ticks.all += last.all - first.all, ticks.idle += last.idle - first.idle,
+          ticks.stolen += last.stolen - first.stolen;
     }
     const bool is_near_quota = limits_.cores && used + children + kSpareCores > limits_.cores;
     has_spare_core = cores * ticks.idle > kSpareCores * ticks.all && !is_near_quota;

@@ -14,7 +14,8 @@ class Output {
   void write(journal::Record record, const journal::Description& description) {
     const std::lock_guard lock(mutex_);
     const auto describe = [&]() -> const journal::Description& { return description; };
-    if (!is_closed_) writer_.write(store_, journal::Chunk::kSamplers, record, journal::Key(description.bytes), describe);
+    if (!is_closed_)
+      writer_.write(store_, journal::Chunk::kSamplers, record, journal::Key(description.bytes), describe);
   }
 
   // `gauge` names a member of `model.machine.Gauge`, and `gpu` is the ordinal of the one that it is about.

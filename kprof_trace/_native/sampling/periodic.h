@@ -91,7 +91,7 @@ class Periodic {
       wake(served_);
       if (request >= last_request_) return;
       const int64_t before = std::exchange(spent, read_clock(CLOCK_THREAD_CPUTIME_ID));
-      if (before >= 0) usual_cost += (spent - before - usual_cost) / 8;
+      if (before >= 0) usual_cost += (spent - before - usual_cost) / (usual_cost ? 8 : 1);
       const double share = settings.cpu_share * (has_spare_core ? kWithSpareCore : 1);
       const double shortest = settings.shortest_period_ns;
       const double period = std::clamp(usual_cost / share, shortest, 100 * shortest);

@@ -65,7 +65,8 @@ class StackSampler {
   uint16_t flags_of(pid_t id) const {
     const std::string stat = id == main_thread_ ? main_stat_.text(64) : File(thread_file(id, "stat")).text(64);
     const size_t at = stat.rfind(')');
-    const bool is_asleep = at != std::string::npos && at + 2 < stat.size() && (stat[at + 2] == 'S' || stat[at + 2] == 'D');
+    const bool is_asleep =
+        at != std::string::npos && at + 2 < stat.size() && (stat[at + 2] == 'S' || stat[at + 2] == 'D');
     return journal::kAsleep * is_asleep | journal::kMainThread * (id == main_thread_);
   }
 

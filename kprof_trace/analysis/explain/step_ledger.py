@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Extra(StrEnum):
     LONGER = "longer"  # the same calls, whose shapes were not recorded
     COLLECTION = "collection"
     COMPILATION = "compilation"
+    START_UP = "start-up"  # imports, loading kernels, or capturing a graph
     INPUT = "input"
     PYTHON = "python"
     ALLOCATOR = "allocator"
@@ -41,6 +42,7 @@ class Extra(StrEnum):
 _BY_CAUSE = {
     Cause.GC: Extra.COLLECTION,
     Cause.COMPILE: Extra.COMPILATION,
+    Cause.EXCLUDED: Extra.START_UP,
     Cause.INPUT: Extra.INPUT,
     Cause.PYTHON: Extra.PYTHON,
     Cause.ALLOCATOR: Extra.ALLOCATOR,
@@ -81,8 +83,10 @@ class Difference:
 def of_step(graph: PartGraph, step: Step) -> Ledger:
     host, part, finder, tasks = graph.host, graph.host.part, graph.host.index.finder, graph.tasks
     middle = host.time((graph.intervals.start + graph.intervals.end) // 2)
-    chosen = np.flatnonzero(graph.is_own & (step.start <= middle) & (middle < step.end))
+    is_left_out = np.isin(graph.intervals.label, [host.label(Cause.EXCLUDED, name) for name in causes.WARM_UPS])
+    chosen = np.flatnonzero((graph.is_own | is_left_out) & (step.start <= middle) & (middle < step.end))
     own = graph.intervals.take(chosen)
+    own = replace(own, label=np.where(own.own_cause == Cause.COMPILE, causes.label(Cause.COMPILE, 0), own.label))
     ranges = finder.at(host.thread_at(own.start), middle[chosen])["range"]
     shapes = np.where(own.row >= 0, part.field(Field.INPUT_SHAPES, own.row).text_ids(), 0)
     entries = [*_entries(graph, False, own.row, own.label, ranges, shapes, own.duration)]
@@ -161,7 +165,7 @@ def _numberless(path: str) -> str:
 def _key(entry: Entry, known: set[str]) -> tuple[Extra | None, str]:
     """Work has no kind yet, and is known by its name."""
     new = [path for path in paths.with_ancestors(entry.range) if path and _numberless(path) not in known]
-    if new and entry.cause not in (Cause.GC, Cause.COMPILE):
+    if new and entry.cause not in (Cause.GC, Cause.COMPILE, Cause.EXCLUDED):
         return Extra.RANGE, paths.last(new[-1])
     kind = _BY_CAUSE.get(entry.cause)
     return kind, _numberless(entry.range) if kind is Extra.PYTHON else "" if kind else entry.name

@@ -40,7 +40,7 @@ def lines(snapshot: Snapshot, is_running: bool) -> Iterator[str]:
         one.thread: one
         for one in Stacks.of(snapshot.calls, pool, lambda tid, _: thread_track(tid), np.copy).last_stacks()
     }
-    of_threads = dict(groups(calls.thread))
+    of_threads, first_with_stack = dict(groups(calls.thread)), dict[str, int]()
     for thread in dict.fromkeys([*stacks, *of_threads]):
         own = of_threads.get(thread, NO_ROWS)
         yield f"  {thread_track(thread, names.get(thread, '')).name}"
@@ -53,4 +53,6 @@ def lines(snapshot: Snapshot, is_running: bool) -> Iterator[str]:
         if (sampled := stacks.get(thread)) and sampled.seen_at >= calls.start[own].max(initial=0):
             moved_at = max(sampled.since, calls.start[own].max(initial=0))
             yield f"    {'blocked' if sampled.flags & ASLEEP else 'running'}, with this stack for {since(moved_at)}:"
-            yield from (f"      {frame}" for frame in sampled.stack.text.split("\n"))
+            first = first_with_stack.setdefault(sampled.stack.text, thread)
+            frames = sampled.stack.text.split("\n") if first == thread else [f"the same as thread {first}"]
+            yield from (f"      {frame}" for frame in frames)

@@ -16,8 +16,8 @@ struct Context {
   int device = 0;
   Stream* default_stream = nullptr;  // null until the context is made
   std::vector<Stream*> streams;
-  Time free_at = 0;     // when all its queued work ends
-  Time last_start = 0;  // when the last of that work starts
+  Time free_at = 0;                        // when all its queued work ends
+  Time last_start = 0;                     // when the last of that work starts
   std::deque<std::pair<Time, Time>> busy;  // the last second's work, and all that is queued
   size_t allocated_bytes = 0;
 

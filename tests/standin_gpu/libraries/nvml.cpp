@@ -47,7 +47,8 @@ struct NvmlProcess {
 // Returns this process's context on a GPU, if it has one.
 const Context* nvml_context(NvmlDevice device) {
   for (int ordinal = 0; driver_has_started() && !was_forked() && ordinal < device_count(); ++ordinal) {
-    if (physical_index(ordinal) == device - nvml_devices && context_of(ordinal).is_active()) return &context_of(ordinal);
+    if (physical_index(ordinal) == device - nvml_devices && context_of(ordinal).is_active())
+      return &context_of(ordinal);
   }
   return nullptr;
 }

@@ -89,7 +89,13 @@ class CpuContentionRule(Rule[Contention]):
         assumes = "it never waits for a core"
         if cause == _CHILDREN:
             advice = "Use fewer worker processes, or give the job more cores."
-            return Text("The job's own child processes take its cores", evidence, advice, assumes, code=code)
+            return Text(
+                "The job's own child processes take its cores",
+                evidence,
+                advice,
+                "they have cores of their own",
+                code=code,
+            )
         has_peers = any((rank.world_size or 1) > 1 for rank in context.job.ranks)
         caveat = "The others may be this job's own ranks. Give each its own cores." if has_peers else None
         advice = "Find them with top. Stop them, or give the job cores of its own, as with taskset."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kprof_trace.analysis.explain.candidates import Candidate, Evidence, short
@@ -81,11 +81,12 @@ class DiedRule(Rule[Death]):
 
 
 def _ending(context: Context, index: int, survey: Survey) -> Ending | None:
-    """A trace that an earlier release recovered says only in a note that its job was killed."""
-    last = survey.last_moment
-    if last is None or last.death or last.runs_on or not Diagnostics(context.notes).count(Reason.JOB_DIED):
-        return last.death if last else None
-    step = None if survey.last_step is None else survey.last_step.number + 1
+    last, step = survey.last_moment, None if survey.last_step is None else survey.last_step.number + 1
+    if last and last.death:  # a buffer lacks the steps that were flushed before
+        return replace(last.death, step=step) if last.death.step is None else last.death
+    if last is None or last.runs_on or not Diagnostics(context.notes).count(Reason.JOB_DIED):
+        return None
+    # The traces that were recovered before deaths were marked have only that note.
     return Ending(Ended.KILLED.value, step, None, None, "killed", context.job.ranks[index].number or 0, [])
 
 

@@ -86,6 +86,9 @@ class HostWorkRule(Rule[HostWork]):
         elif seen.sampled:
             title, evidence = f"Python{where} holds up the job", f"{took}, with no operator in them."
             advice = "Make it cheaper, do it less often, or move it to another process."
+            if (asleep := seen.sampled.asleep_share) >= _NAMED_SHARE:
+                title = f"Python and waiting{where} hold up the job"
+                evidence += f" For about {asleep:.0%} of that, its thread was asleep or blocked."
             if context.lacks_free_core(found.ranks):
                 advice = "Make it cheaper, or do it less often. No core is free for another process to do it."
         else:

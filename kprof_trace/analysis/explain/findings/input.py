@@ -1,7 +1,6 @@
 """The job waits for its input data."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from kprof_trace.model.columns import Rows, groups, pick
 from kprof_trace.model.kinds import Trait
 
 _WORKERS = 4
-_SHARED_CORE = 0.5  # a worker can use the job's own core while that waits for it
 _RECEIVING_NS = 2_000_000  # a fetch from workers can take this long even when its batch is ready
 
 
@@ -79,16 +77,19 @@ class InputRule(Rule[Loading]):
         assumes = "each batch is ready when it is asked for"
         in_process = found.evidence.in_dataloader_ns - found.evidence.from_workers_ns
         title, cores, workers = "Loading input holds up the job", context.cores(found.ranks), _WORKERS
+        caveat = None
         if not self.most_saved(found, context):
             advice = "Make a sample cheaper to load, prepare the data ahead of time, or give the job more cores."
-            return Text(title, f"{evidence} Its cores are full, so more workers would only take turns on them.", advice)
+            evidence += " No core is free, so more workers would only take turns with the job."
+            return Text(f"{title}, and its cores are full", evidence, advice)
         if cores and not found.evidence.is_waiting:
-            workers = min(math.ceil(cores[1] + _SHARED_CORE), _WORKERS)
-            evidence += f" Of its cores, {cores[1]:.2g} {'is' if round(cores[1], 1) == 1 else 'are'} free."
+            workers = min(max(round(cores[1]), 1), _WORKERS)
+            evidence += f" Its idle cores come to {cores[1]:.1f}."
             is_limited = (found.saving_ns or 0) >= int(self.most_saved(found, context) * context.length_ns)
-            assumes = "workers keep all its cores busy" if is_limited else assumes
+            if is_limited:
+                assumes, caveat = "workers keep all its cores busy", "Workers have a cost of their own, so expect less."
         code = f"DataLoader(..., num_workers={workers})" if 2 * in_process > found.evidence.time_ns else None
-        return Text(title, evidence, _advice(found.evidence), assumes, code=code)
+        return Text(title, evidence, _advice(found.evidence), assumes, caveat, code)
 
 
 def _advice(seen: Loading) -> str:

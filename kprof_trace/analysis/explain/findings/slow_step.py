@@ -31,6 +31,7 @@ _ADVICE = {
     Extra.LONGER: "Check the size of that batch. With shapes=True, the trace would show it.",
     Extra.COLLECTION: "Call gc.collect() and gc.freeze() once the job is set up.",
     Extra.COMPILATION: "Find what changed in that step, with TORCH_LOGS=recompiles.",
+    Extra.START_UP: "That happens once. A warm-up step that does the same would move it to the start.",
     Extra.INPUT: "A loader starts again with each epoch. Otherwise look at that batch, and at the disk.",
     Extra.PYTHON: "Do that less often, or beside the job.",
     Extra.ALLOCATOR: "The allocator grew or emptied its cache. Keep the shapes steady, and do not call empty_cache().",
@@ -90,6 +91,11 @@ class SlowStepRule(Rule[Outlier]):
     def topic_of(self, found: Finding[Outlier]) -> Topic:
         return Topic.EVENT if found.evidence.is_headline else Topic.WARNING
 
+    def listed_after(self, found: Finding[Outlier], other: Finding[Any]) -> bool:
+        """A rank that was late in that step says more. A mere note comes last."""
+        is_late = other.rule.id == "straggler" and found.evidence.slow.step in other.evidence.by_step
+        return other is not found and (is_late or not found.evidence.is_headline)
+
     def describe(self, found: Finding[Outlier], context: Context) -> Text:
         seen, slow = found.evidence, found.evidence.slow
         times = f"{slow.time_ns / max(slow.usual_ns, 1):.{1 if slow.time_ns < 100 * slow.usual_ns else 0}f} times"
@@ -125,7 +131,10 @@ def _candidate(context: Context, rank: int, survey: Survey, differences: list[Di
         one.extra_ns = min(one.extra_ns, extra)
     slow = SlowStep(step, rank, time, outliers.usual_ns, outliers.is_unfinished, named, [other for other, _ in others])
     seen = Outlier(count=1, time_ns=extra, slow=slow, of_machine=_of_machine(survey, outliers, extra))
-    is_stall = time > stalls.FACTOR * outliers.usual_ns and extra >= context.share_of_run(_HEADLINE_SHARE)
+    # What is left out as warm-up is no event.
+    on_baseline = context.job.baseline.steps[context.job.step_numbers == step]
+    counted_ns = min([time, *on_baseline]) if context.time_named(*causes.WARM_UPS) else time
+    is_stall = counted_ns > stalls.FACTOR * outliers.usual_ns and extra >= context.share_of_run(_HEADLINE_SHARE)
     seen.is_headline = is_stall or survey.was_saved_as_slow
     if named and named[0].kind in (Extra.RANGE, Extra.PYTHON):
         seen.location = SourceLocation(named[0].name or None, named[0].line)
@@ -174,6 +183,7 @@ def _sentence(one: Difference, seen: Outlier, context: Context) -> str:
     what = {
         Extra.COLLECTION: "Python's garbage collection",
         Extra.COMPILATION: "a compilation",
+        Extra.START_UP: name.removeprefix("warm-up: "),
         Extra.INPUT: "loading input",
         Extra.ALLOCATOR: f"the allocator's {name}",
         Extra.COMMUNICATION: f"communication, such as {name}",

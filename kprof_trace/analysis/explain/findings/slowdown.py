@@ -127,25 +127,22 @@ def _cause(machine: Machine, device: str, early: tuple[int, int], late: tuple[in
     """Return what changed on the machine between two spans, and what to do about it."""
     gpu = machine.gpus.get(device)
 
-    def means(gauge: Gauge) -> tuple[float, float]:
-        readings = gpu or machine.cpu
-        first = readings.values[gauge][0] if gauge in readings.values else 0  # the early steps may precede any reading
-        before, after = (readings.mean(gauge, *span) for span in (early, late))
-        return first if before is None else before, first if after is None else after
+    def levels(gauge: Gauge) -> tuple[float, float]:
+        return (gpu or machine.cpu).median(gauge, *early), (gpu or machine.cpu).median(gauge, *late)
 
     if gpu is None:
-        before, after = means(Gauge.MAIN_WAITING)
+        before, after = levels(Gauge.MAIN_WAITING)
         waits = f"Its wait for a core rose from {before:.0f}% of the time to {after:.0f}%."
         return (waits, "Look for other programs on its cores.") if after > before + 100 * _THROTTLED_SHARE else ("", "")
-    (before, after), (reason, share) = means(Gauge.SM_CLOCK), gpu.throttle(*late)
+    (before, after), (reason, share) = levels(Gauge.SM_CLOCK), gpu.throttle(*late)
     if after < _FALLEN_CLOCK * before:
         fall = f"The clock of {device} fell from {before:.0f} to {after:.0f} MHz"
         if share < _THROTTLED_SHARE:
             return f"{fall}.", _REMEDIES[Gauge.CLOCK_SETTING]
         gauge = Gauge.TEMPERATURE if reason is Gauge.HEAT else Gauge.POWER
-        level = f", at {means(gauge)[1]:.0f} {gauge.unit}" if gauge in gpu.values else ""
+        level = f", at {levels(gauge)[1]:.0f} {gauge.unit}" if gauge in gpu.values else ""
         return f"{fall}: it was {reason.title}{level}.", _REMEDIES[reason]
-    rivals = means(Gauge.OTHER_PROCESSES)
+    rivals = levels(Gauge.OTHER_PROCESSES)
     if rivals[1] > rivals[0] + _THROTTLED_SHARE:
         return f"Another process began to use {device}.", "Find it with nvidia-smi."
     return f"The clock of {device} did not fall." * bool(after), ""

@@ -40,6 +40,13 @@ class Readings:
             return None
         return float(self.integral(gauge, np.array([start]), np.array([end]))[0] / (end - start))
 
+    def median(self, gauge: Gauge, start: int, end: int) -> float:
+        """Of the readings in that time, or else the nearest one. It is 0 for a gauge that was never read."""
+        if gauge not in self.values:
+            return 0
+        first, last = np.searchsorted(self.time, [start, end])
+        return float(np.median(self.values[gauge][first if last > first else max(first - 1, 0) : max(last, 1)]))
+
     def integral(self, gauge: Gauge, start: Times, end: Times) -> Column:
         if gauge not in self.values:
             return np.zeros(len(start))

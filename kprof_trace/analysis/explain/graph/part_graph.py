@@ -166,7 +166,9 @@ class PartGraph:
         long = np.flatnonzero(
             np.isin(own.cause, (Cause.PYTHON, Cause.INPUT)) & (own.duration >= host_intervals.LONG_NS)
         )
-        found[long] = self.host.samples.are_asleep((own.start[long], own.end[long]), own.label[long])
+        # Those between the same two calls are taken to be one place in the program.
+        place = group_ids(*(own.label[np.clip(long + side, 0, len(own) - 1)] for side in (-1, 0, 1)))[0]
+        found[long] = self.host.samples.are_asleep((own.start[long], own.end[long]), place)
         return found
 
     def change(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # A thread that stays on one line is sampled less often, so a long stay counts as one sample in this time.
 _PERIOD_NS = 50_000_000
 _MOST_IN_A_RUN = 10_000
-_COMMON_SHARE = 0.3
+_COMMON_SHARE, _MOSTLY = 0.3, 0.75
 
 
 class Sampled(Counter[tuple[str, bool]]):
@@ -37,8 +37,12 @@ class Sampled(Counter[tuple[str, bool]]):
         return next((line for line, share in self.lines()[:1] if share >= _COMMON_SHARE), None)
 
     @property
+    def asleep_share(self) -> float:
+        return sum(count for (_, is_asleep), count in self.items() if is_asleep) / max(self.total(), 1)
+
+    @property
     def is_asleep(self) -> bool:
-        return 2 * sum(count for (_, is_asleep), count in self.items() if is_asleep) > self.total()
+        return self.asleep_share > _MOSTLY
 
 
 class PythonSamples:
@@ -66,12 +70,11 @@ class PythonSamples:
                 found[self._part.pool.text(key // 2), bool(key % 2)] = len(own)
         return found
 
-    def are_asleep(self, spans: Spans, label: Ids) -> Mask:
-        """Mark the spans in which their thread was mostly asleep. One with no sample goes by those of its label."""
-        votes = np.zeros(len(label), np.int64)
+    def are_asleep(self, spans: Spans, group: Ids) -> Mask:
+        """Mark the spans in which their thread was mostly asleep. One with no sample goes by those of its group."""
+        votes = np.zeros(len(group), np.int64)
         for sign, points in ((1, self._point[self._is_asleep]), (-1, self._point[~self._is_asleep])):
             votes += sign * np.diff(np.searchsorted(np.sort(points), spans), axis=0)[0]
-        group = np.unique(label, return_inverse=True)[1]
         return np.asarray(np.where(votes != 0, votes, np.bincount(group, np.sign(votes))[group]) > 0)
 
     @staticmethod
