@@ -181,7 +181,8 @@ with kp.record("run.pftrace", keep_last=3):
     assert found["verdict"] == "The job hangs in allreduce: rank 1 never arrived."
     assert found["hang"]["waiting"] == [0, 2] and "Rank 1 is in checkpoint." in found["findings"][0]["evidence"]
     assert "Dump rank 1 too." in kprof("explain", files[0], files[2]).stdout
-    assert "hang" not in kp.explain(files[1]).to_dict()
+    assert found["findings"][1]["title"].startswith("The job was killed in step 7")
+    assert kp.explain(files[1]).to_dict()["verdict"] == "The job hung in step 7."
 
 
 def left_open(name, start, tid=41, **more):
@@ -223,7 +224,7 @@ def test_what_is_a_hang_on_the_host(tmp_path, first, second, ends_at, said):
         snapshot = {"ph": "i", "name": "kprof dump", "pid": 41, "tid": 41, "ts": end, "args": {"job runs on": False}}
         write(tmp_path / f"{rank}.json", [*earlier, *last, snapshot], distributedInfo={"rank": rank, "world_size": 2})
     found = kp.explain(tmp_path).to_dict()
-    assert said in found["verdict"] + found["findings"][0]["evidence"] if said else "hang" not in found
+    assert said in found["verdict"] + found["findings"][0]["evidence"] if said else not found["hang"]["collective"]
     assert "gloo:recv" not in {row["name"] for row in found["path"]}
 
 

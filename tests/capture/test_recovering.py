@@ -276,7 +276,7 @@ def test_the_buffer_that_replaces_a_truncated_one_keeps_its_rank(tmp_path):
         import glob, os, kprof_trace as kp
         with kp.record("run.pftrace", keep_last=5):
             for step in range(6):
-                if step == 2: os.truncate(*glob.glob("*.flight"), 0)
+                if step == 2: os.truncate(*glob.glob("*.flight"), 0), __import__("time").sleep(0.3)
                 with kp.annotate("work"): pass
                 kp.step()
             os.kill(os.getpid(), 9)
@@ -337,4 +337,9 @@ def test_a_buffer_that_the_second_release_left_is_recovered_as_it_was(tmp_path):
     )
     assert "in checkpoint for" in kprof("recover", "killed.pftrace", cwd=tmp_path).stdout
     ours, released = Seen(tmp_path / "killed.pftrace"), Seen(RELEASED / "recovered.pftrace")
-    assert (ours.slices, ours.counters) == (released.slices, released.counters) and len(ours.slices) > 50
+    assert (ours.slices[:-1], ours.counters) == (released.slices[:-1], released.counters) and len(ours.slices) > 50
+    assert ours.slices[-1].ts == released.slices[-1].ts and ours.slices[-1].name.startswith("died: killed")
+    endings = [
+        kp.explain(path).to_dict()["ending"] for path in (tmp_path / "killed.pftrace", RELEASED / "recovered.pftrace")
+    ]
+    assert len({(ending["how"], ending["step"]) for ending in endings}) == 1

@@ -16,8 +16,11 @@ idents: set[int] = set()
 
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Threads that start in this block inherit the mask, and so cannot take a signal that the job `sigwait`s for."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    """Threads that start in this block inherit the mask, and so cannot take a signal that the job `sigwait`s for.
+
+    SIGBUS stays open. A write to a truncated buffer raises it on the writer's thread, and if blocked it ends the job.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGBUS})
     try:
         yield
     finally:

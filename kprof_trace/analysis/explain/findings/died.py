@@ -27,6 +27,7 @@ _SENT = {
     "SIGHUP": "Its terminal was closed. Run it under nohup or tmux.",
 }
 _NEAR_LIMIT = 0.8
+_TOGETHER_NS = 600_000_000  # the time of a kill is known only to half a second
 _FRAMES_SHOWN = 4
 
 
@@ -36,6 +37,7 @@ class Death(Evidence):
     memory: tuple[float | None, float | None] = (None, None)  # the last resident size, and its limit
     last_sampled: str | None = None  # the line of its main thread, which may have moved on since
     later_ranks: tuple[int, ...] = ()
+    is_of_all: bool = False  # every rank ended in the same way, at about one time
 
 
 class DiedRule(Rule[Death]):
@@ -50,17 +52,19 @@ class DiedRule(Rule[Death]):
             if survey.last_moment and (ending := _ending(context, index, survey))
         ]
         if dead:
-            (_, index, ending), *later = sorted(dead, key=lambda one: one[:2])
+            (time, index, ending), *later = sorted(dead, key=lambda one: one[:2])
             cpu, location = context.surveys[index].machine.cpu, SourceLocation(ending.range, ending.line)
             threads = moment.threads if (moment := context.surveys[index].last_moment) else []
             seen = Death(count=1, location=location, ending=ending, later_ranks=tuple(one[2].rank for one in later))
+            alike = [one for one in dead if one[0] - time < _TOGETHER_NS and one[2].message == ending.message]
+            seen.is_of_all = len(alike) == len(context.surveys)
             seen.memory = cpu.last(Gauge.RESIDENT), cpu.last(Gauge.MEMORY_LIMIT)
             seen.last_sampled = next((one.line for one in threads if one.is_main), None)
             yield Candidate(seen, ranks=[ending.rank])
 
     def describe(self, found: Finding[Death], context: Context) -> Text:
         seen, ending = found.evidence, found.evidence.ending
-        who = f"Rank {ending.rank}" if context.rank_count > 1 else "The job"
+        who = f"Rank {ending.rank}" if context.rank_count > 1 and not seen.is_of_all else "The job"
         places = ending.step is not None and f" in step {ending.step}", ending.range and f' in "{short(ending.range)}"'
         where = ",".join(place for place in places if place)
         verb, cause, advice = _words(ending)
@@ -71,7 +75,9 @@ class DiedRule(Rule[Death]):
             sentences.append(f"Its stack, from the inside: {listing(ending.stack, _FRAMES_SHOWN, '; ')}.")
         if ending.how == Ended.KILLED:
             sentences += _before_kill(seen, context)
-        if seen.later_ranks:
+        if seen.later_ranks and seen.is_of_all:
+            sentences.append(f"That is of rank {ending.rank}. All ranks ended alike.")
+        elif seen.later_ranks:
             sentences.append(f"Rank {listing(format_runs(seen.later_ranks), 6)} ended after it.")
         caveat = "The line is that of its last sample." if ending.how == Ended.KILLED and ending.line else None
         return Text(f"{who} {verb}{where}{cause}", " ".join(sentences), advice, caveat=caveat)

@@ -73,7 +73,10 @@ class HangRule(Rule[Stuck]):
         progress = np.where(is_open, part.events.start[rows], part.events.end[rows]).max(initial=0)
         awaits_requests = part.events.have(Trait.AWAITS_REQUESTS, rows[is_open]).any()
         situation = waiting_ranks.situation_of(part)
-        return _Observed(situation, int(progress), bool(awaits_requests), bool(situation.issued))
+        ended = part.lacking(Trait.LEFT_OPEN, part.collectives.row)
+        return _Observed(
+            situation, int(part.events.end[ended].max(initial=progress)), bool(awaits_requests), bool(situation.issued)
+        )
 
     def detect_in_job(self, context: Context, observations: Sequence[_Observed]) -> Iterator[Candidate[Stuck]]:
         job = context.job
@@ -109,8 +112,8 @@ class HangRule(Rule[Stuck]):
         yield Candidate(seen, ranks=ranks, saving_ns=hang.waited_ns)
 
     def listed_after(self, found: Finding[Stuck], other: Finding[Any]) -> bool:
-        """The death of an absent rank is the cause. That of a waiting one, as at a timeout, is a result."""
-        return other.rule.id == "died" and other.ranks[0] not in found.evidence.hang.waiting
+        """A death is the cause if the others waited on after it. One at a timeout, or a kill of all, is a result."""
+        return other.rule.id == "died" and any(one.ends_earlier_ns for one in found.evidence.hang.absent)
 
     def describe(self, found: Finding[Stuck], context: Context) -> Text:
         hang, caveats = found.evidence.hang, []
