@@ -106,7 +106,7 @@ def size(byte_count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 'ss')) else 's'}"
 
 
 def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:

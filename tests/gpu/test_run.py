@@ -41,7 +41,7 @@ __import__("atexit").register(sys.setprofile, die)
     kprof("run", *flags.split(), script(tmp_path, CONVNET + killer), cwd=tmp_path, status=-9)
     kprof("recover", "job.pftrace", cwd=tmp_path)
     trace = kp.load(tmp_path / "job.pftrace")
-    assert "job_died" in reasons(trace) and serious_notes(trace) == []
+    assert serious_notes(trace) == ["job_died"]
     assert (operators(trace), forward_flops(trace)) == (operators(whole), forward_flops(whole))
     assert_joined_in_perfetto(tmp_path / "job.pftrace")
 

@@ -62,7 +62,7 @@ class Periodic {
 
  private:
   using Counter = std::atomic<int32_t>;
-  static constexpr double kWithSpareCore = 8;
+  static constexpr double kWithSpareCore = 10;
 
   static void wake(Counter& counter) { syscall(SYS_futex, &counter, FUTEX_WAKE_PRIVATE, INT32_MAX); }
 

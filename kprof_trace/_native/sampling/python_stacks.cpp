@@ -99,7 +99,7 @@ std::optional<std::string> StackReader::read_text(const void* address) {
 
 StackReader::Code* StackReader::code_at(uintptr_t address) {
   const auto known = codes_.find(address);
-  if (known != codes_.end() && known->second.is_plumbing) return &known->second;  // torch never frees those
+  if (known != codes_.end() && known->second.is_plumbing) return &known->second;  // those are never freed
   PyCodeObject code;
   if (!read(reinterpret_cast<void*>(address), code) || code.ob_base.ob_base.ob_type != &PyCode_Type) return nullptr;
   const intptr_t bytes = 2 * code.ob_base.ob_size;
@@ -116,7 +116,9 @@ StackReader::Code* StackReader::code_at(uintptr_t address) {
   const uintptr_t contents = address_of(code.co_linetable) + offsetof(PyBytesObject, ob_sval);
   if (!memory_.read(lines.data(), lines.size(), contents)) return nullptr;
   // Two of every three frames in a model only pass on the call of a module.
-  const bool is_plumbing = ends_with(*path, "/torch/nn/modules/module.py") && ends_with(*function, "_call_impl");
+  // From 3.13 on, the interpreter also puts one of its own, with no real file, around a call of __init__.
+  const bool is_plumbing =
+      (ends_with(*path, "/torch/nn/modules/module.py") && ends_with(*function, "_call_impl")) || *path == "__init__";
   if (codes_.size() >= kMostCodes) codes_.clear();
   return &(codes_[address] = {identity, *path, *function, std::move(lines), code.co_firstlineno, bytes, is_plumbing});
 }

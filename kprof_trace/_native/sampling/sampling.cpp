@@ -14,9 +14,9 @@
 namespace kprof::sampling {
 namespace {
 
-constexpr Periodic::Settings kStacks{"kprof stacks", 10 * kMillisecond, 0.0025, true};
-constexpr Periodic::Settings kCpu{"kprof cpu", 100 * kMillisecond, 0.001, true};
-constexpr Periodic::Settings kGpus{"kprof gpus", 200 * kMillisecond, 0.001, false};  // NVML's descriptors are shared
+constexpr Periodic::Settings kStacks{"kprof stacks", 10 * kMillisecond, 0.0015, true};
+constexpr Periodic::Settings kCpu{"kprof cpu", 100 * kMillisecond, 0.0005, true};
+constexpr Periodic::Settings kGpus{"kprof gpus", 200 * kMillisecond, 0.0005, false};  // NVML's descriptors are shared
 constexpr int64_t kPatienceNs = 200 * kMillisecond;
 
 // The handler of a crash may not allocate, so the thread of the stacks writes for it.

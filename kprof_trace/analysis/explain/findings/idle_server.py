@@ -15,7 +15,7 @@ class IdleServerRule(Rule[Evidence]):
 
     def detect_in_job(self, context: Context, observations: Sequence[None]) -> Iterator[Candidate[Evidence]]:
         time = context.time_named(causes.NO_REQUESTS)
-        if time >= MIN_SHARE * (time + context.length_ns):
+        if time and time >= MIN_SHARE * (time + context.length_ns):
             yield Candidate(Evidence(time_ns=time))
 
     def describe(self, found: Finding[Evidence], context: Context) -> Text:
