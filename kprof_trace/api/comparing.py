@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kprof_trace.analysis import stalls
 from kprof_trace.analysis.compare import comparison
 from kprof_trace.analysis.compare.gate import CompareOptions
 from kprof_trace.analysis.compare.runs import SIDES, Run
@@ -125,11 +126,15 @@ def run(
 def around_step(inputs: Inputs, step: int) -> tuple[Inputs, Inputs]:
     """Return a trace's other steps and this one, as the two sides of a comparison."""
     loaded = inferred_steps.added(inputs.load())
-    numbers = {one.number for _, part in loaded.load() for one in part.steps if not one.cut_short}
+    times = {one.number: one.time for _, part in loaded.load() for one in part.steps if not one.cut_short}
+    numbers = set(times)
     if step not in numbers or len(numbers) < 2:
         has = f"the steps are: {listing(format_runs(numbers))}" if numbers else "it has no steps"
         raise TraceError(f"{inputs.title}: step {step} cannot be set against the others; {has}")
-    others = Inputs([loaded], f"{inputs.title}, other steps", Filters(steps=sorted(numbers - {step})))
+    del times[step]
+    limit = stalls.threshold(times.values())
+    usual = [number for number, time in times.items() if time <= limit]
+    others = Inputs([loaded], f"{inputs.title}, other steps", Filters(steps=usual))
     return others, Inputs([loaded], f"step {step}", Filters(steps=step))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,6 +40,7 @@ def dump(pids: Sequence[int], out: str | None, steps: int | None, timeout: str) 
     from kprof_trace.api import merging, outputs
     from kprof_trace.capture.flight import outside
     from kprof_trace.capture.journal import excerpts
+    from kprof_trace.capture.workload import any_work
     from kprof_trace.formats import registry
     from kprof_trace.model.timeline import Origin
 
@@ -53,6 +55,9 @@ def dump(pids: Sequence[int], out: str | None, steps: int | None, timeout: str) 
     else:  # all are copied first, so that they show nearly one moment
         copies = [outside.take(job, is_running=True) for job in jobs]
         found = [excerpts.timeline_of(_shown(taken, is_running=True), ending=excerpts.DUMP) for taken in copies]
+        # A parent that only waits for its ranks is no rank itself.
+        is_rank = [job.metadata.rank is not None or any_work(own) for job, own in zip(jobs, found, strict=True)]
+        found = list(itertools.compress(found, is_rank)) or found
     tell(shared.save(replace(found[0] if len(found) == 1 else merging.merge(found), origin=Origin.DUMP), output))
 
 

@@ -147,3 +147,25 @@ def evaluate():
     report = dumped(tmp_path, "evaluate()", prelude)[0]
     assert "hang" not in report and report["verdict"].endswith("and is still at work.")
     assert report["slow_step"]["step"] == 8 and report["slow_step"]["differences"][0]["name"] == "evaluate"
+
+
+def test_a_heartbeat_on_another_thread_hides_no_hang(tmp_path):
+    prelude = """
+def beat():
+    while True:
+        with kp.annotate("heartbeat"): time.sleep(0.001)
+threading.Thread(target=beat, daemon=True).start()
+"""
+    (found, *_) = dumped(tmp_path, "threading.Event().wait()", prelude)[0]["findings"]
+    assert found["id"] == "hang" and found["line"].endswith("job.py(4): fail")
+
+
+def test_the_save_after_a_handled_signal_is_no_slow_step(tmp_path):
+    death = "signal.signal(15, lambda *_: None), signal.raise_signal(15)"
+    report = recorded(tmp_path, JOB.format(death=death).replace("0.002", "0.01"))
+    assert report.get("slow_step", {}).get("step") != 8
+
+
+def test_an_errors_cause_is_given_and_its_words_are_not_taken_for_its_type(tmp_path):
+    report = recorded(tmp_path, JOB.format(death="raise ValueError('out of memory') from KeyError('label')"), status=1)
+    assert report["verdict"].endswith("of ValueError.") and "KeyError: 'label'" in report["findings"][0]["evidence"]

@@ -262,7 +262,7 @@ def test_wrong_options_are_refused(options, cause):
 @pytest.fixture(scope="module")
 def buffer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("buffer")
-    with kp.record(folder / "a.pftrace", keep_last=50, shapes=True):
+    with kp.record(folder / "a.pftrace", keep_last=50, shapes=True, sampling=False):
         for step in range(10):
             with kp.annotate("forward", index=step):
                 torch.ones(2, requires_grad=True).sin().sum().backward(), kp.mark("here")

@@ -249,7 +249,7 @@ def test_jobs_that_end_at_one_moment_lose_nothing(tmp_path):
     recorded(tmp_path / "run.pftrace")
     python(tmp_path, source)
     names = [name for path in tmp_path.glob("*.pftrace") for name in kp.load(path).table("events")["name"]]
-    assert sorted(name for name in names if "job" in name) == [f"job {number}" for number in range(6)]
+    assert sorted(name for name in names if name.startswith("job ")) == [f"job {number}" for number in range(6)]
 
 
 @pytest.mark.parametrize("change", ["move", "empty", "replace"])

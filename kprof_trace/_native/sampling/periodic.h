@@ -62,7 +62,7 @@ class Periodic {
 
  private:
   using Counter = std::atomic<int32_t>;
-  static constexpr double kWithSpareCore = 10;
+  static constexpr double kWithSpareCore = 10, kMemoryNs = 300 * kMillisecond;
 
   static void wake(Counter& counter) { syscall(SYS_futex, &counter, FUTEX_WAKE_PRIVATE, INT32_MAX); }
 
@@ -79,7 +79,7 @@ class Periodic {
 #endif
     std::minstd_rand chance(raw_clock_ns());
     std::uniform_real_distribution<double> jitter(0.7, 1.3);  // lest it fall into step with the job
-    double usual_cost = 0;
+    double usual_cost = 0, period = kMemoryNs;
     for (int64_t spent = -1;;) {
       const int32_t request = requested_;
       try {
@@ -91,10 +91,12 @@ class Periodic {
       wake(served_);
       if (request >= last_request_) return;
       const int64_t before = std::exchange(spent, read_clock(CLOCK_THREAD_CPUTIME_ID));
-      if (before >= 0) usual_cost += (spent - before - usual_cost) / (usual_cost ? 8 : 1);
+      // One costly turn, as among imports, must not keep the rate low for long.
+      const double weight = usual_cost ? std::clamp(period / kMemoryNs, 0.125, 0.75) : 1;
+      if (before >= 0) usual_cost += weight * (spent - before - usual_cost);
       const double share = settings.cpu_share * (has_spare_core ? kWithSpareCore : 1);
       const double shortest = settings.shortest_period_ns;
-      const double period = std::clamp(usual_cost / share, shortest, 100 * shortest);
+      period = std::clamp(usual_cost / share, shortest, 100 * shortest);
       wait(requested_, request, static_cast<int64_t>(period * jitter(chance)));
     }
   }

@@ -123,8 +123,9 @@ class Stacks:
             last = self._parsed[int(samples.name[own[-1]])]
             alike = [text for text in distinct(samples.name[own]) if self._parsed[text].frames == last.frames]
             first = own[np.flatnonzero(np.append(True, ~np.isin(samples.name[own], alike)))[-1]]
-            # A thread that waits for its last sample to be taken is asleep in that one.
-            flags = samples.stream[own[-2] if last.is_recording and len(own) > 1 else own[-1]]
+            # Its state in our own signal handler says nothing of the job.
+            of_job = (row for row in own[::-1] if not self._parsed[int(samples.name[row])].is_recording)
+            flags = samples.stream[next(of_job, own[-1])]
             found.append(LastStack(thread, last, int(samples.start[first]), int(samples.start[own[-1]]), int(flags)))
         return sorted((one for one in found if one.stack.frames), key=lambda one: not one.flags & _native.MAIN_THREAD)
 
@@ -134,10 +135,10 @@ class Stacks:
         return {text: Stack.parse(self.pool.text(text), libraries) for text in distinct(self.samples.name)}
 
     def _among_operators(self, part: Part) -> tuple[Mask, Rows]:
-        """Mark the samples in an operator that is not just waiting for a GPU, and count the operators before each."""
+        """Mark the samples in an operator that is not just waiting for a GPU, and count the calls before each."""
         events, samples = part.events, self.samples
         in_operator, stretch = np.zeros(len(samples), bool), np.zeros(len(samples), np.int64)
-        rows = part.rows(Kind.OPERATOR)
+        rows, step_ends = part.rows(Kind.OPERATOR), np.array([step.end for step in part.steps], np.int64)
         thread = part.map_tracks(lambda track: track.thread or 0, np.int64)[events.track[rows]]
         is_computing = part.map_names(rows, lambda name: operators.is_aten(name) or operators.is_generated(name), bool)
         is_wait = part.map_names(rows, operators.may_wait_for_gpu, bool) & part.uses_accelerator
@@ -147,11 +148,12 @@ class Stacks:
             waits = waits[events.end[waits] - events.start[waits] >= _SLOW_READ_NS]
             in_operator[own] = intervals.covers(events.start[computing], events.end[computing], times)
             in_operator[own] &= ~intervals.covers(events.start[waits], events.end[waits], times)
-            stretch[own] = np.searchsorted(np.sort(events.start[computing]), times)
+            calls = _on_thread(part, Kind.OPERATOR | Kind.RANGE, tid)
+            stretch[own] = np.searchsorted(np.sort(np.append(events.start[calls], step_ends)), times)
         return in_operator, stretch
 
     def _runs(self, is_kept: Mask, stretch: Rows, drivers: set[str]) -> Part:
-        """Join the samples that follow each other on one line, with no operator between them."""
+        """Join the samples that follow each other on one line, with no call and no step between them."""
         part, tracks, samples = Part(), TrackList(), self.samples
         stacks = {text: self._parsed[text] for text in distinct(samples.name[is_kept])}
         line, whole = np.zeros((2, int(samples.name.max(initial=0)) + 1), np.uint32)

@@ -14,7 +14,7 @@ from kprof_trace._native import Tag, raw_clock_ns
 from kprof_trace.capture.journal.base import Journal
 from kprof_trace.capture.process import handlers
 from kprof_trace.model.fields import Ended, Field
-from kprof_trace.util.text import clipped
+from kprof_trace.util.text import abridged
 
 _LONGEST_MESSAGE, _MOST_FRAMES = 2000, 100
 _HANDLING_NS = 120 * 10**9  # a job that exits so soon after a signal does so because of it
@@ -77,7 +77,7 @@ class Deaths:
         elif isinstance(error, KeyboardInterrupt):
             death = self._here(Ended.SIGNAL, "SIGINT", frames)
         else:
-            death = self._here(Ended.EXCEPTION, "".join(traceback.format_exception_only(error)).strip(), frames)
+            death = self._here(Ended.EXCEPTION, _message(error), frames)
         # The ranges that it was raised in have ended since.
         since = _native.unwinding_since(error)
         return death._replace(time=since) if death and since > self._current_step()[1] else death
@@ -86,7 +86,7 @@ class Deaths:
         self, status: object, handled: BaseException | None, frames: Iterable[tuple[FrameType, int]]
     ) -> _Death | None:
         """A launcher catches its worker's error, and exits. The error is then what counts."""
-        if status is None or (isinstance(status, int) and not status):
+        if status is None or (isinstance(status, int) and not status % 256):
             return None
         if isinstance(handled, Exception):
             return self._of_error(handled)
@@ -95,7 +95,7 @@ class Deaths:
 
     def _here(self, how: Ended, message: str, frames: Iterable[tuple[FrameType, int]]) -> _Death:
         lines = [f"{frame.f_code.co_filename}({line}): {frame.f_code.co_name}" for frame, line in frames]
-        message, stack = clipped(message, _LONGEST_MESSAGE), "\n".join(lines[:_MOST_FRAMES])
+        message, stack = abridged(message, _LONGEST_MESSAGE), "\n".join(lines[:_MOST_FRAMES])
         return _Death(how, message, raw_clock_ns(), threading.get_native_id(), self._step(), stack)
 
     def _step(self) -> int | None:
@@ -105,6 +105,11 @@ class Deaths:
     @staticmethod
     def _is_recent(death: _Death | None, limit_ns: int) -> bool:
         return death is not None and raw_clock_ns() - death.time < limit_ns
+
+
+def _message(error: BaseException) -> str:
+    errors = [error] if error.__cause__ is None else [error, error.__cause__]
+    return "\nIts cause: ".join("".join(traceback.format_exception_only(one)).strip() for one in errors)
 
 
 def _uncaught_error() -> BaseException | None:

@@ -340,15 +340,19 @@ class Session:
 
     def after_handler(self, signal: str, is_stuck: bool) -> None:
         """The job may live on, and so does the session. A provisional file is written only if that is quick."""
+        paused = 0
         if self._lock.acquire(blocking=False):
             try:
                 if self._is_collecting and not self._background.is_busy and not self.collectors.has_many_events():
+                    paused = raw_clock_ns()
                     with self._exclusive(), reporting_failure():
                         self._collect(Stop(signal=signal, is_stuck=is_stuck)).run()
             finally:
                 self._lock.release()
         if not is_stuck:  # a stuck thread is inside an operator, and its own handler comes later
             self._resume()
+            if paused and self._is_collecting:  # so that the save is not taken for a slow step
+                self.collectors.journal.write(Tag.PAUSE, paused, raw_clock_ns())
 
     def after_exception(self, signal: str) -> None:
         self._unsaved_signal = signal

@@ -46,6 +46,9 @@ class CpuContentionRule(Rule[Contention]):
 
         # An operator that computes on several threads is as slow as the one that waits longest.
         of_main, of_all = share(Gauge.MAIN_WAITING, Gauge.MAIN_RUNNING), share(Gauge.WAITING, Gauge.USED)
+        # A sleep that no sample saw looks like work, so the main thread loses no more than it waited in all.
+        waited_ns = cpu.integral(Gauge.MAIN_WAITING, start, end).sum() / 100
+        of_main *= min(waited_ns / max((graph.own_ns * of_main)[~graph.is_asleep].sum(), 1), 1)
         lost = np.where(graph.intervals.cause == Cause.COMPUTE, np.maximum(of_main, of_all), of_main) * ~graph.is_asleep
         times = (graph.own_ns * lost).astype(np.int64)
         if times.any():
@@ -98,6 +101,8 @@ class CpuContentionRule(Rule[Contention]):
             )
         has_peers = any((rank.world_size or 1) > 1 for rank in context.job.ranks)
         caveat = "The others may be this job's own ranks. Give each its own cores." if has_peers else None
+        if caveat is None and means[Gauge.BUSY_THREADS] > _TOO_MANY:
+            caveat = "Its threads also spin while they wait for each other, so the gain may be far larger."
         advice = "Find them with top. Stop them, or give the job cores of its own, as with taskset."
         return Text("The job shares its cores with other busy processes", evidence, advice, assumes, caveat, code)
 

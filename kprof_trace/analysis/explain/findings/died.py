@@ -17,9 +17,12 @@ from kprof_trace.model.machine import Gauge
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.reasons import Reason
-from kprof_trace.util.text import clipped, listing, size
+from kprof_trace.util.text import abridged, clipped, listing, size
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|^[\w.]*(Runtime|Accelerator)Error: .*(out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED)",
+    re.MULTILINE,
+)
 _REPORTED_LATE = re.compile(r"(CUDA|HIP) error: |device-side assert")
 _SENT = {
     "SIGINT": "If that was your Ctrl-C, nothing is wrong.",
@@ -43,6 +46,7 @@ class Death(Evidence):
 class DiedRule(Rule[Death]):
     id = kind = "died"
     topic = Topic.EVENT
+    supersedes = ("communication", "slow-link")  # a wait for a dead rank looks like a long transfer
 
     def detect_in_job(self, context: Context, observations: Sequence[None]) -> Iterator[Candidate[Death]]:
         """The first rank to die takes the others with it. A rank that is killed is last seen a little too soon."""
@@ -68,7 +72,10 @@ class DiedRule(Rule[Death]):
         places = ending.step is not None and f" in step {ending.step}", ending.range and f' in "{short(ending.range)}"'
         where = ",".join(place for place in places if place)
         verb, cause, advice = _words(ending)
-        sentences = [f"{clipped(' '.join(ending.message.split()), 500).rstrip('.')}."]
+        # The error of a DataLoader's worker, or of a spawned rank, holds a whole traceback.
+        lines = [line for line in ending.message.splitlines() if line.strip()]
+        lines = [line for line in lines if not line.startswith((" ", "Traceback", "Original Traceback"))] or lines
+        sentences = [f"{abridged(' '.join(lines), 500).rstrip('.')}."]
         if ending.how != Ended.EXCEPTION:
             sentences = [f"It was {ending.message}." if ending.how == Ended.KILLED else f"It ended with {sentences[0]}"]
         if len(ending.stack) > 1:
@@ -133,5 +140,5 @@ def _before_kill(seen: Death, context: Context) -> Iterator[str]:
         verdict = ", so it most likely ran out of memory" if limit and resident >= _NEAR_LIMIT * limit else ""
         yield f"It last had {size(resident)} resident{of_limit}{verdict}."
     for note in context.notes:
-        if note.reason == Reason.INTERRUPTED.code:
+        if note.reason == Reason.INTERRUPTED.code and len(context.surveys) == 1:
             yield f"It had received {note.detail}."

@@ -45,6 +45,7 @@ class Hang(Wait):
 class _Observed(NamedTuple):
     situation: Situation
     last_progress: int  # when a thread that drives the job last began or ended a call
+    last_operator: int  # the same without ranges, which a heartbeat on another thread may go on making
     awaits_requests: bool
     communicates: bool
 
@@ -70,12 +71,17 @@ class HangRule(Rule[Stuck]):
         host, part = graph.host, graph.host.part
         rows = host.of_kinds(Kind.OPERATOR | Kind.RANGE)
         is_open = part.events.have(Trait.LEFT_OPEN, rows)
-        progress = np.where(is_open, part.events.start[rows], part.events.end[rows]).max(initial=0)
+        times = np.where(is_open, part.events.start[rows], part.events.end[rows])
         awaits_requests = part.events.have(Trait.AWAITS_REQUESTS, rows[is_open]).any()
         situation = waiting_ranks.situation_of(part)
         ended = part.lacking(Trait.LEFT_OPEN, part.collectives.row)
+        last_operator = part.events.end[ended].max(initial=times[part.events.are(Kind.OPERATOR, rows)].max(initial=0))
         return _Observed(
-            situation, int(part.events.end[ended].max(initial=progress)), bool(awaits_requests), bool(situation.issued)
+            situation,
+            int(times.max(initial=last_operator)),
+            int(last_operator),
+            bool(awaits_requests),
+            bool(situation.issued),
         )
 
     def detect_in_job(self, context: Context, observations: Sequence[_Observed]) -> Iterator[Candidate[Stuck]]:
@@ -142,7 +148,9 @@ def _quiet_ns(survey: Survey, observed: _Observed) -> int:
         or (moment.death and moment.death.how in (Ended.EXCEPTION, Ended.EXIT))
     ):
         return 0
-    quiet = moment.time - max(observed.last_progress, survey.last_step.end if survey.last_step else 0)
+    main_moved = min((moment.time - one.unchanged_ns for one in moment.threads if one.is_main), default=moment.time)
+    progress = min(observed.last_progress, max(observed.last_operator, main_moved))
+    quiet = moment.time - max(progress, survey.last_step.end if survey.last_step else 0)
     least = max(MIN_NS, MIN_TIMES * survey.usual_step_ns, _LONGEST_STEP_TIMES * survey.longest_step_ns)
     has_begun = survey.last_step or observed.last_progress
     return quiet if has_begun and quiet >= (least if survey.last_step else _MIN_WITHOUT_STEPS_NS) else 0
@@ -166,7 +174,7 @@ def _of_stall(seen: Stuck, context: Context) -> Text:
     title = "The job hangs" if seen.runs_on else "The job hung"
     title += "" if hang.step is None else f" in step {hang.step}"
     title += "" if is_everywhere else f", on {_ranks(hang.waiting)}"
-    sentences = [f"No operator or range has begun or ended for {duration(hang.waited_ns)}."]
+    sentences = [f"It has made no progress for {duration(hang.waited_ns)}."]
     if seen.step_ns:
         sentences.insert(
             0, f"Step {hang.step} has run for {duration(seen.step_ns)}, against {duration(seen.usual_ns)}."
@@ -189,7 +197,7 @@ def _of_stall(seen: Stuck, context: Context) -> Text:
         is_all_asleep = seen.cores is not None and seen.cores < _IDLE_CORES
         sentences += ["No thread is running."] * is_all_asleep
         advice = "Find what it waits for: a lock, a queue, a process, a file or the network."
-        if sum(one.is_asleep for one in threads) > 1:
+        if sum(one.is_asleep and 2 * one.unchanged_ns >= hang.waited_ns for one in threads) > 1:
             advice = f"If those threads wait for each other, it is a deadlock. {advice}"
     sentences += ["The GPU is idle, so no kernel is stuck."] * (hang.is_gpu_working is False)
     return Text(title, " ".join(sentences), advice, caveat=_DUMP_AGAIN if seen.runs_on else None)

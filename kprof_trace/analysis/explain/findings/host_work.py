@@ -77,13 +77,13 @@ class HostWorkRule(Rule[HostWork]):
                 advice = (
                     "It computes on the CPU. Move its tensors to the GPU, do it ahead of time, or do it less often."
                 )
-        elif seen.sampled.is_asleep:
+        elif seen.sampled.line and seen.sampled.is_asleep:
             title = f"A sleep or a wait{where} holds up the job"
             evidence = (
                 f"{took}, in which its thread was off the CPU: asleep, or waiting for a file, a lock or the network."
             )
             advice = "Wait on another thread, or less often."
-        elif seen.sampled:
+        elif seen.sampled.total() > 2:
             title, evidence = f"Python{where} holds up the job", f"{took}, with no operator in them."
             advice = "Make it cheaper, do it less often, or move it to another process."
             if (asleep := seen.sampled.asleep_share) >= _NAMED_SHARE:

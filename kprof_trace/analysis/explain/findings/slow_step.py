@@ -176,7 +176,13 @@ def _sentence(one: Difference, seen: Outlier, context: Context) -> str:
             guess = "" if seen.of_machine else " The trace has no shapes, but larger inputs are the likeliest cause."
             return f"{extra} is in the same {work}, which take {longer}. Most is in {name}.{guess}"
         case Extra.PYTHON:
-            doing = "a sleep or a wait" if one.is_asleep else "Python" if context.runs_python else "the program's code"
+            doing = (
+                "a sleep or a wait"
+                if one.is_asleep
+                else "Python or a wait"
+                if context.runs_python
+                else "the program's code"
+            )
             return f"{extra} is in {doing}" + (f' in the range "{name}".' if name else ".")
         case Extra.UNKNOWN if one.name == causes.UNSEEN_GPU:
             return f"{extra} is a wait for the GPU, whose kernels are not in the trace."

@@ -34,7 +34,9 @@ class Sampled(Counter[tuple[str, bool]]):
 
     @property
     def line(self) -> str | None:
-        return next((line for line, share in self.lines()[:1] if share >= _COMMON_SHARE), None)
+        """One sample may have fallen on any line."""
+        least = max(_COMMON_SHARE, 1.5 / max(self.total(), 1))
+        return next((line for line, share in self.lines()[:1] if share >= least), None)
 
     @property
     def asleep_share(self) -> float:
