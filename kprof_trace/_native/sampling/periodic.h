@@ -25,7 +25,7 @@ inline int64_t read_clock(clockid_t clock) {
   return clock_gettime(clock, &time) ? -1 : time.tv_sec * kSecond + time.tv_nsec;
 }
 
-// While the job leaves a core idle, the samplers take nothing from it, and so may use more.
+// While the job leaves a core idle, the samplers take less from it, and so may use more.
 inline std::atomic<bool> has_spare_core = false;
 
 class Periodic {
@@ -62,7 +62,7 @@ class Periodic {
 
  private:
   using Counter = std::atomic<int32_t>;
-  static constexpr double kWithSpareCore = 10, kMemoryNs = 300 * kMillisecond;
+  static constexpr double kWithSpareCore = 2.5, kMemoryNs = 300 * kMillisecond;
 
   static void wake(Counter& counter) { syscall(SYS_futex, &counter, FUTEX_WAKE_PRIVATE, INT32_MAX); }
 
