@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "journal/stores.h"
+#include "record/descriptors.h"
 
 namespace kprof::journal {
 
@@ -60,11 +61,7 @@ class Backup {
   FileHeader& header() { return *static_cast<FileHeader*>(first_->data); }
 
   void run() {
-#ifdef SYS_close_range
-    // With a table of descriptors of its own, this thread cannot be misled by a job that closes and reuses them.
-    constexpr unsigned kUnshare = 1 << 1;
-    syscall(SYS_close_range, 0u, ~0u, kUnshare);
-#endif
+    take_own_descriptors();
     std::unique_lock lock(mutex_);
     for (;;) {
       changed_.wait_for(lock, kInterval, [&] { return requested_ > served_ || is_stopped_; });

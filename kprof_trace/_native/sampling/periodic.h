@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "record/clock.h"
+#include "record/descriptors.h"
 
 namespace kprof::sampling {
 
@@ -34,7 +35,7 @@ class Periodic {
     const char* name;
     int64_t shortest_period_ns;
     double cpu_share;
-    bool has_own_descriptors;  // so that a job which closes and reuses them cannot mislead it
+    bool has_own_descriptors;
   };
 
   // `work` is told whether someone waits for this turn. It is destroyed on the thread.
@@ -73,10 +74,7 @@ class Periodic {
 
   void run(Settings settings, const std::function<void(bool)>& work) {
     pthread_setname_np(pthread_self(), settings.name);
-#ifdef SYS_close_range
-    constexpr unsigned kUnshare = 1 << 1;
-    if (settings.has_own_descriptors) syscall(SYS_close_range, 0u, ~0u, kUnshare);
-#endif
+    if (settings.has_own_descriptors) take_own_descriptors();
     std::minstd_rand chance(raw_clock_ns());
     std::uniform_real_distribution<double> jitter(0.7, 1.3);  // lest it fall into step with the job
     double usual_cost = 0, period = kMemoryNs;

@@ -47,7 +47,6 @@ class _Observed(NamedTuple):
     last_progress: int  # when a thread that drives the job last began or ended a call
     last_operator: int  # the same without ranges, which a heartbeat on another thread may go on making
     awaits_requests: bool
-    communicates: bool
 
 
 @dataclass
@@ -76,13 +75,7 @@ class HangRule(Rule[Stuck]):
         situation = waiting_ranks.situation_of(part)
         ended = part.lacking(Trait.LEFT_OPEN, part.collectives.row)
         last_operator = part.events.end[ended].max(initial=times[part.events.are(Kind.OPERATOR, rows)].max(initial=0))
-        return _Observed(
-            situation,
-            int(times.max(initial=last_operator)),
-            int(last_operator),
-            bool(awaits_requests),
-            bool(situation.issued),
-        )
+        return _Observed(situation, int(times.max(initial=last_operator)), int(last_operator), bool(awaits_requests))
 
     def detect_in_job(self, context: Context, observations: Sequence[_Observed]) -> Iterator[Candidate[Stuck]]:
         job = context.job
@@ -109,7 +102,7 @@ class HangRule(Rule[Stuck]):
             threads=[thread for moment in moments if moment for thread in moment.threads],
         )
         seen = Stuck(hang=hang, doing=observed.situation.doing, usual_ns=first.usual_step_ns)
-        seen.communicates, seen.runs_on = observed.communicates, observed.situation.runs_on
+        seen.communicates, seen.runs_on = bool(observed.situation.issued), observed.situation.runs_on
         if moment := first.last_moment:
             seen.step_ns = first.last_step and moment.time - first.last_step.end
             seen.cores = first.machine.cpu.mean(Gauge.USED, moment.time - wait.waited_ns // 2, moment.time)

@@ -152,8 +152,7 @@ class _Tally:
         """Find the slow steps at the start by the rule that `compare` uses, or else a long wait for the first step."""
         if len(self.steps) < 2:
             return -FOREVER
-        times = np.array([step.time for step in self.steps], float)
-        times = np.maximum(times - self._time_in(_NOT_THE_JOB), 0)
+        times = self._own_times()
         is_prefill = np.array([step.number in self._prefills for step in self.steps])  # and so long by nature
         count = series.warm_up_length(np.where(is_prefill, np.minimum(times, np.median(times)), times))
         working = np.concatenate(self._working)
@@ -174,11 +173,8 @@ class _Tally:
 
     def like_steps(self, warm_up_end: int) -> tuple[list[Step], Column]:
         """Return the steady steps that should take as long as each other, and the job's own time in each."""
-        times = np.array([step.time for step in self.steps], float)
-        if self.steps:
-            times = np.maximum(times - self._time_in(_NOT_THE_JOB), 0)
         is_like = [step.start >= warm_up_end and step.number not in self._prefills for step in self.steps]
-        return list(itertools.compress(self.steps, is_like)), times[np.array(is_like, bool)]
+        return list(itertools.compress(self.steps, is_like)), self._own_times()[np.array(is_like, bool)]
 
     def recurrence(self, trait: Trait) -> Recurrence:
         found, count = np.flatnonzero(self._time_in(trait)), len(self.steps)
@@ -198,6 +194,10 @@ class _Tally:
             return True
         is_noted = notes.count(Reason.NO_DEVICE_RECORDS) or notes.count(Reason.DEVICE_WORK_NOT_KEPT)
         return bool(is_noted) and (not self._names_cpu or self.traits & Trait.STARTS_WORK != 0 or rank.producer.is_live)
+
+    def _own_times(self) -> Column:
+        times = np.array([step.time for step in self.steps], float)
+        return np.asarray(np.maximum(times - self._time_in(_NOT_THE_JOB), 0))
 
     def _time_in(self, trait: Trait) -> Column:
         return np.concatenate(self._covered.get(trait, [np.zeros(0)]))
