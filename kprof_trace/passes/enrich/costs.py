@@ -112,7 +112,8 @@ def share_out(part: Part, kernels: Rows, owner: Ids, costs_of: Callable[[Ids, Id
     amounts: dict[str, Any] = {name: split(vars(totals)[name]) for name in ("bytes", "flops", "masked_flops")}
     # A generated kernel may read a small part of an input, as of an embedding's table, and then beats any cache.
     too_fast = amounts["bytes"] > formulas.GPU_LIMIT_BYTES_PER_S * (duration + _CLOCK_RESOLUTION_NS) / 1e9
-    amounts["bytes"][too_fast & ~totals.are_bytes_stated[call] & part.map_names(kernels, COMPILED_KERNEL.match, bool)] = -1
+    is_generated = part.map_names(kernels, COMPILED_KERNEL.match, bool)
+    amounts["bytes"][too_fast & ~totals.are_bytes_stated[call] & is_generated] = -1
     is_shared = np.bincount(call)[call] > 1
     usable = ~(is_doubtful & is_shared)
     return _with_estimates(part, kernels[usable], replace(totals.take(call), **amounts).take(usable), is_shared[usable])
