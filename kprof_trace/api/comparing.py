@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from kprof_trace.analysis import stalls
-from kprof_trace.analysis.compare import comparison
+from kprof_trace.analysis.compare import comparison, series
 from kprof_trace.analysis.compare.gate import CompareOptions
 from kprof_trace.analysis.compare.runs import SIDES, Run
 from kprof_trace.analysis.summary.question import ask
@@ -120,7 +122,9 @@ def run(
     sides = _LoadedSide(before, options.by), _LoadedSide(after, options.by)
     result = comparison.compare(sides[0].runs, sides[1].runs, options, _notes(sides))
     short = comparison.short_names(sides[0].runs, sides[1].runs)
-    return Compared(compare_page.report(result, short, (before.title, after.title), order), result.gate.passed, sides)
+    is_one_run = before.sources == after.sources and isinstance(after.filters.steps, int)
+    report = compare_page.report(result, short, (before.title, after.title), order, is_one_run=is_one_run)
+    return Compared(report, result.gate.passed, sides)
 
 
 def around_step(inputs: Inputs, step: int) -> tuple[Inputs, Inputs]:
@@ -134,6 +138,7 @@ def around_step(inputs: Inputs, step: int) -> tuple[Inputs, Inputs]:
     del times[step]
     limit = stalls.threshold(times.values())
     usual = [number for number, time in times.items() if time <= limit]
+    usual = usual[series.warm_up_length(np.array([times[number] for number in usual], float)) :]
     others = Inputs([loaded], f"{inputs.title}, other steps", Filters(steps=usual))
     return others, Inputs([loaded], f"step {step}", Filters(steps=step))
 

@@ -19,6 +19,7 @@ from kprof_trace.analysis.compare.gate import (
 from kprof_trace.analysis.compare.runs import SIDES, SetAside
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.number_sets import format_runs
+from kprof_trace.model.reasons import Reason
 from kprof_trace.report import phases_page
 from kprof_trace.report.base import Report
 from kprof_trace.report.folding import Folding
@@ -40,14 +41,17 @@ _MEMORY: list[Heading[MemoryChangeRow]] = [
 ]
 
 
-def report(comparison: Comparison, short: ShortNames, titles: Sequence[str], order: Order) -> Report:
+def report(
+    comparison: Comparison, short: ShortNames, titles: Sequence[str], order: Order, *, is_one_run: bool
+) -> Report:
+    """With `is_one_run`, the sides are one step of a run and its other steps."""
     tables = ("kernels", "operators", "annotations", *(["groups"] if comparison.by else []))
     rows: dict[str, Any] = {name: order.sorted(getattr(comparison, name)) for name in tables}
     kept: dict[str, Any] = {name: order.kept(rows[name], lambda row: abs(row.change_ns)) for name in tables}
-    return Report(replace(comparison, **kept), _page(replace(comparison, **rows), short, titles, order))
+    return Report(replace(comparison, **kept), _page(replace(comparison, **rows), short, titles, order, is_one_run))
 
 
-def _page(comparison: Comparison, short: ShortNames, titles: Sequence[str], order: Order) -> Page:
+def _page(comparison: Comparison, short: ShortNames, titles: Sequence[str], order: Order, is_one_run: bool) -> Page:
     kernel_names = [row.name for row in comparison.kernels]
     # On a CPU the operators are the kernels, and would only repeat them.
     operators_repeat = {row.name for row in comparison.operators} == set(kernel_names)
@@ -56,7 +60,7 @@ def _page(comparison: Comparison, short: ShortNames, titles: Sequence[str], orde
         _section("operator", [] if operators_repeat else comparison.operators, order.top or 12),
         _section("annotation", comparison.annotations, order.top or 8),
     ]
-    headlines = [f"{titles[0]} → {titles[1]}", *_headlines(comparison)]
+    headlines = [f"{titles[0]} → {titles[1]}", *(_of_one_run if is_one_run else _headlines)(comparison)]
     if comparison.by is not None:
         sections = [_groups(comparison.groups or [], By(comparison.by), order, short)]
         headlines += (f"The {side} side: {HOW_TO_RECORD[By(comparison.by)]}" for side in comparison.not_recorded or ())
@@ -71,7 +75,8 @@ def _page(comparison: Comparison, short: ShortNames, titles: Sequence[str], orde
     verdict = _gate_sentence(comparison.gate) or headlines[1]
     sections.append(Section("Peak memory", _MEMORY, comparison.memory, 8))
     sections.insert(0, phases_page.changes(comparison.phases))
-    return Page(headlines, sections, comparison.notes, verdict=verdict, short=short)
+    notes = [note for note in comparison.notes if not (is_one_run and note.reason == Reason.NOISE_UNKNOWN.code)]
+    return Page(headlines, sections, notes, verdict=verdict, short=short)
 
 
 def _share_few_kernels(rows: list[ChangeRow]) -> bool:
@@ -160,6 +165,14 @@ def _signed_percent(value: float) -> str:
 def _change_per_call(row: ChangeRow) -> float | None:
     old, new = row.before_ns_per_call, row.after_ns_per_call
     return 100 * (new - old) / old if old and new is not None else None
+
+
+def _of_one_run(comparison: Comparison) -> Iterator[str]:
+    gate = comparison.gate
+    subject = _SUBJECTS.get(Metric(gate.metric), "The time for each token")
+    yield f"{subject} is {duration(gate.after_ns)} in that step, against a mean of {duration(gate.before_ns)}."
+    if sentence := _gate_sentence(gate):
+        yield sentence
 
 
 def _headlines(comparison: Comparison) -> Iterator[str]:

@@ -146,8 +146,7 @@ def report(answers: Answers, title: str) -> Report:
         _gaps(result.gaps, job.start, short),
     ]
     items = [*_what_if(result, context), *_findings(result, topics, context)]
-    has_limit = result.hang is None and not (result.ending and result.bound == "communication")
-    headlines = [f"{title}: {result.verdict}", *[limit] * (headline is not None and has_limit)]
+    headlines = [f"{title}: {result.verdict}", *[limit] * (headline is not None and result.hang is None)]
     headlines += verdict.figures(context, _step_noun(steps), result.gpus, rows, result.slow_step)
     headlines += verdict.work(result.categories, result.roofline_step_ns, context)
     if not {*topics} - {Topic.WARNING} and result.bound != "unknown":

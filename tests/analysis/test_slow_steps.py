@@ -97,6 +97,7 @@ def test_compare_sets_one_step_against_the_others(tmp_path):
     path = with_step([("gemm", 3000, 512)] * 4).save(tmp_path)
     gate = kp.compare(path, step=7).to_dict()["gate"]
     assert (gate["before_ns"], gate["after_ns"]) == (2_080_000, 12_080_000)
-    assert "job.json, other steps → step 7" in kprof("compare", "job.json", "--step", 7, cwd=tmp_path).stdout
+    said = kprof("compare", "job.json", "--step", 7, cwd=tmp_path).stdout
+    assert said.startswith("job.json, other steps → step 7\nStep time is 12.1 ms in that step") and "runs" not in said
     assert "the steps are: 0 to 11" in kprof("compare", path, "--step", 12, status=2).stderr
     assert "within one trace" in kprof("compare", path, path, "--step", 1, status=2).stderr

@@ -107,6 +107,26 @@ def test_faulthandler_still_prints_its_stack(tmp_path):
     assert kp.explain(tmp_path / "run.pftrace").to_dict()["ending"]["message"] == "SIGSEGV"
 
 
+@pytest.mark.parametrize(("leaves", "rank"), [("return", 0), ("time.sleep(1); raise KeyError(1)", 1)])
+def test_a_wait_for_a_rank_that_has_gone_is_not_communication(tmp_path, leaves, rank):
+    source = f"""
+import time, torch, torch.distributed as dist, kprof_trace as kp
+def work(rank):
+    dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
+    for step in range(9):
+        with kp.annotate("work"): time.sleep(0.05)
+        if (step, rank) == (8, 1): {leaves}
+        dist.all_reduce(torch.ones(4)), kp.step()
+def train():
+    torch.multiprocessing.spawn(work, nprocs=2)
+if __name__ == "__main__": """
+    report = recorded(tmp_path, source, "run", 1)
+    (died,) = [found for found in report["findings"] if found["id"] == "died"]
+    assert (report["ending"]["rank"], report["ending"]["step"], report["bound"]) == (rank, 8, "host")
+    assert ("Rank 1 had ended with no error" in died["evidence"]) == (leaves == "return")
+    assert report["communication"]["share"] < 0.3
+
+
 def dumped(folder, stuck, prelude=""):
     source = JOB.format(death=f"print(flush=True); {stuck}") + prelude + WAYS["ring"]
     with subprocess.Popen([sys.executable, script(folder, source)], cwd=folder, stdout=subprocess.PIPE) as job:

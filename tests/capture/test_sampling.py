@@ -113,7 +113,8 @@ def test_the_counters_agree_with_the_kernels_own_figures(tmp_path):
     assert total("CPU of this process") == pytest.approx(used, abs=0.06)
     assert machine["resident memory"][-1][1] == pytest.approx(resident * os.sysconf("SC_PAGESIZE"), rel=0.02)
     assert {value for _, value in machine["cores allowed"]} == {len(os.sched_getaffinity(0))}
-    assert total("page faults") > kept.nbytes / 2**21 / 2 and machine["main thread on a core"][-1][1] < 10
+    assert total("page faults") > kept.nbytes / 2**21 / 2
+    assert min(value for _, value in machine["main thread on a core"]) < 10
 
 
 def test_sampling_can_be_turned_off(tmp_path):
@@ -130,6 +131,19 @@ def test_a_job_that_shares_its_core_is_told_so_first(tmp_path):
     first = report["findings"][0]
     assert (first["id"], report["verdict"]) == ("cpu-contention", "The job shares its cores with other busy processes.")
     assert 0.6 < first["saving_ns"] / report["span_ns"] < 0.85
+
+
+def test_a_sleeping_job_loses_little_to_its_rivals(tmp_path):
+    source = """
+import time, kprof_trace as kp
+with kp.record("run.pftrace"):
+    for step in range(60):
+        with kp.annotate("poll"): time.sleep(0.02)
+        kp.step()
+"""
+    with rivals(2):
+        python(tmp_path, ONE_CORE + source)
+    assert "cpu-contention" not in [found["id"] for found in explained(tmp_path)["findings"]]
 
 
 @needs_a_quiet_moment

@@ -29,6 +29,7 @@ from kprof_trace.util.choices import By
 from kprof_trace.util.text import listing
 
 _LEAST_CHANGE = 2.0  # percent. A smaller change is ignored, since thousands of calls make any difference significant
+_FAR_APART = 3  # times that differ by this factor are not the same, however noisy they are
 _ANALYSED_ROWS = 20  # in each table, this many of the largest changes are searched for a period, a drift and stalls
 
 
@@ -265,7 +266,7 @@ def _change(name: str, before: _Value, after: _Value, difference: Difference, op
     if bool(before.calls) != bool(after.calls):
         verdict = "added" if after.calls else "removed"
     elif abs(new - old) <= max(least, 0 if noise is None or difference.stalls else noise):
-        verdict = "same"
+        verdict = "unconfirmed" if max(old, new) > _FAR_APART * min(old, new) else "same"
     else:
         verdict = "slower" if new > old else "faster"
         noise = noise if noise is None or abs(new - old) > noise else None  # stalls decided, not the noise

@@ -193,7 +193,7 @@ def _activities(graph: PartGraph) -> Times:
     device = host.part.device_numbers()[1]
     for number in np.unique(device) if len(host.part.collectives) else ():
         found = activity.of_part(host.part, device == number)
-        steady = found.end - np.clip(since, found.start, found.end)
+        steady = np.diff(np.clip([[since], [max(since, host.survey.steady_end)]], found.start, found.end), axis=0)[0]
         times += reduce_by(np.add, found.activity, steady, len(Activity))
     return times
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kprof_trace._native import Tag
-from kprof_trace.capture.journal import decoders, stacks
+from kprof_trace.capture.journal import decoders
 from kprof_trace.capture.journal.calls import Calls
+from kprof_trace.capture.journal.ending import Ending
 from kprof_trace.capture.journal.snapshot import Snapshot
 from kprof_trace.model.args import Arg
 from kprof_trace.model.builder import PartBuilder
@@ -80,7 +81,7 @@ def part_of(
     calls, builder = _between(snapshot, since, until, diagnostics), PartBuilder()
     parts = decoders.decode(calls, decoders.Setting(snapshot.pool, track_of, diagnostics, job.device))
     to_unix = exported.to_unix if exported else lambda times: times + header.unix_offset
-    sampled = stacks.Stacks.of(calls, snapshot.pool, track_of, to_unix)
+    sampled = Ending.of(calls, snapshot.pool, track_of, to_unix)
     if ending:
         sampled = sampled.until(int(to_unix(np.array([until]))[0]), was_killed=ending == DEATH)
     if ending and not sampled.death:

@@ -12,9 +12,10 @@ import numpy as np
 from kprof_trace import _native
 from kprof_trace._native import Chunks, Pool, Slot, Tag
 from kprof_trace.capture.context import Context, Stop
-from kprof_trace.capture.journal import decoders, stacks
+from kprof_trace.capture.journal import decoders
 from kprof_trace.capture.journal.base import Drained, Journal
 from kprof_trace.capture.journal.calls import Calls, read_calls
+from kprof_trace.capture.journal.ending import Ending
 from kprof_trace.model import args
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.part import Part
@@ -84,7 +85,7 @@ class HeapJournal(Journal):
         calls = self._with_marks(pool, calls, why)
         open_events = decoders.join(list(self._decode(pool, calls.take(stays_open), Diagnostics()).values()))
         parts = self._decode(pool, calls.where(~stays_open), self._context.diagnostics)
-        sampled = stacks.Stacks.of(calls, pool, self._context.track_of, self._context.clock.from_raw)
+        sampled = Ending.of(calls, pool, self._context.track_of, self._context.clock.from_raw)
         return Drained(parts, open_events, open_events if why.may_be_last else Part(), sampled.added_to)
 
     def _with_marks(self, pool: Pool, calls: Calls, why: Stop) -> Calls:

@@ -1,4 +1,4 @@
-"""Turns samples of Python stacks into events, and marks where a job died or was dumped.
+"""Turns samples of Python stacks into events.
 
 This comes after the other decoders, since it keeps only the samples during which no operator was computing.
 """
@@ -10,34 +10,28 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kprof_trace import _native
 from kprof_trace._native import Pool, Tag
-from kprof_trace.capture.journal import decoders
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.knowledge import frames, operators
-from kprof_trace.model import args, intervals
+from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
-from kprof_trace.model.builder import PartBuilder
 from kprof_trace.model.columns import Mask, Rows, Times, distinct, groups, run_ends, run_starts
-from kprof_trace.model.fields import Ended, Field
+from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import SAMPLE_CATEGORY, Kind, Trait
-from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.part import Part
 from kprof_trace.model.tables import Events
 from kprof_trace.model.tracks import Role, Track, TrackList
-from kprof_trace.util.text import clipped
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
 _LAUNCHER = os.path.join(_PACKAGE, "capture", "launch", "program.py")
 _INSTALLED = re.compile(r".*/(site|dist)-packages/")
 _LONGEST_GAP_NS = 10**9  # between two samples of one run
 _SLOW_READ_NS = 500_000
-_ENDING = Track("", "ending", Role.ASYNC)
-_KILLED = "killed with no warning, as by SIGKILL"
 
 
 class Stack(NamedTuple):
@@ -65,13 +59,6 @@ class Stack(NamedTuple):
         return "\n".join(map(_short, self.frames))
 
 
-class Death(NamedTuple):
-    time: int
-    thread: int | None
-    message: str
-    values: dict[str, Any]
-
-
 class LastStack(NamedTuple):
     thread: int
     stack: Stack
@@ -85,36 +72,22 @@ class Stacks:
     samples: Calls  # by thread, and then by time
     pool: Pool
     track_of: Callable[[int, str], Track]
-    death: Death | None
-    end: int | None  # when the job died or was dumped
 
     @classmethod
     def of(
         cls, calls: Calls, pool: Pool, track_of: Callable[[int, str], Track], convert: Callable[[Times], Times]
     ) -> Stacks:
-        own = calls.take(calls.are(Tag.STACK, Tag.ENDING))
-        own, death = replace(own, start=convert(own.start)), None
-        for row in np.flatnonzero(own.are(Tag.ENDING))[:1].tolist():
-            values = args.unpack(pool, own.args[row])
-            death = Death(int(own.start[row]), int(own.thread[row]), pool.text(own.name[row]), values)
-        samples = own.take(own.are(Tag.STACK))
-        return cls(
-            samples.take(np.lexsort((samples.start, samples.thread))), pool, track_of, death, death and death.time
-        )
+        samples = calls.take(calls.are(Tag.STACK))
+        samples = replace(samples, start=convert(samples.start))
+        return cls(samples.take(np.lexsort((samples.start, samples.thread))), pool, track_of)
 
-    def until(self, time: int, *, was_killed: bool) -> Stacks:
-        """The records were copied at this time, from a job that still ran or that had died."""
-        killed = Death(time, None, _KILLED, {Field.HOW_IT_ENDED.value: Ended.KILLED.value}) if was_killed else None
-        return self if self.death else replace(self, death=killed, end=time)
-
-    def added_to(self, part: Part) -> Part:
-        if not len(self.samples) and not self.death:
-            return part
+    def beside(self, part: Part) -> tuple[Part, set[str]]:
+        """Return the samples to show with this part, and the user's lines under which operators ran."""
         in_operator, stretch = self._among_operators(part)
         drivers = {self._parsed[text].own for text in distinct(self.samples.name[in_operator])}
         working = [track.thread for track in part.tracks if track.thread is not None]
         is_shown = np.isin(self.samples.thread, working) | (self.samples.stream & _native.MAIN_THREAD > 0)
-        return decoders.join([part, self._runs(is_shown & ~in_operator, stretch, drivers), self._marks(part, drivers)])
+        return self._runs(is_shown & ~in_operator, stretch, drivers), drivers
 
     def last_stacks(self) -> list[LastStack]:
         """Return the last stack of each thread that still has one, with the main thread first."""
@@ -148,7 +121,7 @@ class Stacks:
             waits = waits[events.end[waits] - events.start[waits] >= _SLOW_READ_NS]
             in_operator[own] = intervals.covers(events.start[computing], events.end[computing], times)
             in_operator[own] &= ~intervals.covers(events.start[waits], events.end[waits], times)
-            calls = _on_thread(part, Kind.OPERATOR | Kind.RANGE, tid)
+            calls = on_thread(part, Kind.OPERATOR | Kind.RANGE, tid)
             stretch[own] = np.searchsorted(np.sort(np.append(events.start[calls], step_ends)), times)
         return in_operator, stretch
 
@@ -169,7 +142,7 @@ class Stacks:
             samples.start[last],
             name[first],
             part.pool.intern(SAMPLE_CATEGORY),
-            [tracks.number(self._track(thread)) for thread in samples.thread[first].tolist()],
+            [tracks.number(self.track(thread)) for thread in samples.thread[first].tolist()],
             instant=first == last,
             traits=Trait.ASIDE,
         )
@@ -180,61 +153,15 @@ class Stacks:
         }
         return replace(part, tracks=tracks.freeze(), events=events).with_args(np.arange(len(first)), values)
 
-    def _marks(self, part: Part, drivers: set[str]) -> Part:
-        if self.end is None:
-            return Part()
-        builder, last_stacks, death = PartBuilder(), self.last_stacks(), self.death
-        has_unwound = death is not None and death.values.get(Field.HOW_IT_ENDED) in (Ended.EXCEPTION, Ended.EXIT)
-        for one in last_stacks:
-            if not (death and has_unwound and one.thread == death.thread):
-                values = {
-                    Field.PYTHON_STACK.value: one.stack.text,
-                    Field.UNCHANGED_FOR.value: max(self.end - max(one.since, _last_call(part, one.thread)), 0),
-                    Field.ASLEEP.value: bool(one.flags & _native.ASLEEP),
-                    Field.IS_MAIN_THREAD.value: bool(one.flags & _native.MAIN_THREAD),
-                }
-                track, name = self._track(one.thread), one.stack.line(drivers)
-                builder.add(track, Kind.OTHER, name, self.end, None, values, category=SAMPLE_CATEGORY)
-        if death:
-            name = "died: " + clipped(death.message.partition("\n")[0], 80)
-            values = _described(death, part, last_stacks, drivers)
-            builder.add(_ENDING, Kind.OTHER, name, death.time, None, values, category="overhead")
-        marks = builder.build(Diagnostics())
-        return marks.with_traits(np.arange(len(marks.events)), Trait.ASIDE)
-
-    def _track(self, thread: int) -> Track:
+    def track(self, thread: int) -> Track:
         return self.track_of(thread, " · Python samples")._replace(role=Role.ASYNC)
 
 
-def _described(death: Death, part: Part, last_stacks: list[LastStack], drivers: set[str]) -> dict[str, Any]:
-    """A thread with no Python on it, such as OpenMP's, is taken to have crashed in the main thread's call."""
-    values = {**death.values, Field.LAST_WORDS.value: death.message, Field.RUNS_ON.value: False}
-    stack, thread = Stack.parse(str(values.pop(Field.PYTHON_STACK, "")), frames.libraries_here()), death.thread
-    if not stack.frames and last_stacks:
-        last = next((one for one in last_stacks if one.thread == thread), last_stacks[0])
-        thread = last.thread
-        if last.seen_at >= _last_call(part, thread):  # or else a kill came too soon after it had moved on
-            stack = last.stack
-    if stack.frames:
-        values |= {Field.LAST_LINE.value: stack.line(drivers), Field.PYTHON_STACK.value: stack.text}
-    if part.steps:
-        values.setdefault(Field.LAST_STEP.value, part.steps[-1].number + 1)
-    ranges = _on_thread(part, Kind.RANGE, thread)
-    ranges = ranges[(part.events.start[ranges] <= death.time) & (death.time <= part.events.end[ranges])]
-    if len(ranges):
-        values[Field.LAST_RANGE.value] = part.name(int(part.in_time_order(ranges)[-1]))
-    return values
-
-
-def _on_thread(part: Part, kinds: Kind, thread: int | None) -> Rows:
+def on_thread(part: Part, kinds: Kind, thread: int | None) -> Rows:
     """With None, any thread will do."""
     rows = part.rows(kinds)
     is_own = part.map_tracks(lambda track: track.role == Role.THREAD and thread in (None, track.thread), bool)
     return rows.compress(is_own[part.events.track[rows]])
-
-
-def _last_call(part: Part, thread: int) -> int:
-    return int(part.events.start[_on_thread(part, Kind.OPERATOR | Kind.RANGE, thread)].max(initial=0))
 
 
 def _short(frame: str) -> str:

@@ -13,6 +13,7 @@ from kprof_trace import _native
 from kprof_trace._native import Tag, raw_clock_ns
 from kprof_trace.capture.journal.base import Journal
 from kprof_trace.capture.process import handlers
+from kprof_trace.capture.process.announce import reporting_failure
 from kprof_trace.model.fields import Ended, Field
 from kprof_trace.util.text import abridged
 
@@ -43,7 +44,8 @@ class Deaths:
         if isinstance(error, SystemExit | KeyboardInterrupt) and self._is_recent(self._signal, _HANDLING_NS):
             self._certain = self._signal
         elif error is not None and not isinstance(error, GeneratorExit):
-            self._certain = self._of_error(error)
+            with reporting_failure():
+                self._certain = self._of_error(error)
 
     def note_signal(self, name: str) -> None:
         main = threading.main_thread()

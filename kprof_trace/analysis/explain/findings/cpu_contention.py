@@ -58,8 +58,9 @@ class CpuContentionRule(Rule[Contention]):
             yield Candidate(seen, graph.change(1 - lost))
 
     def knows_saving(self, candidate: Candidate[Contention]) -> bool:
-        """Fewer threads have the same work to do, and gain only what their crowding wasted."""
-        return _cause(candidate.evidence.means) != _THREADS
+        """Threads that lose their cores also spin while they wait for each other, and no counter shows that."""
+        means = candidate.evidence.means
+        return _cause(means) == _QUOTA or means.get(Gauge.BUSY_THREADS, 0) <= _TOO_MANY
 
     def fix_of(self, found: Finding[Contention], context: Context) -> str | None:
         return "threads" if _has_too_many_threads(found.evidence.means) else None
@@ -101,8 +102,6 @@ class CpuContentionRule(Rule[Contention]):
             )
         has_peers = any((rank.world_size or 1) > 1 for rank in context.job.ranks)
         caveat = "The others may be this job's own ranks. Give each its own cores." if has_peers else None
-        if caveat is None and means[Gauge.BUSY_THREADS] > _TOO_MANY:
-            caveat = "Its threads also spin while they wait for each other, so the gain may be far larger."
         advice = "Find them with top. Stop them, or give the job cores of its own, as with taskset."
         return Text("The job shares its cores with other busy processes", evidence, advice, assumes, caveat, code)
 

@@ -40,13 +40,13 @@ class Death(Evidence):
     memory: tuple[float | None, float | None] = (None, None)  # the last resident size, and its limit
     last_sampled: str | None = None  # the line of its main thread, which may have moved on since
     later_ranks: tuple[int, ...] = ()
+    left_ranks: tuple[int, ...] = ()  # that ended well, but never finished the step in which this one died
     is_of_all: bool = False  # every rank ended in the same way, at about one time
 
 
 class DiedRule(Rule[Death]):
     id = kind = "died"
     topic = Topic.EVENT
-    supersedes = ("communication", "slow-link")  # a wait for a dead rank looks like a long transfer
 
     def detect_in_job(self, context: Context, observations: Sequence[None]) -> Iterator[Candidate[Death]]:
         """The first rank to die takes the others with it. A rank that is killed is last seen a little too soon."""
@@ -64,6 +64,7 @@ class DiedRule(Rule[Death]):
             seen.is_of_all = len(alike) == len(context.surveys)
             seen.memory = cpu.last(Gauge.RESIDENT), cpu.last(Gauge.MEMORY_LIMIT)
             seen.last_sampled = next((one.line for one in threads if one.is_main), None)
+            seen.left_ranks = tuple(_left_early(context, ending))
             yield Candidate(seen, ranks=[ending.rank])
 
     def describe(self, found: Finding[Death], context: Context) -> Text:
@@ -86,6 +87,10 @@ class DiedRule(Rule[Death]):
             sentences.append(f"That is of rank {ending.rank}. All ranks ended alike.")
         elif seen.later_ranks:
             sentences.append(f"Rank {listing(format_runs(seen.later_ranks), 6)} ended after it.")
+        if seen.left_ranks:
+            left = listing(format_runs(seen.left_ranks), 6)
+            sentences.append(f"Rank {left} had ended with no error, before the end of that step.")
+            advice = "If it waited for that rank, give every rank the same number of batches. " + advice
         caveat = "The line is that of its last sample." if ending.how == Ended.KILLED and ending.line else None
         return Text(f"{who} {verb}{where}{cause}", " ".join(sentences), advice, caveat=caveat)
 
@@ -103,11 +108,20 @@ def _ending(context: Context, index: int, survey: Survey) -> Ending | None:
     return Ending(Ended.KILLED.value, step, None, None, "killed", context.job.ranks[index].number or 0, [])
 
 
+def _left_early(context: Context, ending: Ending) -> Iterator[int]:
+    for index, survey in context.surveys.items():
+        if ending.step and not survey.ends_suddenly and survey.last_step and survey.last_step.number + 1 == ending.step:
+            yield context.job.ranks[index].number or 0
+
+
 def _words(ending: Ending) -> tuple[str, str, str]:
     """Return the verb and the cause for the title, and the advice."""
     first = ending.message.partition("\n")[0]
     if ending.how == Ended.KILLED:
-        advice = "The kernel's out-of-memory killer and schedulers do that. Look in dmesg, and in the scheduler's log."
+        advice = (
+            "The kernel's out-of-memory killer and schedulers do that, and so does a signal such as SIGUSR1 that the "
+            "job has no handler for. Look in dmesg, and in the scheduler's log."
+        )
         return "was killed", "", advice
     if ending.how == Ended.EXIT:
         return (

@@ -80,7 +80,8 @@ class HostWorkRule(Rule[HostWork]):
         elif seen.sampled.line and seen.sampled.is_asleep:
             title = f"A sleep or a wait{where} holds up the job"
             evidence = (
-                f"{took}, in which its thread was off the CPU: asleep, or waiting for a file, a lock or the network."
+                f"{took}, in which its thread was off the CPU: asleep, or waiting for a file, the network, a lock, "
+                "or the GIL while another thread runs Python."
             )
             advice = "Wait on another thread, or less often."
         elif seen.sampled.total() > 2:

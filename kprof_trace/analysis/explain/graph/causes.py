@@ -58,6 +58,7 @@ STOPPING = "the profiler's stop, after the job's last event"
 FLUSH = "the recorder's own flush"
 PROFILER_STALL = "the profiler's own stalls"
 NO_REQUESTS = "waiting for requests"
+FATAL_STEP = "the step that the job died in"
 
 
 def label(cause: Cause | Column, text: int | Ids) -> Ids:

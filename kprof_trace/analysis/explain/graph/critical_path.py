@@ -123,7 +123,13 @@ def _with_exclusions(job: JobGraph, path: CriticalPath) -> CriticalPath:
     path = replace(path, is_excluded=np.array([cause is Cause.EXCLUDED for cause, _ in job.labels])[path.label])
     ends = np.array([own.warm_up_end for own in job.subgraphs])
     warm_up_end = reduce_by(np.maximum, job.rank_of_subgraph, ends, len(job.ranks), -FOREVER)
-    path = path.split_at(warm_up_end)
+    ends = np.array([own.survey.steady_end for own in job.subgraphs])
+    steady_end = reduce_by(np.minimum, job.rank_of_subgraph, ends, len(job.ranks), FOREVER)
+    path = path.split_at(np.append(warm_up_end, steady_end))
+    # A GPU may still be at work on the steps before.
+    is_communication = np.array([cause is Cause.COMMUNICATION for cause, _ in job.labels])[path.label]
+    is_fatal = is_communication & (path.start >= steady_end[path.rank])
+    path = path.relabelled(is_fatal, job.label_number((Cause.EXCLUDED, causes.FATAL_STEP)), True)
 
     is_lead_in = path.label == lead_in
     lead_in_end = reduce_by(np.maximum, path.rank[is_lead_in], path.end[is_lead_in], len(job.ranks), -FOREVER)

@@ -32,9 +32,11 @@ def find(host: HostThreads, tasks: Tasks, blocked: Spans) -> dict[str, Spans]:
     stalls = np.setdiff1d(np.flatnonzero(events.have(Trait.PROFILER_STALL)), flushes)
     first, last = host.extents
     warmed_up = np.clip(host.point(host.thread_at(first), survey.warm_up_end), first, last)
+    dying = np.clip(host.point(host.thread_at(first), survey.steady_end), first, last)
     slow_calls = _slow_first_calls(host, tasks, blocked)
     return {
         causes.NO_REQUESTS: joined(_named_idle(host, tasks), _unnamed_idle(host, tasks)),
+        causes.FATAL_STEP: (dying, last),
         causes.CAPTURE: captures.find(host, tasks) if survey.captures_settle else (first[:0], last[:0]),
         causes.COMPILATION: host.spans(_warm_up_compilations(host)),
         causes.START_UP: joined(_on_threads(host, start_up), host.spans(slow_calls), _cold_start(host, slow_calls)),

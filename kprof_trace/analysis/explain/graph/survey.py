@@ -46,6 +46,7 @@ class Recurrence(Enum):
 @dataclass(frozen=True)
 class Survey:
     warm_up_end: int  # on the host, or -FOREVER
+    steady_end: int  # the start of the step that it died in, which stops short or waits for a dead rank; or FOREVER
     start_up: Recurrence  # of imports and module loading
     compilation: Recurrence
     captures_settle: bool  # the steps show that its captures of CUDA graphs come to an end
@@ -81,6 +82,7 @@ class Survey:
         )
         return cls(
             warm_up_end=warm_up_end,
+            steady_end=last_step.end if last_step and moment and moment.death else FOREVER,
             start_up=tally.recurrence(Trait.START_UP),
             compilation=Recurrence.SPORADIC if is_cut and compilation is Recurrence.EARLY else compilation,
             captures_settle=tally.captures_settle(),

@@ -70,6 +70,7 @@ class Tasks:
         self.lead_in_end = int(self.end[self.issued == -FOREVER].max(initial=self.lead_in.end))  # recorded or not
         # Lead-in and warm-up, which no fix is credited with.
         self.is_excluded: Mask = (self.issued == -FOREVER) | (self.issued < host.survey.warm_up_end)
+        self.is_excluded |= self.issued >= host.survey.steady_end
 
     def __len__(self) -> int:
         return len(self.row)
