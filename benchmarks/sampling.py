@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import math
 
-from benchmarks.measure import Setup, python, ratios, report
+from benchmarks.measure import Setup, python, report
 
-# The machine's speed drifts, so short blocks of steps take turns within one process, in a random order: one with no
-# samplers, one with them, and a second with none, which shows what chance alone does.
+# The machine's speed drifts, so a short block of steps with the samplers is set against the next one, without them.
+# They first run for a random time, to settle at their rate. One pair in three has none, and shows what chance does.
 _TURNS = """
 import json, os, random, sys, threading, time
 from pathlib import Path
@@ -26,18 +26,18 @@ def samplers_ns():
     tasks = [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text().startswith("kprof")]
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks)
 block(40), _native.open_heap(_native.Slot.HEAP)
-times, spent = ([], [], []), 0
-for _ in range(60):
-    for turn in random.sample(range(3), 3):
-        if turn == 1:
-            samplers = _native.Samplers(_native.Slot.HEAP, threading.get_native_id())
-            samplers.start_stacks(False, False), samplers.start_cpu(0, "", 0)
-        block(10)
-        before = samplers_ns()
-        times[turn].append(block(30))
-        spent += samplers_ns() - before
-        if turn == 1: samplers.stop(), time.sleep(0.002)  # for its threads to go
-print(json.dumps([*times, spent / 1e9]))
+percents, spent, sampled = ([], []), 0, 0
+for is_on in random.sample([False, True, True] * 30, 90):
+    if is_on:
+        samplers = _native.Samplers(_native.Slot.HEAP, threading.get_native_id())
+        samplers.start_stacks(False, False), samplers.start_cpu(0, "", 0)
+    block(random.randint(40, 160))
+    before, _, first, after = samplers_ns(), block(2), block(30), samplers_ns()
+    if is_on: samplers.stop()
+    samplers_ns(), block(25)  # stopping may have moved the job to a cold core
+    percents[is_on].append(100 * (first / block(30) - 1))
+    spent, sampled = spent + after - before, sampled + first * is_on * 32 / 30
+print(json.dumps([*percents, 100 * spent / 1e9 / sampled]))
 """
 
 
@@ -45,14 +45,13 @@ def cost(setup: Setup) -> None:
     """How much the samplers slow a small transformer, on its own core and with a core to spare."""
     for cores, name in ((1, "one core"), (2, "a spare core")):
         runs = [json.loads(python(_TURNS, cores).output) for _ in range(setup.repeats)]
-        plain, ours, control = ([time for run in runs for time in run[turn]] for turn in range(3))
-        report(f"sampling, {name}: % slower", _median_and_interval(ours, plain), 0.5)
-        report(f"sampling, {name}: the same with no samplers", _median_and_interval(control, plain))
-        report(f"sampling, {name}: the samplers' CPU time, in %", [100 * run[3] / sum(run[1]) for run in runs])
+        control, ours = ([percent for run in runs for percent in run[is_on]] for is_on in (False, True))
+        report(f"sampling, {name}: % slower", _median_and_interval(ours), 0.5)
+        report(f"sampling, {name}: the same with no samplers", _median_and_interval(control))
+        report(f"sampling, {name}: the samplers' CPU time, in %", [run[2] for run in runs])
 
 
-def _median_and_interval(ours: list[float], plain: list[float]) -> list[float]:
-    """Return the median slowdown in percent, between the ends of its 95% confidence interval by the sign test."""
-    percents = sorted(100 * (ratio - 1) for ratio in ratios(ours, plain))
-    middle, reach = len(percents) // 2, math.ceil(0.98 * math.sqrt(len(percents)))
-    return percents[middle - reach : middle + reach + 1 : reach]
+def _median_and_interval(values: list[float]) -> list[float]:
+    """Return the median, between the ends of its 95% confidence interval by the sign test."""
+    middle, reach = len(values) // 2, math.ceil(0.98 * math.sqrt(len(values)))
+    return sorted(values)[middle - reach : middle + reach + 1 : reach]

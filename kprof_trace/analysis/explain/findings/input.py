@@ -17,6 +17,8 @@ from kprof_trace.model.kinds import Trait
 
 _WORKERS = 4
 _RECEIVING_NS = 2_000_000  # a fetch from workers can take this long even when its batch is ready
+# With one idle core, one worker made a measured job 1.6 times as slow, and two gained nothing.
+_ENOUGH_CORES = 1.5
 
 
 @dataclass
@@ -67,10 +69,10 @@ class InputRule(Rule[Loading]):
         """Workers spread the same work over more cores."""
         if found.evidence.is_waiting or (cores := context.cores(found.ranks)) is None:
             return 1
-        return 0 if context.lacks_free_core(found.ranks) else cores[1] / sum(cores)
+        return 0 if cores[1] < _ENOUGH_CORES else cores[1] / sum(cores)
 
     def fix_of(self, found: Finding[Loading], context: Context) -> str | None:
-        return self.fix if self.most_saved(found, context) else None
+        return self.fix if found.evidence.is_waiting or not context.lacks_free_core(found.ranks) else None
 
     def describe(self, found: Finding[Loading], context: Context) -> Text:
         evidence = f'{found.evidence.took("fetch")}, in "{short(found.evidence.example)}".'
@@ -80,6 +82,9 @@ class InputRule(Rule[Loading]):
         caveat = None
         if not self.most_saved(found, context):
             advice = "Make a sample cheaper to load, prepare the data ahead of time, or give the job more cores."
+            if cores and self.fix_of(found, context):
+                evidence += f" Its idle cores come to only {cores[1]:.1f}, and a worker has costs of its own."
+                return Text(title, evidence, f"{advice} kprof tune measures whether a worker helps or harms.")
             evidence += " No core is free, so more workers would only take turns with the job."
             return Text(f"{title}, and its cores are full", evidence, advice)
         if cores and not found.evidence.is_waiting:
