@@ -27,6 +27,7 @@ def _recorder_is_built():
     """Else the first recording would say that it builds the recorder, and tests compare what is said."""
     if importlib.util.find_spec("torch"):
         source = "from kprof_trace.capture.collectors.torch.native import build; build.library()"
+        source += "; build.library(build.ALLOCATIONS)"
         subprocess.run([sys.executable, "-c", source], capture_output=True, check=False)
 
 

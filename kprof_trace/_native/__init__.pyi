@@ -140,6 +140,12 @@ class _XSpace(TypedDict):
     damaged: int
     is_truncated: bool
 
+def decode_snapshot(content: bytes, /) -> tuple[dict[int, dict[str, Any]], list[str], NDArray[Any], NDArray[Any]]:
+    """Return each device's `Changes` of snapshot/replay.h, and the frames and stacks of snapshot/contents.h.
+
+    Raises ValueError, with words that follow the file's name.
+    """
+
 def decode_xspace(pool: Pool, content: bytes, /) -> _XSpace:
     """`xspace/xspace_decoder.h` explains the result. Raises ValueError when the input passes a limit."""
 
@@ -214,6 +220,13 @@ class Tag(IntEnum):
     STACK = ...
     READING = ...
     ENDING = ...
+    ALLOCATION = ...
+    TOTALS = ...
+    HELD = ...
+    OUT_OF_MEMORY = ...
+    CAPACITY = ...
+
+TOTALS_UNIT: int
 
 class WatchEvent(IntEnum):
     BEGIN = ...
@@ -268,6 +281,9 @@ def unwinding_since(error: BaseException, /) -> int:
 
 def read_own_stack() -> str | None:
     """Read the calling thread's stack as a sampler would."""
+
+def line_reader(libraries: list[str], /) -> int:
+    """Return the address of a C function that finds its caller's innermost line outside these folders, on Linux."""
 
 class Samplers:
     def __init__(self, slot: Slot, main_thread: int, /) -> None: ...

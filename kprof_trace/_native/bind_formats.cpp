@@ -13,6 +13,7 @@
 #include "perfetto/packet_decoder.h"
 #include "perfetto/packet_encoder.h"
 #include "python.h"
+#include "snapshot/replay.h"
 #include "xspace/xspace_decoder.h"
 
 namespace kprof {
@@ -211,6 +212,23 @@ nb::dict xspace_result(Pool& pool, nb::bytes content) {
   return result;
 }
 
+nb::tuple snapshot_result(nb::bytes content) {
+  snapshot::Contents contents(std::string_view(content.c_str(), content.size()));
+  nb::dict devices;
+  for (auto& [number, device] : contents.devices) {
+    snapshot::Changes changes = snapshot::Replay(std::move(device)).run();
+    nb::dict columns;
+#define KPROF_TAKE(name) columns[#name] = to_numpy(std::move(changes.name))
+    KPROF_TAKE(time_us), KPROF_TAKE(address), KPROF_TAKE(bytes), KPROF_TAKE(total), KPROF_TAKE(reserved);
+    KPROF_TAKE(fragmented), KPROF_TAKE(stack), KPROF_TAKE(failure_row), KPROF_TAKE(largest_free);
+#undef KPROF_TAKE
+    columns["lasting"] = changes.lasting;
+    devices[nb::int_(number)] = columns;
+  }
+  return nb::make_tuple(devices, contents.frames, to_numpy(std::move(contents.stack_frames)),
+                        to_numpy(std::move(contents.stack_ends)));
+}
+
 }  // namespace
 
 void bind_formats(nb::module_& module) {
@@ -218,6 +236,7 @@ void bind_formats(nb::module_& module) {
   bind_json_tables(module);
   bind_packets(module);
   module.def("split_ranges", &split_ranges);
+  module.def("decode_snapshot", &snapshot_result);
   module.def("decode_xspace", &xspace_result);
 }
 

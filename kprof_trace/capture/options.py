@@ -21,7 +21,7 @@ from kprof_trace.util.text import nanoseconds
 
 SOURCES = ("torch", "tinygrad", "cuda")
 _STEPS_BESIDE_SLOW, _MOST_STEPS_KEPT = 10, 10**6
-_HEAVY_SWITCHES = ("live", "kernel_code", "stacks", "modules", "memory", "ops")  # too costly for a flight recorder
+_HEAVY_SWITCHES = ("live", "kernel_code", "stacks", "modules", "ops")  # too costly for a flight recorder
 
 
 class Flag(NamedTuple):
@@ -49,7 +49,7 @@ class RecordOptions:
     shapes: bool | None = _option(None, "Record operators' input shapes: on, unless --keep-last.")
     stacks: bool = _option(False, "Record Python frames and lines.")
     modules: bool = _option(False, "Record each module's calls, by its path.")
-    memory: bool = _option(False, "Record allocations.")
+    memory: bool = _option(False, "Record allocations, and what they are for.")
     ops: bool = _option(False, "Log every operator's inputs and outputs.")
     mirror: str | None = _option(None, "Run each operator again there, and compare.", "tinygrad")
     live: bool = _option(False, "Print each operator as it runs.")
@@ -70,15 +70,16 @@ class RecordOptions:
         self.window = Window(flush_every=self.flush_every, keep=_checked_keep(self.keep_last, self.save_slow))
         self._check_window()
         self._check_inspection()
-        if self.engine == Engine.NATIVE and (self.stacks or self.memory):
-            raise TraceError("stacks and memory need Kineto, and cannot be combined with the native engine")
+        if self.engine == Engine.NATIVE and self.stacks:
+            raise TraceError("stacks needs Kineto, and cannot be combined with the native engine")
         if self.shapes is None:
             self.shapes = not self.window.keep
+        self.modules = self.modules or (self.memory and not self.window.keep)  # they own the activations
         self.ops = self.ops or self.watches_operators  # they know an operator by its number in the log
 
     @property
     def asks_for_kineto(self) -> bool:
-        return self.engine == Engine.KINETO or self.stacks or self.memory
+        return self.engine == Engine.KINETO or self.stacks
 
     @property
     def watches_operators(self) -> bool:

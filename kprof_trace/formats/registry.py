@@ -21,6 +21,7 @@ PACKAGES = [
     "kprof_trace.formats.xspace",
     "kprof_trace.formats.pftrace",
     "kprof_trace.formats.perfetto",
+    "kprof_trace.formats.snapshot",
     "kprof_trace.formats.tinygrad",
     "kprof_trace.formats.rocprof",
     "kprof_trace.formats.nsys",

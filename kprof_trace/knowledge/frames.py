@@ -17,10 +17,15 @@ _LIBRARY_FILE = (
 )
 
 
+def library_folders() -> list[str]:
+    """Return the folders of the runtimes that this process has imported."""
+    packages = (getattr(sys.modules.get(name), "__file__", None) for name in _PACKAGES.split("|"))
+    return [os.path.join(os.path.dirname(file), "") for file in packages if file]
+
+
 def libraries_here() -> re.Pattern[str]:
     """Return a pattern for the full paths of this process's library files, wherever they are installed."""
-    packages = (getattr(sys.modules.get(name), "__file__", None) for name in _PACKAGES.split("|"))
-    folders = [re.escape(os.path.join(os.path.dirname(file), "")) for file in packages if file]
+    folders = map(re.escape, library_folders())
     return re.compile("|".join([_LIBRARY_FILE, r".*/(site|dist)-packages/cuda/", *folders]))  # we use its bindings
 
 

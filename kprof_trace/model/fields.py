@@ -23,6 +23,7 @@ class Field(StrEnum):
     SEQUENCE = "sequence number"  # shared by a forward operator and the node that it makes for the backward pass
     FORWARD_THREAD = "forward thread"  # 0 on a forward operator
     STACK = "call stack"
+    ALLOCATED_AT = "allocated at"  # the line of an allocation
     MODULE_CLASS = "module class"
     MODEL = "model"  # the model that a module is part of
 

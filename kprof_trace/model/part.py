@@ -33,9 +33,9 @@ from kprof_trace.model.columns import (
 )
 from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import FLAGS, Kind, Trait
+from kprof_trace.model.memory import Allocations, OutOfMemory
 from kprof_trace.model.parallel import ParallelRanges
 from kprof_trace.model.tables import (
-    Allocations,
     Arrows,
     Batches,
     CallSites,
@@ -81,6 +81,7 @@ class Part:
     messages: Messages = field(default_factory=Messages.of)
     waits: CollectiveWaits = field(default_factory=CollectiveWaits.of)
     allocations: Allocations = field(default_factory=Allocations.of)
+    out_of_memory: OutOfMemory = field(default_factory=OutOfMemory.of)
     call_sites: CallSites = field(default_factory=CallSites.of)
     copies: Copies = field(default_factory=Copies.of)
     compiler_events: CompilerEvents = field(default_factory=CompilerEvents.of)

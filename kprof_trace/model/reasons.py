@@ -267,6 +267,21 @@ class Reason(Enum):
     )
     WRITE_FAILED = "loss", "events that could not be written", "Free some disk space, or record to another path."
     RANGE_LEFT_OPEN = "repair", "ranges still open when they were saved", "Each ends there, and is marked."
+    ONLY_MEMORY = (
+        "info",
+        "memory snapshots, which have no operators or kernels",
+        "Their passes and steps are inferred from stacks. For times too, record with memory=True.",
+    )
+    NO_MEMORY_RECORDER = (
+        "warning",
+        "recordings that could not use our own recorder for memory",
+        "Kineto recorded one thread's allocations instead, and their roles are inferred; keep_last has none.",
+    )
+    TENSORS_FROZEN = (
+        "warning",
+        "recordings of memory that began after gc.freeze()",
+        "That hides the tensors which were there before, so roles and a CPU's peak lack them. Start recording first.",
+    )
     NO_NATIVE_RECORDER = (
         "warning",
         "recordings that could not use our own recorder",

@@ -186,17 +186,6 @@ class Messages(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class Allocations(Table):
-    """Instants at which memory was allocated or freed."""
-
-    row: Rows = column(np.int32, content=Content.EVENTS)
-    device: Ids = column(np.uint32, content=Content.TEXTS)  # the empty text for the host
-    bytes: Column = column(np.int64)  # negative when it is freed
-    address: Ids = column(np.int64, -1)
-    total: Amounts = column(np.int64, -1)  # in use afterwards, by the allocator's own count
-
-
-@dataclass(frozen=True, eq=False)
 class CallSites(Table):
     """Where in the program work and allocations come from. The table is filled just before a filter is applied.
 

@@ -20,6 +20,7 @@ class Role(StrEnum):
     THREAD = "thread"
     ASYNC = "async"
     COUNTER = "counter"
+    ALLOCATIONS = "allocations"  # of the thread of the same name. They are shown in a group that starts collapsed
     OVERVIEW = "overview"  # a rank's row in a merged file, which is shown apart from the rank
 
 

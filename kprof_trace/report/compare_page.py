@@ -7,7 +7,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from kprof_trace.analysis.compare.comparison import ChangeRow, ComparedStep, Comparison, GroupChangeRow, MemoryChangeRow
+from kprof_trace.analysis.compare.comparison import ChangeRow, ComparedStep, Comparison, GroupChangeRow
 from kprof_trace.analysis.compare.gate import (
     DEFAULT_THRESHOLD,
     Gate,
@@ -20,25 +20,18 @@ from kprof_trace.analysis.compare.runs import SIDES, SetAside
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.reasons import Reason
-from kprof_trace.report import phases_page
+from kprof_trace.report import memory_page, phases_page
 from kprof_trace.report.base import Report
 from kprof_trace.report.folding import Folding
 from kprof_trace.report.groups_page import HOW_TO_RECORD
 from kprof_trace.report.ordering import Order
-from kprof_trace.report.page import DEVICE, RANK, UNKNOWN, Heading, Page, Section, group_titles
+from kprof_trace.report.page import UNKNOWN, Heading, Page, Section, group_titles
 from kprof_trace.util.choices import By, Metric
-from kprof_trace.util.text import counted, digits, duration, giga, listing, milliseconds, size
+from kprof_trace.util.text import counted, digits, duration, giga, listing, milliseconds
 
 _FEW_SHARED = 0.5  # below this share of kernel time in common, operators are listed before kernels
 _BEYOND_PROCESSES = 2  # a ratio of times that two processes of the same code hardly ever reach
 _SUBJECTS = {Metric.STEP: "Step time", Metric.DEVICE: "Kernel and copy time", Metric.ELAPSED: "Elapsed time"}
-_MEMORY: list[Heading[MemoryChangeRow]] = [
-    RANK,
-    DEVICE,
-    Heading("before", lambda row: row.before_peak_bytes, size),
-    Heading("after", lambda row: row.after_peak_bytes, size),
-    Heading("change", lambda row: row.change_bytes, size),
-]
 
 
 def report(
@@ -67,13 +60,9 @@ def _page(comparison: Comparison, short: ShortNames, titles: Sequence[str], orde
     elif sections[1].rows and _share_few_kernels(comparison.kernels):
         sections.insert(0, sections.pop(1))
         headlines.append("The two sides share few kernel names, so operators come first.")
-    if changed := [row for row in comparison.memory if row.change_bytes is not None]:
-        row = max(changed, key=lambda row: abs(row.change_bytes or 0))
-        sizes = f"from {size(row.before_peak_bytes or 0)} to {size(row.after_peak_bytes or 0)}"
-        change = "" if row.change_percent is None else f": {row.change_percent:+.1f}%"
-        headlines.append(f"Peak memory on {row.device} of rank {row.rank} went {sizes}{change}.")
+    headlines += memory_page.change_headlines(comparison.memory)
     verdict = _gate_sentence(comparison.gate) or headlines[1]
-    sections.append(Section("Peak memory", _MEMORY, comparison.memory, 8))
+    sections.append(memory_page.changes(comparison.memory))
     sections.insert(0, phases_page.changes(comparison.phases))
     notes = [note for note in comparison.notes if not (is_one_run and note.reason == Reason.NOISE_UNKNOWN.code)]
     return Page(headlines, sections, notes, verdict=verdict, short=short)

@@ -12,7 +12,7 @@ from kprof_trace.analysis.inspect.chart_data import ChartData
 from kprof_trace.analysis.summary.summary import Summary
 from kprof_trace.report import html
 from kprof_trace.report.base import Report, page_of, result_of
-from kprof_trace.report.charts import changes, flame, rates, resources, steps
+from kprof_trace.report.charts import changes, flame, memory, rates, resources, steps
 from kprof_trace.report.charts.chart import Chart
 from kprof_trace.report.page import Heading, Page, Section
 from kprof_trace.util.text import clipped, printable
@@ -42,8 +42,8 @@ def of_job(title: str, explanation: Report | str, summary: Report, data: ChartDa
         *rates.roofline(result.kernels, names, data.shapes, result.devices, scope),
         *rates.bandwidths(result.kernels, names, result.devices),
         *resources.collectives(result.collectives),
-        *resources.memory(data.memory, data.start),
-        *resources.alive_at_peak(result.memory, result.memory_owners),
+        *memory.by_role(data.memory, data.start),
+        *memory.alive_at_peak(result.memory, result.memory_owners),
     ]
     subtitle = subject.removeprefix(title).removeprefix(": ")
     return _render(replace(page, headlines=headlines), charts, title, subtitle)

@@ -29,8 +29,10 @@ from kprof_trace.analysis.explain.graph.causes import KINDS
 from kprof_trace.analysis.explain.graph.last_moment import Ending, ThreadStack
 from kprof_trace.analysis.explain.rule import Context, Topic
 from kprof_trace.analysis.rows import NoteRow, note_rows
+from kprof_trace.analysis.summary import memory
+from kprof_trace.analysis.summary.memory.rows import MemoryRow, MemoryWhatIf, OutOfMemoryRow
 from kprof_trace.knowledge.kernel_names import ShortNames
-from kprof_trace.report import verdict
+from kprof_trace.report import memory_page, verdict
 from kprof_trace.report.base import Report
 from kprof_trace.report.page import DEVICE, RANK, Heading, Item, Page, Section, brief_line
 from kprof_trace.util.text import (
@@ -92,6 +94,9 @@ class Explanation:
     idle: list[IdleRow]
     gaps: list[GapRow]
     what_if: WhatIf | None
+    memory: list[MemoryRow]
+    memory_what_if: list[MemoryWhatIf]  # for the fullest device
+    out_of_memory: list[OutOfMemoryRow]
     # From `Rule.details`.
     ending: Ending | None = None
     hang: Hang | None = None
@@ -108,7 +113,9 @@ def report(answers: Answers, title: str) -> Report:
     rows = explanation.path_rows(job, context.path)
     kinds, (steps, step_paths) = explanation.kind_rows(rows), explanation.step_rows(job, context.path)
     unprofiled, combined = job.baseline.step_ns, engine.combined_saving(answers.findings, context)
-    limit = verdict.sentence(answers, steps)
+    fullest = memory.fullest(context.memory)
+    of_memory = list(memory_page.peak_headlines([device.row for device in context.memory]))
+    limit = of_memory[0] if context.has_only_memory and of_memory else verdict.sentence(answers, steps)
     headline = next((row.title for row, topic in zip(found, topics, strict=True) if topic in _HEADLINES), None)
     result = Explanation(
         verdict=f"{headline}." if headline else limit,
@@ -133,6 +140,9 @@ def report(answers: Answers, title: str) -> Report:
         idle=list(explanation.idle_rows(job)),
         gaps=explanation.gap_rows(job),
         what_if=answers.what_if,
+        memory=[device.row for device in context.memory],
+        memory_what_if=fullest.what_if if fullest else [],
+        out_of_memory=[row for device in context.memory for row in device.failures],
         assumptions=ASSUMPTIONS,
         notes=note_rows(context.notes),
         **details,
@@ -140,6 +150,7 @@ def report(answers: Answers, title: str) -> Report:
     short = context.short_names
     sections: list[Section[Any]] = [
         _threads(result.hang.threads if result.hang else []),
+        memory_page.what_if(result.memory_what_if, fullest.row if fullest else None),
         _path(result, short),
         _steps(steps),
         _idle(result.idle),
@@ -147,8 +158,11 @@ def report(answers: Answers, title: str) -> Report:
     ]
     items = [*_what_if(result, context), *_findings(result, topics, context)]
     headlines = [f"{title}: {result.verdict}", *[limit] * (headline is not None and result.hang is None)]
+    if context.has_only_memory:
+        return Report(result, Page(headlines, sections[:2], result.notes, items=items))
     headlines += verdict.figures(context, _step_noun(steps), result.gpus, rows, result.slow_step)
     headlines += verdict.work(result.categories, result.roofline_step_ns, context)
+    headlines += of_memory
     if not {*topics} - {Topic.WARNING} and result.bound != "unknown":
         items.insert(len(items) - len(topics), Item(verdict.CHECKED, []))
     return Report(result, Page(headlines, sections, result.notes, items=items, short=short))

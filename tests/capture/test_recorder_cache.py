@@ -27,9 +27,12 @@ COMPILER = "import shutil, sys; shutil.copy(sys.argv[1], sys.argv[sys.argv.index
 class Machine:
     def __init__(self, folder):
         self.folder, self.cache = folder, folder / "cache" / "kprof_trace"
-        self.cached, self.private = self.cache / build._name(), folder / "tmp" / f"kprof_trace-{os.geteuid()}"
+        self.cached, self.private = (
+            self.cache / build._name(build.OPERATORS),
+            folder / "tmp" / f"kprof_trace-{os.geteuid()}",
+        )
         (folder / "tmp").mkdir()
-        (folder / "built").write_bytes(build._fetch())
+        (folder / "built").write_bytes(build._fetch(build.OPERATORS))
         compiler = shlex.join([sys.executable, str(script(folder, COMPILER, "cxx.py")), str(folder / "built")])
         self.env = {"CXX": compiler, "XDG_CACHE_HOME": str(folder / "cache"), "TMPDIR": str(folder / "tmp")}
 

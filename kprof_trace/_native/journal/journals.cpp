@@ -184,7 +184,9 @@ void bind_layout(nb::module_& module) {
       {"GC", Tag::kGc}, {"COUNTER", Tag::kCounter}, {"STEP", Tag::kStep}, {"DEVICE_STEP", Tag::kDeviceStep},
       {"PAUSE", Tag::kPause}, {"SAVE", Tag::kSave}, {"RUNTIME_CALL", Tag::kRuntimeCall}, {"KERNEL", Tag::kKernel},
       {"LINE", Tag::kLine}, {"IMPORT", Tag::kImport}, {"STACK", Tag::kStack}, {"READING", Tag::kReading},
-      {"ENDING", Tag::kEnding}});
+      {"ENDING", Tag::kEnding}, {"ALLOCATION", Tag::kAllocation}, {"TOTALS", Tag::kTotals}, {"HELD", Tag::kHeld},
+      {"OUT_OF_MEMORY", Tag::kOutOfMemory}, {"CAPACITY", Tag::kCapacity}});
+  module.attr("TOTALS_UNIT") = kTotalsUnit;
   bind_enum<WatchEvent>(module, "WatchEvent", {
       {"BEGIN", WatchEvent::kBegin}, {"END", WatchEvent::kEnd}, {"FAILURE", WatchEvent::kFailure}});
   bind_enum<WatchAnswer>(module, "WatchAnswer", {

@@ -44,7 +44,17 @@ enum class Tag : uint8_t {
   kStack,        // a sample of a Python stack, which is its name. `number` is its thread, and `stream` has StackFlags
   kReading,      // of the machine's state. `number` holds the bits of a double, and `stream` is a GPU's ordinal
   kEnding,       // how the job ended, if not as planned. `number` is its thread
+  // In these, `stream` is 0 for the CPU, and otherwise a GPU's ordinal plus one.
+  kAllocation,   // `call` is the address, and `number` the bytes, which are negative for a release. Its name is a line
+  kTotals,       // after the allocation of the same time. `call` is the bytes in use, and `number` is described below
+  kHeld,         // a tensor has `number` bytes at the address `call`. The upper byte of `stream` is what it is for
+  kOutOfMemory,  // `number` is the bytes that were asked for
+  kCapacity,     // of a device, in its arguments
 };
+
+// The upper half of a kTotals' number is the memory that is reserved, and the lower half is the free part of the
+// segments that are in use. Both are in this unit.
+constexpr int64_t kTotalsUnit = 512;
 
 enum StackFlags : uint16_t { kAsleep = 1, kMainThread = 2 };
 

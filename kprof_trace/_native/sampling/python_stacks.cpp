@@ -62,11 +62,79 @@ int line_at(std::string_view table, int line, intptr_t offset) {
   return line;
 }
 
+// Tells a code object from an earlier one at its address.
+uint64_t identity_of(const PyCodeObject& code) {
+  uint64_t identity = code.ob_base.ob_size << 32 | static_cast<uint32_t>(code.co_firstlineno);
+  for (const PyObject* part : {code.co_filename, code.co_name, code.co_linetable}) {
+    identity = identity * 0x9E3779B97F4A7C15 + address_of(part);
+  }
+  return identity;
+}
+
 bool ends_with(std::string_view text, std::string_view end) {
   return text.size() >= end.size() && text.substr(text.size() - end.size()) == end;
 }
 
+std::string utf8_of(std::string_view units, size_t width) {
+  std::string result;
+  for (size_t at = 0; at < units.size(); at += width) {
+    uint32_t point = 0;
+    std::memcpy(&point, &units[at], width);
+    const bool is_valid = point >= ' ' && point <= 0x10FFFF && (point < 0xD800 || point > 0xDFFF);
+    append_code_point(result, is_valid ? point : 0xFFFD);
+  }
+  return result;
+}
+
+// `spare` holds the text if it has to be converted.
+std::string_view view_of(PyObject* text, std::string& spare) {
+  const size_t width = PyUnicode_KIND(text);
+  const std::string_view units(static_cast<const char*>(PyUnicode_DATA(text)), PyUnicode_GET_LENGTH(text) * width);
+  return PyUnicode_IS_ASCII(text) ? units : spare = utf8_of(units, width);
+}
+
+const std::vector<std::string>* libraries = nullptr;
+
+// This follows knowledge/frames.py.
+bool is_library(std::string_view path) {
+  const auto begins_with = [&](std::string_view start) { return path.substr(0, start.size()) == start; };
+  const auto has = [&](std::string_view part) { return path.find(part) != path.npos; };
+  if (begins_with("<")) return !begins_with("<stdin") && !begins_with("<ipython-input");
+  return std::any_of(libraries->begin(), libraries->end(), begins_with) || has("torchinductor_") ||
+         (has("/lib/python3.") && !has("-packages/"));
+}
+
 }  // namespace
+
+void set_libraries(std::vector<std::string> folders) {
+  if (!libraries) libraries = new std::vector<std::string>(std::move(folders));
+}
+
+uint64_t own_line(char* text, size_t room) {
+  const PyThreadState* const state = PyGILState_GetThisThreadState();
+  if (!state) return 0;
+#if PY_VERSION_HEX >= 0x030D0000
+  const _PyInterpreterFrame* frame = state->current_frame;
+#else
+  const _PyInterpreterFrame* frame = state->cframe->current_frame;
+#endif
+  for (std::string path, function; frame; frame = frame->previous) {
+    if (is_entry(*frame)) continue;
+    const auto [address, instruction] = position_of(*frame);
+    const auto* code = reinterpret_cast<const PyCodeObject*>(address);
+    if (!PyCode_Check(code) || is_library(view_of(code->co_filename, path))) continue;
+    if (text) {
+      const std::string_view table(PyBytes_AS_STRING(code->co_linetable), PyBytes_GET_SIZE(code->co_linetable));
+      const auto offset = static_cast<intptr_t>(instruction - address - offsetof(PyCodeObject, co_code_adaptive));
+      const std::string line = std::string(view_of(code->co_filename, path)) + '(' +
+                               std::to_string(line_at(table, code->co_firstlineno, offset)) +
+                               "): " + std::string(view_of(code->co_name, function));
+      text[line.copy(text, room - 1)] = '\0';
+    }
+    return identity_of(*code) * 0x9E3779B97F4A7C15 + instruction;
+  }
+  return 0;
+}
 
 template <class T>
 bool StackReader::read(const void* address, T& target) {
@@ -86,15 +154,9 @@ std::optional<std::string> StackReader::read_text(const void* address) {
   if (!read(address, text) || text.ob_base.ob_type != &PyUnicode_Type || !text.state.compact) return {};
   const size_t width = text.state.kind, length = std::clamp<Py_ssize_t>(text.length, 0, kLongestText);
   const size_t header = text.state.ascii ? sizeof(PyASCIIObject) : sizeof(PyCompactUnicodeObject);
-  std::string units(length * width, '\0'), result;
+  std::string units(length * width, '\0');
   if (width > sizeof(uint32_t) || !memory_.read(units.data(), units.size(), address_of(address) + header)) return {};
-  for (size_t at = 0; at < units.size(); at += width) {
-    uint32_t point = 0;
-    std::memcpy(&point, &units[at], width);
-    const bool is_valid = point >= ' ' && point <= 0x10FFFF && (point < 0xD800 || point > 0xDFFF);
-    append_code_point(result, is_valid ? point : 0xFFFD);
-  }
-  return result;
+  return utf8_of(units, width);
 }
 
 StackReader::Code* StackReader::code_at(uintptr_t address) {
@@ -103,10 +165,7 @@ StackReader::Code* StackReader::code_at(uintptr_t address) {
   PyCodeObject code;
   if (!read(reinterpret_cast<void*>(address), code) || code.ob_base.ob_base.ob_type != &PyCode_Type) return nullptr;
   const intptr_t bytes = 2 * code.ob_base.ob_size;
-  uint64_t identity = bytes << 32 | static_cast<uint32_t>(code.co_firstlineno);
-  for (const PyObject* part : {code.co_filename, code.co_name, code.co_linetable}) {
-    identity = identity * 0x9E3779B97F4A7C15 + address_of(part);
-  }
+  const uint64_t identity = identity_of(code);
   if (known != codes_.end() && known->second.identity == identity) return &known->second;
 
   const auto path = read_text(code.co_filename), function = read_text(code.co_name);

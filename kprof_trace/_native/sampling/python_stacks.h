@@ -15,6 +15,13 @@ struct PythonThread {
   pid_t id;
 };
 
+// Returns a hash of the calling thread's innermost line outside the libraries, or 0 if it has none. If `text` is not
+// null, the line is written there. A thread's own frames hold still, so this reads them directly, with no GIL.
+uint64_t own_line(char* text, size_t room);
+
+// Takes the folders of the libraries, besides Python's own. Only the first call counts.
+void set_libraries(std::vector<std::string> folders);
+
 class StackReader {
  public:
   std::vector<PythonThread> threads();

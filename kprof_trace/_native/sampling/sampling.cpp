@@ -4,6 +4,7 @@
 #ifdef __linux__
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "journal/journals.h"
 #include "sampling/cpu_sampler.h"
@@ -115,6 +116,10 @@ void kprof::bind_sampling([[maybe_unused]] nb::module_& module) {
   using namespace sampling;
   pthread_atfork(before_fork, after_fork, after_fork);
   module.def("read_own_stack", &own_stack);
+  module.def("line_reader", [](std::vector<std::string> libraries) {
+    set_libraries(std::move(libraries));
+    return reinterpret_cast<uintptr_t>(&own_line);
+  });
   nb::class_<Samplers>(module, "Samplers")
       .def(nb::init<journal::Slot, pid_t>())
       .def("start_stacks", &Samplers::start_stacks)

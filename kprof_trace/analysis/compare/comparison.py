@@ -19,6 +19,7 @@ from kprof_trace.analysis.compare.runs import SIDES, Grouping, Run, agree_on_war
 from kprof_trace.analysis.index import is_wanted
 from kprof_trace.analysis.rows import NoteRow, note_rows
 from kprof_trace.analysis.summary.groups import unique_names
+from kprof_trace.analysis.summary.memory.rows import Roles
 from kprof_trace.errors import TraceError
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.knowledge.signatures import signature_of
@@ -75,6 +76,9 @@ class MemoryChangeRow:
     after_peak_bytes: int | None
     change_bytes: int | None
     change_percent: float | None
+    before_roles: Roles | None  # at each side's own peak
+    after_roles: Roles | None
+    change_by_role: Roles | None
 
 
 @dataclass(frozen=True)
@@ -182,18 +186,23 @@ def _group_changes(
 
 
 def _memory_changes(before: Sequence[Run], after: Sequence[Run]) -> list[MemoryChangeRow]:
-    peaks: dict[tuple[int, str], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    peaks: dict[tuple[int, str], tuple[list[Roles], list[Roles]]] = defaultdict(lambda: ([], []))
     # One rank may be compared with another.
     are_single = all(len(run.ranks) == 1 for run in (*before, *after))
     for side, runs in enumerate((before, after)):
         for row in (row for run in runs for row in run.memory.rows):
-            peaks[min(before[0].ranks) if are_single else row.rank, row.device][side].append(row.peak_bytes)
+            peaks[min(before[0].ranks) if are_single else row.rank, row.device][side].append(row.roles)
     rows = []
     for (rank, device), sides in peaks.items():
-        old, new = (round(statistics.fmean(side)) if side else None for side in sides)
+        was, now = (
+            {key: round(statistics.fmean(one[key] for one in side)) for key in side[0]} if side else None
+            for side in sides
+        )
+        old, new = (sum(roles.values()) if roles else None for roles in (was, now))
+        by_role = {key: now[key] - was[key] for key in was} if was and now else None
         change = None if old is None or new is None else new - old
         percent = 100 * change / old if old and change is not None else None
-        rows.append(MemoryChangeRow(rank, device, old, new, change, percent))
+        rows.append(MemoryChangeRow(rank, device, old, new, change, percent, was, now, by_role))
     return rows
 
 

@@ -46,6 +46,11 @@ class FindingRow:
 
 def run(rules: Sequence[Rule[Any]], context: Context) -> list[Finding[Any]]:
     """Return the findings to report, by topic and then by saving."""
+    rules = (
+        [rule for rule in rules if rule.topic is Topic.EVENT and rule.kind == "memory"]
+        if context.has_only_memory
+        else rules
+    )
     detected = (found for rule in rules if rule.applies(context) for found in _detect(rule, context))
     worthwhile = [found for found in detected if _simulate(found, context)]
     worthwhile.sort(key=lambda found: (found.topic.value, -(found.saving_ns or 0), -found.evidence.time_ns))

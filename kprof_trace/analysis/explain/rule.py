@@ -19,6 +19,7 @@ from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.summary import pipelines
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.notes import Note, missed_work
+from kprof_trace.model.reasons import Reason
 
 MIN_SHARE = 0.05  # of the run, that a fix must save to be reported
 _FREE_CORE = 0.3  # with less of one, moving work to another thread gains nothing
@@ -60,6 +61,10 @@ class Context:
         self.lacks_gpu = any(subgraph.survey.lacks_gpu for subgraph in job.subgraphs)
         # By each rank's index among the job's.
         self.surveys = {int(rank): own.survey for rank, own in zip(job.rank_of_subgraph, job.subgraphs, strict=True)}
+        self.memory = [device for subgraph in job.subgraphs for device in subgraph.memory]
+        self.has_only_memory = not any(own.kernels for own in job.subgraphs) and any(
+            note.reason == Reason.ONLY_MEMORY.code for note in notes
+        )
         self.pipelines = pipelines.find([subgraph.messages for subgraph in job.subgraphs])
         self.stages = pipelines.stages(self.pipelines)
 

@@ -21,7 +21,9 @@ from kprof_trace.analysis.hints import Hints
 from kprof_trace.analysis.index import Index
 from kprof_trace.analysis.roofline import Sums, sums_by
 from kprof_trace.analysis.sharing import GpuWork
+from kprof_trace.analysis.summary.memory import DeviceMemory, Memory
 from kprof_trace.analysis.summary.pipelines import PartMessages
+from kprof_trace.analysis.summary.question import Query
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.knowledge.kernel_names import kernels_in
 from kprof_trace.model import activity
@@ -89,6 +91,7 @@ class Subgraph:
     runs_python: bool
     producer: Producer
     uses_accelerator: bool
+    memory: Sequence[DeviceMemory] = ()  # of the whole rank, in its last subgraph
 
 
 def of_rank(
@@ -103,16 +106,18 @@ def of_rank(
         rank = replace(rank, parts=tuple(map(held, rank.load())))
     survey = Survey.of(rank, rank.load(), Diagnostics(notes), origin is Origin.SLOW_STEP)
     subgraphs, previous_end, last_ends = list[Subgraph](), -FOREVER, dict[str, int]()
+    memory = Memory(Query(), with_what_if=True)
     for part in map(batches.with_gaps_in_steps, rank.load()):
+        memory.add(index := Index(rank, part, hints))
         # The tracks that an earlier explanation drew are not part of the job.
         drawn = part.map_tracks(lambda track: track.role == Role.EXPLANATION, bool)[part.events.track]
         rows = np.flatnonzero(~part.events.instant & ~part.events.have(Trait.IMPLAUSIBLE | Trait.ASIDE) & ~drawn)
         if len(rows):
-            index = Index(rank, part, hints)
             subgraphs.append(_of_part(HostThreads(index, rows, previous_end, survey), last_ends, scalings, rules))
             previous_end = int(subgraphs[-1].time[END])
             last_ends |= {name: device.last_end for name, device in subgraphs[-1].idle.items()}
-    return subgraphs
+    memory.finish_rank(rank)
+    return [*subgraphs[:-1], *(replace(last, memory=memory.devices) for last in subgraphs[-1:])]
 
 
 def _of_part(

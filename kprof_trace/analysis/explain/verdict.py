@@ -29,6 +29,8 @@ class Verdict:
 
 
 def decide(context: Context) -> Verdict:
+    if context.has_only_memory:
+        return Verdict("unknown", 1, None, 1, None, None)
     job, path = context.job, context.path if context.is_guarded else context.baseline_path
     bound, share = _limit(context, path)
     others: list[str] = []

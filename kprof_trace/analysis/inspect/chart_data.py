@@ -11,7 +11,7 @@ import numpy as np
 from kprof_trace.analysis.hints import Hints
 from kprof_trace.analysis.index import Index, WorkKind
 from kprof_trace.analysis.summary.groups import GroupRow, Groups, no_owner
-from kprof_trace.analysis.summary.memory import Curve, Memory
+from kprof_trace.analysis.summary.memory import DeviceMemory, Memory
 from kprof_trace.analysis.summary.question import Query, Question, ask
 from kprof_trace.model import activity, paths
 from kprof_trace.model.activity import Activity, ActivityIntervals
@@ -51,7 +51,7 @@ class ChartData:
     owners: Owner
     shapes: list[GroupRow]  # operators by their inputs. It is empty if no shapes were recorded
     rank_steps: list[RankStep]
-    memory: list[Curve]
+    memory: list[DeviceMemory]
 
 
 def gather(timeline: Timeline, wanted: re.Pattern[str], hints: Hints) -> ChartData:
@@ -59,7 +59,7 @@ def gather(timeline: Timeline, wanted: re.Pattern[str], hints: Hints) -> ChartDa
     memory, steps = Memory(Query(), with_owners=False), _RankSteps()
     ask([owners, shapes, memory, steps], inferred_steps.added(timeline), hints)
     by_shape = shapes.rows() if shapes.coverage.is_recorded else []
-    return ChartData(steps.start, wanted.pattern, owners.root(), by_shape, steps.rows, memory.curves)
+    return ChartData(steps.start, wanted.pattern, owners.root(), by_shape, steps.rows, memory.devices)
 
 
 class _OwnerTree(Question):

@@ -15,7 +15,8 @@ from kprof_trace.analysis.summary.devices import DeviceRow, DeviceTimes
 from kprof_trace.analysis.summary.groups import Coverage, GroupRow, Groups
 from kprof_trace.analysis.summary.isolation import IsolatedGraphRow, IsolatedRow, Isolation
 from kprof_trace.analysis.summary.kernels import KernelRow, Kernels
-from kprof_trace.analysis.summary.memory import Memory, MemoryOwnerRow, MemoryRow
+from kprof_trace.analysis.summary.memory import Memory
+from kprof_trace.analysis.summary.memory.rows import ActivationRow, MemoryOwnerRow, MemoryRow, OutOfMemoryRow
 from kprof_trace.analysis.summary.mirror import MirroredOperators, MirrorRow
 from kprof_trace.analysis.summary.operators import OperatorLog
 from kprof_trace.analysis.summary.phases import PhaseRow, Phases
@@ -54,7 +55,15 @@ class Summary:
     stragglers: list[StragglerRow] = _table(Stragglers, Stragglers.rows)
     collectives: list[CollectiveRow] = _table(CollectiveTimes, CollectiveTimes.rows)
     memory: list[MemoryRow] = _table(Memory, lambda found: found.rows)
-    memory_owners: list[MemoryOwnerRow] = _table(Memory, lambda found: found.owners)
+    memory_owners: list[MemoryOwnerRow] = _table(
+        Memory, lambda found: [row for one in found.devices for row in one.owners]
+    )
+    activations: list[ActivationRow] = _table(
+        Memory, lambda found: [row for one in found.devices for row in one.activations]
+    )
+    out_of_memory: list[OutOfMemoryRow] = _table(
+        Memory, lambda found: [row for one in found.devices for row in one.failures]
+    )
     compilations: list[CompilationRow] = _table(Compilations, lambda found: found.rows)
     graph_breaks: list[GraphBreakRow] = _table(Compilations, lambda found: list(found.graph_breaks))
     notes: list[NoteRow]

@@ -53,6 +53,7 @@ def _of_torch() -> list[type[Collector]]:
     from kprof_trace.capture.collectors.torch.inductor_kernels import InductorKernelCollector
     from kprof_trace.capture.collectors.torch.job_metadata import JobMetadataCollector
     from kprof_trace.capture.collectors.torch.kineto import KinetoCollector
+    from kprof_trace.capture.collectors.torch.memory.collector import AllocationCollector
     from kprof_trace.capture.collectors.torch.modules import ModuleCollector
     from kprof_trace.capture.collectors.torch.native.scopes import ScopeCollector
     from kprof_trace.capture.collectors.torch.operator_log import OperatorLogCollector
@@ -62,6 +63,7 @@ def _of_torch() -> list[type[Collector]]:
         JobMetadataCollector,
         ModuleCollector,
         OperatorCollector,
+        AllocationCollector,
         OperatorLogCollector,
         ScopeCollector,
         CompilationCollector,

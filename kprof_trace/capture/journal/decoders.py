@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kprof_trace._native import Phase, Pool, Tag
+from kprof_trace.capture.journal import allocations
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.formats.kineto import semantics
 from kprof_trace.knowledge.frames import short_path
@@ -211,6 +212,7 @@ _DECODERS: list[tuple[tuple[Tag, ...], str, Callable[[Calls, Setting], Part]]] =
     ((Tag.STEP, Tag.DEVICE_STEP), HOST, _steps),
     ((Tag.PAUSE,), HOST, _overhead(_STEPS_TRACK, "kprof_trace flush")),
     ((Tag.SAVE,), HOST, _overhead(_SAVES_TRACK, "converting")),
+    (allocations.TAGS, HOST, lambda calls, setting: allocations.decode(calls, setting.pool, setting.track_of)),
     ((Tag.OPERATOR, Tag.TORCH_RANGE), "torch", _operators),
     ((Tag.RUNTIME_CALL, Tag.KERNEL), "cuda", _device_work),
 ]

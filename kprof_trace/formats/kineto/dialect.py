@@ -84,7 +84,7 @@ class Kineto(Dialect):
         return self._assigner
 
     def describe(self, part: Part) -> Part:
-        part = semantics.describe(memory.describe(_with_mtia_sizes(part), self._assigner))
+        part = semantics.describe(memory.describe(_with_mtia_sizes(part), self._assigner.device_name))
         is_imported = self._live_threads is None
         if is_imported and self._listed_devices() and not len(part.rows(Kind.DEVICE_WORK | Kind.RUNTIME)):
             self.scanned.diagnostics.add(Reason.NO_DEVICE_RECORDS, detail="the machine has GPUs")

@@ -61,6 +61,7 @@ class TrackTree:
         self._count = 0
         self._rank_uuid = _ROOT if slot.count == 1 else 0
         self._groups: dict[tuple[str, bool], int] = {}
+        self._allocations: dict[int, int] = {}  # the group of them under each process
         self._orders: dict[Track, int] = {}
         self.unwritten = bytearray()  # the packets that describe new tracks
 
@@ -69,10 +70,14 @@ class TrackTree:
         if track.role == Role.OVERVIEW:
             return self._add(_OVERVIEW, track.name, self._slot.index)
         parent = self._group(track)
+        band = _FIRST_ROLE_BAND + list(Role).index(track.role)
+        if track.role == Role.ALLOCATIONS:
+            if parent not in self._allocations:
+                self._allocations[parent] = self._add(parent, "Allocations", band * _BAND, is_group=True)
+            parent = self._allocations[parent]
         if track.role == Role.HEADING and track not in self._orders:
             self._orders[track] = 0
             return parent
-        band = _FIRST_ROLE_BAND + list(Role).index(track.role)
         order = self._orders.setdefault(track, band * _BAND + len(self._orders))
         return self._add(parent, track.name, order, unit=track.unit if track.role == Role.COUNTER else None)
 

@@ -29,12 +29,11 @@ def translate(part: Part, rank: Rank) -> Part:
     part = semantics.describe(categories.with_kinds(replace(part, tracks=tuple(map(_with_ids, part.tracks)))))
     has_gpu = rank.producer.name in ("kineto", "record") and any(DEVICE_LABEL.fullmatch(d.name) for d in rank.devices)
     return replace(
-        _with_marks_as_traits(part),
+        memory.describe(_with_marks_as_traits(part), "GPU {}".format),
         launches=Launches.concat([part.launches, _launches_from_arrows(part)]),
         costs=semantics.stated_costs(part),
         graph_entries=_graph_entries(part),
         waits=_waits(part),
-        allocations=memory.allocations(part, "GPU {}".format),
         uses_accelerator=part.uses_accelerator or has_gpu,
     )
 

@@ -24,6 +24,7 @@ from kprof_trace.passes.enrich import (
     costs,
     device_ranges,
     implausible,
+    memory,
     mirrored,
     owners,
     pacing,
@@ -62,7 +63,7 @@ class Enricher:
         part = costs.estimate(_with_work(part), diagnostics)
         part = self._with_graphs(batches.timed(part))
         part = concat([part, device_ranges.draw(part, since), bandwidth.draw(part)])
-        part = self._mirror.draw(self._with_steps(part), diagnostics)
+        part = self._mirror.draw(memory.draw(memory.assign(self._with_steps(part))), diagnostics)
         return replace(_with_launch_arrows(part, diagnostics), is_enriched=True)
 
     def _with_graphs(self, part: Part) -> Part:
@@ -87,10 +88,10 @@ def with_captures(part: Part, found: Sequence[Capture], diagnostics: Diagnostics
 
 def ensure_enriched(part: Part) -> Part:
     """Derive the columns of a saved part that lacks them. It already has the slices that enrichment adds."""
-    if part.is_enriched:
-        return part if part.batches.time.any() else batches.timed(part)  # an earlier release did not time them
+    if part.is_enriched:  # an earlier release did not time its batches
+        return memory.ensure_assigned(part if part.batches.time.any() else batches.timed(part))
     part = batches.timed(_with_work(implausible.flag(labels.translate(part))))
-    return replace(steps.assign(costs.estimate_again(part)), is_enriched=True)
+    return replace(memory.assign(steps.assign(costs.estimate_again(part))), is_enriched=True)
 
 
 def _with_work(part: Part) -> Part:

@@ -21,6 +21,7 @@ from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.tables import CallSites
+from kprof_trace.model.tracks import Role
 from kprof_trace.passes.enrich import operators, owners
 from kprof_trace.passes.enrich.callers import Callers
 from kprof_trace.passes.enrich.compilations import stated_ids
@@ -45,7 +46,7 @@ class CallSiteFinder:
     """Finds call sites. Each method takes rows of events and returns text ids, with 0 for none."""
 
     def __init__(self, part: Part) -> None:
-        self._part, self.callers = part, Callers(part)
+        self._part, self.callers = _with_allocations_on_threads(part), Callers(part)
 
     def operator(self, rows: Rows) -> Ids:
         return owners.names(self._part, rows, self.owner(rows))
@@ -73,6 +74,8 @@ class CallSiteFinder:
             found = np.where(scope >= 0, part.events.name[scope], found)
         if part.pool.find(part.key_of(Field.STACK)) >= 0:
             found = np.where(found > 0, found, self._line_in_stack(host))
+        if part.pool.find(Field.ALLOCATED_AT) >= 0:
+            found = np.where(found > 0, found, part.field(Field.ALLOCATED_AT, rows).text_ids())
         return self._or_as_captured("line", rows, found)
 
     def range(self, rows: Rows) -> Ids:
@@ -275,6 +278,14 @@ class CallSiteFinder:
         if not len(scopes):
             return np.zeros(len(found), np.int64)
         return np.maximum(pick(spread(scopes, texts, len(self._part.events)), found), 0)
+
+
+def _with_allocations_on_threads(part: Part) -> Part:
+    """They are shown on tracks of their own, but belong to the operators of their threads."""
+    if not len(part.allocations):
+        return part
+    threads = [track._replace(role=Role.THREAD) if track.role == Role.ALLOCATIONS else track for track in part.tracks]
+    return part.retracked(threads)
 
 
 def _path_of_scope(scope: str) -> str:

@@ -38,7 +38,7 @@ class Chart:
     data: list[Spec]
     layout: Spec = field(default_factory=dict)
     height: int = 320
-    choices: Sequence[str] = ()  # if there are any, each names one of `data`, and one is shown at a time
+    choices: Sequence[str] = ()  # if there are any, one is shown at a time: the `data` whose "meta" is its index
 
 
 def label(text: object, width: int = 90) -> str:

@@ -126,7 +126,8 @@ def heat_map(rows: Sequence[RankStep]) -> Iterator[Chart]:
     }
     height = min(max(90 + 24 * len(ranks), 220), 620)
     if choices:
-        yield Chart("ranks", "Ranks against steps", caption, list(map(layer, choices)), layout, height, choices)
+        layers = [layer(title) | {"meta": number} for number, title in enumerate(choices)]
+        yield Chart("ranks", "Ranks against steps", caption, layers, layout, height, choices)
 
 
 def _slowest_of_neighbours(rows: Sequence[_Row], time: Callable[[_Row], float]) -> tuple[list[_Row], str]:

@@ -22,7 +22,7 @@ for (const chart of report.charts) {
   const section = document.getElementById(chart.name), plot = section.querySelector(".plot");
   const choice = section.querySelector("select");
   const drawPlot = (data, layout) => Plotly.react(plot, data.map(withShades), themed(layout), {displayModeBar: false, responsive: true});
-  const drawChosen = () => drawPlot(choice ? [chart.data[choice.selectedIndex]] : chart.data, chart.layout);
+  const drawChosen = () => drawPlot(chart.data.filter(trace => !choice || trace.meta === choice.selectedIndex), chart.layout);
   const draw = chart.name === "flame" ? makeFlame(section, chart.data[0], drawPlot) : drawChosen;
   draw();
   choice?.addEventListener("change", draw);

@@ -7,6 +7,8 @@ from kprof_trace.analysis.explain.rule import Rule
 
 _CLASSES = (
     "hang:HangRule",
+    "out_of_memory:OutOfMemoryRule",
+    "memory_growth:MemoryGrowthRule",
     "died:DiedRule",
     "slow_step:SlowStepRule",
     "cpu_contention:CpuContentionRule",

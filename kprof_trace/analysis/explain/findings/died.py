@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kprof_trace.analysis.explain import out_of_memory
 from kprof_trace.analysis.explain.candidates import Candidate, Evidence, short
 from kprof_trace.analysis.explain.graph.last_moment import Ending
 from kprof_trace.analysis.explain.graph.survey import Survey
 from kprof_trace.analysis.explain.locations import SourceLocation
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text, Topic
+from kprof_trace.knowledge.allocators import is_out_of_memory
 from kprof_trace.model.fields import Ended
 from kprof_trace.model.machine import Gauge
 from kprof_trace.model.notes import Diagnostics
@@ -19,10 +21,6 @@ from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.reasons import Reason
 from kprof_trace.util.text import abridged, clipped, listing, size
 
-_OUT_OF_MEMORY = re.compile(
-    r"MemoryError|^[\w.]*(Runtime|Accelerator)Error: .*(out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED)",
-    re.MULTILINE,
-)
 _REPORTED_LATE = re.compile(r"(CUDA|HIP) error: |device-side assert")
 _SENT = {
     "SIGINT": "If that was your Ctrl-C, nothing is wrong.",
@@ -91,6 +89,9 @@ class DiedRule(Rule[Death]):
             left = listing(format_runs(seen.left_ranks), 6)
             sentences.append(f"Rank {left} had ended with no error, before the end of that step.")
             advice = "If it waited for that rank, give every rank the same number of batches. " + advice
+        if is_out_of_memory(ending.message):
+            more, advice = out_of_memory.words(context, ending.rank, ending.message)
+            sentences[1:1] = more
         caveat = "The line is that of its last sample." if ending.how == Ended.KILLED and ending.line else None
         return Text(f"{who} {verb}{where}{cause}", " ".join(sentences), advice, caveat=caveat)
 
@@ -134,8 +135,8 @@ def _words(ending: Ending) -> tuple[str, str, str]:
     if ending.how == Ended.SIGNAL:
         return "crashed", f", with {first}", "Native code failed there. Read its stderr, or run it under gdb."
     cause = f", of {clipped(first.partition(':')[0].rpartition('.')[2], 60)}"
-    if _OUT_OF_MEMORY.search(ending.message):
-        return "ran out of memory", "", "Use a smaller batch, or checkpointing. With memory=True, kprof shows the peak."
+    if is_out_of_memory(ending.message):
+        return "ran out of memory", "", ""
     if _REPORTED_LATE.search(ending.message):
         return (
             "died",

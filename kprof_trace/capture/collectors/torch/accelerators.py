@@ -67,6 +67,10 @@ def may_be_present() -> bool:
     return has_plug_in or any(map(os.path.exists, files))
 
 
+def may_have_other_than_cuda() -> bool:
+    return may_be_present() and (not torch.version.cuda or bool(_runtimes().keys() - {"cuda", "xpu", "mtia"}))
+
+
 def why_no_records() -> str:
     """CUPTI serves one tool at a time. Those that inject themselves into a process say so in its environment."""
     if variable := next(filter(os.environ.get, ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")), None):

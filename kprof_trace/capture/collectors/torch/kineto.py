@@ -21,6 +21,7 @@ from kprof_trace.capture.collectors.torch.calibration import KinetoTrial
 from kprof_trace.capture.collectors.torch.kineto_export import KinetoExport
 from kprof_trace.capture.collectors.torch.kineto_session import KinetoSession, is_any_profiler_running
 from kprof_trace.capture.collectors.torch.kineto_shapes import Shapes
+from kprof_trace.capture.collectors.torch.memory.collector import AllocationCollector
 from kprof_trace.capture.collectors.torch.native import build, threads
 from kprof_trace.capture.collectors.torch.operators import OperatorCollector
 from kprof_trace.capture.context import Context, Stop
@@ -93,9 +94,10 @@ class KinetoCollector(Collector):
         super().__init__(context)
         options, machine, is_beside_recorder = context.options, context.machine, OperatorCollector in context.collectors
         # It records allocations only with operators. A timer opens and closes its window from a thread that runs none.
-        needs_operators = not is_beside_recorder or (options.memory and not options.threads)
+        self._with_memory = options.memory and AllocationCollector not in context.collectors
+        needs_operators = not is_beside_recorder or (self._with_memory and not options.threads)
         with_operators = needs_operators and not options.window.is_timed
-        if options.memory and not with_operators:
+        if self._with_memory and not with_operators:
             detail = "allocations, which it does not record with threads=True, --delay or --duration"
             context.diagnostics.add(Reason.TORCH_FEATURE_MISSING, detail=detail)
         is_needed_on_cpu = with_operators or options.stacks
@@ -200,7 +202,7 @@ class KinetoCollector(Collector):
 
     def _calibrate(self, session: KinetoSession, *, may_measure: bool) -> None:
         options, operators = self.context.options, session.with_operators
-        memory = operators and options.memory
+        memory = operators and self._with_memory
         trial = KinetoTrial(operators=operators, shapes=session.shapes, memory=memory, stacks=options.stacks)
         self._trial = trial
         self.context.add_costs(calibration.remembered(trial.key, trial.measure if may_measure else None))
@@ -235,7 +237,7 @@ class KinetoCollector(Collector):
         if with_operators and not self._may_run_beside_recorder:
             refuse_nesting()
         elif self._with_operators and not with_operators:
-            missing = "allocations" if self.context.options.memory else "operators"
+            missing = "allocations" if self._with_memory else "operators"
             self.context.diagnostics.add(Reason.WRONG_THREAD, detail=f"{missing}, since another thread started the GPU")
         shapes = self._shapes.are_wanted
         self._session = KinetoSession(self.context, self._device, with_operators=with_operators, shapes=shapes)

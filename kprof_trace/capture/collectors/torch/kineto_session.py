@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kprof_trace.capture.collectors.torch import accelerators, kineto_library
+from kprof_trace.capture.collectors.torch.memory.collector import AllocationCollector
 from kprof_trace.capture.context import Context
 from kprof_trace.capture.process import hidden
 from kprof_trace.model.reasons import Reason
@@ -46,7 +47,7 @@ class KinetoSession:
             use_device=self.device,
             record_shapes=self.shapes,
             with_stack=options.stacks,
-            profile_memory=with_operators and options.memory,
+            profile_memory=with_operators and options.memory and AllocationCollector not in context.collectors,
             experimental_config=self._experimental_config(),
         )
 

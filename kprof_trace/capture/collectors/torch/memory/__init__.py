@@ -1,0 +1,1 @@
+"""Records allocations, and which tensors hold them."""

@@ -1,0 +1,59 @@
+"""Decides what each allocation is for, and sums each device's memory by that. This must come before any filter."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from kprof_trace.model.columns import Amounts, groups, run_ends, run_starts
+from kprof_trace.model.memory import NAMED_USES, Allocations, Use
+from kprof_trace.model.part import Part
+from kprof_trace.model.tables import Samples
+from kprof_trace.model.tracks import Role, Track, TrackList, device_track
+from kprof_trace.passes.enrich.memory import uses
+from kprof_trace.passes.enrich.memory.phases import Phases
+
+
+def assign(part: Part) -> Part:
+    table = part.allocations
+    if not len(table):
+        return part
+    table, phases = table.take(np.argsort(part.events.start[table.row], kind="stable")), Phases(part)
+    decided = [uses.decide(table.take(own), phases) for _, own in groups(table.device)]
+    return replace(part, allocations=Allocations.concat(decided))
+
+
+def ensure_assigned(part: Part) -> Part:
+    """An earlier release did not say what memory is for."""
+    return part if part.allocations.use.all() else assign(part)
+
+
+def draw(part: Part) -> Part:
+    """Add each device's counters, and move the instants off their threads, where they would cover the operators."""
+    if not len(part.allocations):
+        return part
+    tracks, samples, track = TrackList(part.tracks), [part.samples], part.events.track.copy()
+    for number, own in groups(track[part.allocations.row]):
+        track[part.allocations.row[own]] = tracks.number(part.tracks[number]._replace(role=Role.ALLOCATIONS))
+    for device, own in groups(part.allocations.device):
+        table = part.allocations.take(own)
+        table = table.take(run_ends(part.events.start[table.row]))
+        for title, values in _counters(table).items():
+            if device:
+                counter = device_track(part.pool.text(device), title, Role.COUNTER, "bytes")
+            else:
+                counter = Track("", f"CPU {title}", Role.COUNTER, unit="bytes")
+            changes = np.flatnonzero(run_starts(values))
+            samples.append(Samples.of(part.events.start[table.row[changes]], tracks.number(counter), values[changes]))
+    return replace(part.with_events(track=track), tracks=tracks.freeze(), samples=Samples.concat(samples))
+
+
+def _counters(table: Allocations) -> dict[str, Amounts]:
+    found = {"memory allocated" + " since the start" * bool(table.is_partial[0]): table.total}
+    found |= {"memory reserved": table.reserved} if (table.reserved > 0).any() else {}
+    named = {use: vars(table)[use.key] for use in NAMED_USES if vars(table)[use.key].any()}
+    if named:
+        named[Use.OTHER] = table.total - sum(named.values())
+    suffix = "" if table.is_labelled[0] else " (inferred)"
+    return found | {f"memory: {use.noun}{suffix}": values for use, values in named.items()}
