@@ -18,7 +18,7 @@ from kprof_trace.formats.chrome import writer as chrome_json
 from kprof_trace.formats.pftrace import writer as pftrace
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.formats.written import Written
-from tests.formats import third_party
+from tests.formats import snapshots, third_party
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "data"
 # In a pftrace input, what follows each of these is deflated into the last part, with a good checksum.
@@ -75,7 +75,7 @@ def _sealed(data: bytes) -> bytes:
 
 def seeds(target: str, folder: Path) -> list[bytes]:
     if target == "pickle":
-        return [(SAMPLES / "tinygrad.pkl").read_bytes()]
+        return [(SAMPLES / "tinygrad.pkl").read_bytes(), snapshots.training(steps=2, fails=True).pickled()]
     if target == "rocprof":
         sheets = (sheet.encode() for sheet in third_party.rocprof_sheets().values())
         return [third_party.rocprof_json().encode(), *sheets]

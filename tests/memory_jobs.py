@@ -4,6 +4,7 @@ import contextlib
 import gc
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -135,6 +136,13 @@ class Job:
         name = "GPU 0" if self.device == "cuda" else "CPU"
         return next(row for row in kp.summarize(path).to_dict()["memory"] if row["device"] == name)
 
+    def left_behind(self, path):
+        """Return the roles of what other tests of this process have not dropped."""
+        gc.collect()
+        with kp.record(path, memory=True):
+            torch.ones(1, device=self.device)
+        return self.memory(path)["roles"]
+
     def highest(self, path):
         """Return the most that each role ever held."""
         table, prefix = kp.load(path).table("counters"), "CPU memory: " if self.device == "cpu" else "memory: "
@@ -151,3 +159,23 @@ class Job:
     def predictions(self, path):
         self.recorded(path)
         return {row["change"]: row for row in kp.explain(path).to_dict()["memory_what_if"]}
+
+
+def check_roles(job, path, in_window):
+    left = job.left_behind(path)
+    parameters, state, peak = job.recorded(path, in_window)
+    highest, row = job.highest(path), job.memory(path)
+    found = [highest.get(role, 0) - left[role] for role in ("parameters", "gradients", "optimizer")]
+    assert found == pytest.approx([parameters, parameters, state], rel=0.02)
+    assert sum(row["roles"].values()) == row["peak_bytes"] == (peak or row["peak_bytes"]) and not row["roles_inferred"]
+
+
+def check_predictions(job, path):
+    predicted = job.predictions(path)
+    for change, changed in {
+        "half-batch": job.changed(batch=job.batch // 2),
+        "checkpointing": job.changed(checkpoints=True),
+        "16-bit-optimizer": job.changed(optimizer="half"),
+    }.items():
+        assert predicted[change]["peak_bytes"] == pytest.approx(changed.measured_peak(path), rel=0.1), change
+    assert predicted["half-batch"]["batch_size"] == job.batch // 2 and predicted["checkpointing"]["added_ns_per_step"]

@@ -17,6 +17,7 @@ _FIGURES = (
     f"{_SIZE} is reserved by PyTorch but unallocated",
     f"of which {_SIZE} is free",
     f"total capac[it]+y of {_SIZE}",  # older versions misspell it
+    f"{_SIZE} allowed",
 )
 
 
@@ -28,10 +29,16 @@ class Stated(NamedTuple):
     cached: int | None  # reserved, but not allocated
     device_free: int | None
     capacity: int | None
+    usable: int | None  # it is stated if the job has set a limit
 
 
 def is_out_of_memory(error: str) -> bool:
     return _OUT_OF_MEMORY.search(error) is not None
+
+
+def without_figures(error: str) -> str:
+    """Leave off the allocator's state and torch's advice, which follow the size that was asked for."""
+    return re.sub(r" GPU \d+ has a total capac.*", "", error)
 
 
 def figures_in(error: str) -> Stated:

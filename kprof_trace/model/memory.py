@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Self
 
 import numpy as np
 
-from kprof_trace.model.columns import FOREVER, Amounts, Column, Content, Ids, Mask, Rows, Table, column
+from kprof_trace.model.columns import FOREVER, Amounts, Column, Content, Ids, Mask, Rows, Table, column, distinct
 
 ALLOCATION, OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"  # the names of their instants, as Kineto has them
 
@@ -58,8 +60,17 @@ class Allocations(Table):
 
     reserved: Amounts = column(np.int64, -1)  # by a caching allocator
     fragmented: Amounts = column(np.int64, -1)  # the free parts of the segments that it cannot give back
-    capacity: Amounts = column(np.int64, -1)  # of the device
-    usable: Amounts = column(np.int64, -1)  # that, without what others hold and within any limit that the job has set
+    capacity: Amounts = column(np.int64)  # of the device, or 0 if that is unknown
+    usable: Amounts = column(np.int64)  # that, without what others hold and within any limit that the job has set
+
+    # These copy nothing if they need not, since the table is wide and a snapshot has millions of rows.
+
+    def sorted_by(self, time: Column) -> Self:
+        return self if (time[1:] >= time[:-1]).all() else self.take(np.argsort(time, kind="stable"))
+
+    def by_device(self) -> Iterator[tuple[int, Self]]:
+        devices = distinct(self.device)
+        return ((one, self.take(self.device == one) if len(devices) > 1 else self) for one in devices)
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ struct Block {
 };
 
 struct Device {
-  std::vector<Entry> entries;
+  Column<Entry> entries;
   // As they were at the end, by address.
   std::map<int64_t, int64_t> segments;
   std::map<int64_t, Block> blocks;

@@ -19,11 +19,12 @@ class PlainPickle {
   static constexpr Ref kContainer = 1u << 31, kAbsent = kContainer - 1;
 
   // Throws std::invalid_argument, with words that follow the file's name.
-  explicit PlainPickle(std::string_view bytes) : bytes_(bytes), budget_(3 * bytes.size() + (1 << 20)) {
+  explicit PlainPickle(std::string_view bytes) : bytes_(bytes), budget_(bytes.size() * 7 / 2 + (1 << 20)) {
     if (bytes.size() >= kAbsent) throw std::invalid_argument("is over the limit of 2 GB for a memory snapshot");
     while (run()) {
     }
     root = pop();
+    budget_ += (memo_.size() + longest_stack_ + longest_marks_) * sizeof(Ref);
     memo_ = {}, stack_ = {}, marks_ = {};
   }
 

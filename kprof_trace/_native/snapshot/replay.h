@@ -9,7 +9,7 @@
 namespace kprof::snapshot {
 
 // A row for each allocation, release and failure. Those of the blocks that are there all through come first, with no
-// time. An unknown figure is -1.
+// time, unless they have no stack either and so say no more than the total does. An unknown figure is -1.
 struct Changes {
   Column<int64_t> time_us, address, bytes, total, reserved, fragmented;
   Column<uint32_t> stack;
@@ -24,13 +24,14 @@ class Replay {
   Changes run() {
     for (const auto& [address, size] : device_.segments) reserve(address, size);
     std::map<int64_t, Block> lasting = blocks_;
-    for (auto entry = device_.entries.rbegin(); entry != device_.entries.rend(); ++entry) {
+    for (const Entry* entry = device_.entries.end(); entry != device_.entries.begin() && entry--;) {
       undo(*entry);
       if (entry->action <= Action::kFreed) lasting.erase(entry->address);
     }
     for (const auto& [address, block] : blocks_) use(address, block.size), total_ += block.size * block.is_allocated;
     for (const auto& [address, block] : lasting) {
-      if (block.is_allocated) add({address, block.requested, -1, block.stack, Action::kAllocate}), ++changes_.lasting;
+      if (block.is_allocated && (block.stack || !device_.entries.size()))
+        add({address, block.requested, -1, block.stack, Action::kAllocate}), ++changes_.lasting;
     }
     for (const Entry& entry : device_.entries) redo(entry);
     return std::move(changes_);

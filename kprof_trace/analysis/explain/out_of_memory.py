@@ -24,7 +24,8 @@ def words(context: Context, rank: int, error: str) -> tuple[list[str], str]:
         if device.failures and device.failures[-1].is_last:
             return of_failure(device, device.failures[-1])
     advice = _advice(stated, None) or _SMALLER
-    return list(_of_allocator(stated, None)), advice + " With memory=True, kprof shows what held it." * (
+    held = [] if stated.allocated is None else [f"Its tensors held {size(stated.allocated)}."]
+    return [*held, *_of_allocator(stated, None)], advice + " With memory=True, kprof shows what held it." * (
         not context.memory
     )
 
@@ -32,7 +33,14 @@ def words(context: Context, rank: int, error: str) -> tuple[list[str], str]:
 def of_failure(device: DeviceMemory, failed: OutOfMemoryRow) -> tuple[list[str], str]:
     memory, reserved = device.row, failed.reserved_bytes
     cached = None if reserved is None else max(reserved - failed.allocated_bytes, 0)
-    stated = Stated(failed.asked_bytes, failed.allocated_bytes, cached, failed.device_free_bytes, memory.capacity_bytes)
+    stated = Stated(
+        failed.asked_bytes,
+        failed.allocated_bytes,
+        cached,
+        failed.device_free_bytes,
+        memory.capacity_bytes,
+        memory.usable_bytes,
+    )
     asked = "more" if failed.asked_bytes is None else size(failed.asked_bytes)
     inferred = ", as inferred" * memory.roles_inferred
     sentences = [f"It asked {failed.device} for {asked}, while tensors held {size(failed.allocated_bytes)}"]
@@ -41,30 +49,28 @@ def of_failure(device: DeviceMemory, failed: OutOfMemoryRow) -> tuple[list[str],
         lines = "; ".join(f"{line}, {size(amount)}" for line, amount in failed.largest_lines.items())
         sentences.append(f"The lines that had allocated most: {lines}.")
     if memory.device != CPU:
-        sentences += _of_allocator(stated, failed.largest_free_bytes, memory.usable_bytes)
+        sentences += _of_allocator(stated, failed.largest_free_bytes)
     return sentences, _advice(stated, device) or _by_role(failed)
 
 
-def _of_allocator(stated: Stated, largest_free: int | None, usable: int | None = None) -> Iterator[str]:
-    asked, allocated, cached, device_free, capacity = stated
+def _of_allocator(stated: Stated, largest_free: int | None) -> Iterator[str]:
+    asked, _, cached, device_free, capacity, usable = stated
     if asked is None or cached is None:
         return
     piece = "" if largest_free is None or not cached else f", of which the largest is {size(largest_free)}"
     if cached >= asked:
         yield f"This is fragmentation: torch had {size(cached)} free, but in pieces that are too small{piece}."
     else:
-        yield f"It is not fragmentation alone: torch had only {size(cached)} free, in all its pieces."
-    if capacity and allocated is not None and device_free is not None:
-        yield (
-            f"The device has {size(capacity)}, of which {size(device_free)} was free, and {size(_others(stated))} "
-            + ("was held outside torch's allocator.")
-        )
-        if usable and device_free >= 2 * asked:
-            yield f"But the job has limited itself to {size(usable)}."
+        yield f"Fragmentation is not the cause: all of torch's free pieces come to only {size(cached)}."
+    if capacity and usable and device_free is not None and device_free >= 2 * asked:
+        yield f"The device has {size(capacity)}, but the job has limited itself to {size(usable)}."
+    elif capacity and device_free is not None:
+        others = size(_others(stated))
+        yield f"Of the device's {size(capacity)}, {size(device_free)} was free, and {others} was not torch's."
 
 
 def _others(stated: Stated) -> int:
-    _, allocated, cached, device_free, capacity = stated
+    _, allocated, cached, device_free, capacity, _ = stated
     if capacity is None or allocated is None or cached is None or device_free is None:
         return 0
     return max(capacity - allocated - cached - device_free, 0)

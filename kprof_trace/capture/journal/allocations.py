@@ -109,4 +109,4 @@ def _capacities(changes: Calls, stated: Calls, pool: Pool) -> list[Amounts]:
     last = intervals.latest(
         stated.stream, stated.start, changes.stream, 0 * changes.start + stated.start.max(initial=0)
     )
-    return [pick(args.read(pool, stated.args, name).integers(), last) for name in ("capacity", "usable")]
+    return [pick(args.read(pool, stated.args, name).integers(), last).clip(0) for name in ("capacity", "usable")]

@@ -97,6 +97,7 @@ class Deaths:
 
     def _here(self, how: Ended, message: str, frames: Iterable[tuple[FrameType, int]]) -> _Death:
         lines = [f"{frame.f_code.co_filename}({line}): {frame.f_code.co_name}" for frame, line in frames]
+        lines = [line for line in lines if not line.endswith("_call_impl")]  # these only pass on a module's call
         message, stack = abridged(message, _LONGEST_MESSAGE), "\n".join(lines[:_MOST_FRAMES])
         return _Death(how, message, raw_clock_ns(), threading.get_native_id(), self._step(), stack)
 

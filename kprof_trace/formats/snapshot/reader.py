@@ -13,8 +13,9 @@ from kprof_trace._native import Pool
 from kprof_trace.formats.input_file import InputFile
 from kprof_trace.formats.protocol import Imported
 from kprof_trace.formats.snapshot.stacks import Pass, Stacks
+from kprof_trace.model import args
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Column, Ids, Times, marked, run_ends, run_starts
+from kprof_trace.model.columns import Column, Ids, Times, group_ids, run_ends, run_starts
 from kprof_trace.model.fields import Field, Mark
 from kprof_trace.model.kinds import CATEGORY, Kind, Trait
 from kprof_trace.model.memory import ALLOCATION, OUT_OF_MEMORY, Allocations, OutOfMemory, Use
@@ -55,31 +56,35 @@ def _extremes(changes: dict[str, Any]) -> list[int]:
 def _times(changes: dict[str, Any], first_us: int) -> Times:
     """Entries are in order, and many share a microsecond, so each is moved to be 2 ns after the one before at least."""
     place = np.maximum(np.arange(len(changes["bytes"])) + 1 - changes["lasting"], 0)
-    stated = 1000 * (np.maximum(changes["time_us"], first_us) if first_us else place)
+    stated = 1000 * (np.maximum(changes.pop("time_us"), first_us) if first_us else place)
     return np.asarray(np.maximum.accumulate(stated - 2 * place) + 2 * place)
 
 
 def _of_device(pool: Pool, number: int, changes: dict[str, Any], stacks: Stacks, first_us: int) -> Part:
     time, size, stack, failed = _times(changes, first_us), changes["bytes"], changes["stack"], changes["failure_row"]
     rows, device = np.arange(len(time), dtype=np.int32), pool.intern(gpu_name(number))
-    has_failed, is_lasting, of_pass = marked(failed, len(time)), rows < changes["lasting"], stacks.of_pass[stack]
+    is_lasting, of_pass = rows < changes["lasting"], stacks.of_pass[stack]
     use = np.select([of_pass == Pass.SETUP, is_lasting & (of_pass == Pass.UPDATE)], [Use.PARAMETERS, Use.OPTIMIZER])
-    totals = {key: changes[key] for key in ("total", "reserved", "fragmented")}
-    allocations = Allocations.of(rows, device, size, changes["address"], use * (size > 0), **totals)
     figures = size, changes["total"], changes["reserved"], changes["address"]
     failures = OutOfMemory.of(failed, device, *(cells[failed] for cells in figures), changes["largest_free"])
-    name = np.where(has_failed, pool.intern(OUT_OF_MEMORY), pool.intern(ALLOCATION))
-    events = Events.of(time, time, name, pool.intern("cpu_instant_event"), instant=True)
-    track = Track("", f"passes on {gpu_name(number)}", Role.THREAD, thread=number)
-    part = Part(pool, (track,), events, allocations=allocations.take(~has_failed), out_of_memory=failures)
-    values = {"Bytes": Arg.of(size), Field.ALLOCATED_AT.value: Arg.of_text(stacks.line[stack] * (size > 0))}
-    part = part.with_args(rows, values)
-    # What is known of a block with no stack is only that it is in the total.
-    part = part.without(rows[is_lasting & (stack == 0) & ~is_lasting.all()])
-    if stacks.of_pass[stack[~is_lasting]].any():
-        part = concat([part, _passes(pool, track, time[~is_lasting], size[~is_lasting], of_pass[~is_lasting], stacks)])
+
+    line = stacks.line[stack] * (size > 0)
+    alike, firsts = group_ids(size, line)
+    values = {"Bytes": Arg.of(size[firsts]), Field.ALLOCATED_AT.value: Arg.of_text(line[firsts])}
+    handles = args.with_args(pool, np.zeros(len(firsts), np.uint32), values)[alike]
+    events = Events.of(time, time, pool.intern(ALLOCATION), pool.intern("cpu_instant_event"), 0, handles, True)
+    events.name[failed] = pool.intern(OUT_OF_MEMORY)
+
+    track, later = (
+        Track("", f"passes on {gpu_name(number)}", Role.THREAD, thread=number),
+        slice(changes["lasting"], None),
+    )
     span = Events.of(time[:1] - 1, time[-1:] + 1, pool.intern("memory history"), pool.intern("overhead"))
-    return concat([part, Part(pool, (track._replace(name="snapshot", role=Role.ASYNC),), span)])
+    slices = [Part(pool, (track._replace(name="snapshot", role=Role.ASYNC),), span)]
+    slices += [_passes(pool, track, time[later], size[later], of_pass[later], stacks)] if of_pass[later].any() else []
+    totals = {key: changes.pop(key) for key in ("address", "total", "reserved", "fragmented")}
+    allocations = Allocations.of(rows, device, size, use=use * (size > 0), **totals).drop_in_place(failed)
+    return concat([Part(pool, (track,), events, allocations=allocations, out_of_memory=failures), *slices])
 
 
 def _passes(pool: Pool, track: Track, time: Times, size: Column, of_pass: Ids, stacks: Stacks) -> Part:

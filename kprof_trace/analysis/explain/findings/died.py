@@ -13,7 +13,7 @@ from kprof_trace.analysis.explain.graph.last_moment import Ending
 from kprof_trace.analysis.explain.graph.survey import Survey
 from kprof_trace.analysis.explain.locations import SourceLocation
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text, Topic
-from kprof_trace.knowledge.allocators import is_out_of_memory
+from kprof_trace.knowledge.allocators import is_out_of_memory, without_figures
 from kprof_trace.model.fields import Ended
 from kprof_trace.model.machine import Gauge
 from kprof_trace.model.notes import Diagnostics
@@ -72,7 +72,7 @@ class DiedRule(Rule[Death]):
         where = ",".join(place for place in places if place)
         verb, cause, advice = _words(ending)
         # The error of a DataLoader's worker, or of a spawned rank, holds a whole traceback.
-        lines = [line for line in ending.message.splitlines() if line.strip()]
+        lines = [line for line in without_figures(ending.message).splitlines() if line.strip()]
         lines = [line for line in lines if not line.startswith((" ", "Traceback", "Original Traceback"))] or lines
         sentences = [f"{abridged(' '.join(lines), 500).rstrip('.')}."]
         if ending.how != Ended.EXCEPTION:

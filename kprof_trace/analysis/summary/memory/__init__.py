@@ -20,7 +20,7 @@ from kprof_trace.analysis.summary.memory.rows import (
 )
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.model.args import parse_json
-from kprof_trace.model.columns import FOREVER, groups
+from kprof_trace.model.columns import FOREVER
 from kprof_trace.model.memory import OutOfMemory
 from kprof_trace.model.tables import Step
 from kprof_trace.model.timeline import Device, Rank
@@ -76,8 +76,8 @@ class Memory(Question):
             for by in self._groupings
         }
         changes = Changes.of(**found.columns(), time=part.events.start[found.row], part=gathered.parts, **sites)
-        for device, members in groups(found.device):
-            gathered.changes[part.pool.text(device) or CPU].append(changes.take(members))
+        for device, own in changes.by_device():
+            gathered.changes[part.pool.text(device) or CPU].append(own)
         if len(failed := part.out_of_memory):
             for at, line in enumerate(index.call_site_of("line", failed.row).tolist()):
                 described = int(part.events.start[failed.row[at]]), part.pool.text(line), failed.take(np.array([at]))
@@ -92,7 +92,7 @@ class Memory(Question):
         gathered, self._gathered = self._gathered, _Gathered()
         for device in sorted(gathered.changes, key=natural_order):
             changes = Changes.concat(gathered.changes.pop(device))
-            history = History(changes.take(np.argsort(changes.time, kind="stable")), gathered.steps)
+            history = History(changes.sorted_by(changes.time), gathered.steps)
             row = history.row(rank.number or 0, device, gathered.start, _capacity(rank.device(device)))
             self.devices.append(self._described(history, row, rank, gathered))
 

@@ -16,6 +16,7 @@ from kprof_trace.model.memory import USES, OutOfMemory, Use
 from kprof_trace.util.choices import By
 
 EARLIER = "(allocated before the trace)"
+_EARLIER_OR_ROUNDING = "(rounding, or allocated before the trace)"
 _LINES_NAMED = 3
 _NEXT_TO_NOTHING = 0.01  # of what was allocated
 
@@ -95,14 +96,15 @@ class Owners:
                 yield MemoryOwnerRow(memory.rank, memory.device, title, alive, growth, *main)
 
     def _earlier(self) -> Iterator[MemoryOwnerRow]:
-        """A GPU's blocks are rounded up. That is in its total but in no allocation, and so counts here."""
+        """Where the allocator's own state is known, sizes are those asked for, and only the total is rounded up."""
         memory = self._memory
+        unknown = EARLIER if memory.fragmented_bytes is None else _EARLIER_OR_ROUNDING
         in_trace = reduce_by(np.add, self._history.changes.use, self._at_peak, len(Use))
         rest = memory.peak_bytes - int(in_trace.sum())
         for use in USES:
             earlier = rest if use is Use.OTHER else min(memory.roles[use.key] - int(in_trace[use]), rest)
             if earlier > 0:
-                name, rest = EARLIER if use is Use.OTHER else f"({use.noun} from before the trace)", rest - earlier
+                name, rest = unknown if use is Use.OTHER else f"({use.noun} from before the trace)", rest - earlier
                 yield MemoryOwnerRow(memory.rank, memory.device, name, earlier, None, None, None, None)
 
 

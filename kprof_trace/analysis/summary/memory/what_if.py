@@ -16,7 +16,8 @@ from kprof_trace.model.memory import Use, level_of
 from kprof_trace.passes.enrich.memory.phases import span_at
 from kprof_trace.util.text import counted, size
 
-_HEADROOM = 0.1  # of what is usable, that is left for fragmentation and workspaces
+# What is left free for fragmentation. With a tenth alone, three of nine jobs ran out on the stand-in GPU.
+_HEADROOM, _HEADROOM_BYTES = 0.15, 64 << 20
 _USUAL_RANKS = 8
 _NEARLY_ALL = 0.9
 _SMALLEST_OUTPUT = 0.05  # of the largest tensor that a block leaves. After its output come only statistics
@@ -60,9 +61,10 @@ class Simulation:
         usable, scaling, batch = self._memory.usable_bytes, self._scaling(), self._model.batch
         if not usable or self._memory.counts_from_start or self._asked.any() or not scaling.any():
             return
-        room = max((1 - _HEADROOM) * usable, self._level.max()) - self._level  # the recorded batch did fit
+        spare = _HEADROOM * usable + _HEADROOM_BYTES
+        room = max(usable - spare, self._level.max()) - self._level  # the recorded batch did fit
         factor = 1 + float((room[scaling > 0] / scaling[scaling > 0]).min())
-        assumes, count = f"{_HEADROOM:.0%} of the usable {size(usable)} stays free", None
+        assumes, count = f"{size(spare)} of the usable {size(usable)} is left for fragmentation", None
         if batch and batch[1][0]:
             factor = (count := math.floor(factor * batch[1][0])) / batch[1][0]
             assumes += f", and the batch is now {batch[1][0]}, as in {batch[0]}'s input {list(batch[1])}"
@@ -72,7 +74,7 @@ class Simulation:
     def _of_optimizer(self, world_size: int) -> Iterator[MemoryWhatIf]:
         changes, width = self._history.changes, self._model.gradient_bytes
         state = changes.optimizer
-        if 100 * state.max() <= changes.total.max():
+        if 100 * state.max() <= changes.parameters.max():
             return
         if (width or 4) >= 4 or state.max() >= 3 * changes.gradients.max():
             share = 2 / max(width or 4, 4)

@@ -19,8 +19,8 @@ def assign(part: Part) -> Part:
     table = part.allocations
     if not len(table):
         return part
-    table, phases = table.take(np.argsort(part.events.start[table.row], kind="stable")), Phases(part)
-    decided = [uses.decide(table.take(own), phases) for _, own in groups(table.device)]
+    table, phases = table.sorted_by(part.events.start[table.row]), Phases(part)
+    decided = [uses.decide(own, phases) for _, own in table.by_device()]
     return replace(part, allocations=Allocations.concat(decided))
 
 
@@ -36,16 +36,16 @@ def draw(part: Part) -> Part:
     tracks, samples, track = TrackList(part.tracks), [part.samples], part.events.track.copy()
     for number, own in groups(track[part.allocations.row]):
         track[part.allocations.row[own]] = tracks.number(part.tracks[number]._replace(role=Role.ALLOCATIONS))
-    for device, own in groups(part.allocations.device):
-        table = part.allocations.take(own)
-        table = table.take(run_ends(part.events.start[table.row]))
+    for device, table in part.allocations.by_device():
+        time = part.events.start[table.row]
+        last = np.flatnonzero(run_ends(time))  # of the changes at one time
         for title, values in _counters(table).items():
             if device:
                 counter = device_track(part.pool.text(device), title, Role.COUNTER, "bytes")
             else:
                 counter = Track("", f"CPU {title}", Role.COUNTER, unit="bytes")
-            changes = np.flatnonzero(run_starts(values))
-            samples.append(Samples.of(part.events.start[table.row[changes]], tracks.number(counter), values[changes]))
+            changes = last[run_starts(values[last])]
+            samples.append(Samples.of(time[changes], tracks.number(counter), values[changes]))
     return replace(part.with_events(track=track), tracks=tracks.freeze(), samples=Samples.concat(samples))
 
 

@@ -20,7 +20,7 @@ _COPIES = ("aten::_to_copy", "aten::clone")
 
 def span_at(spans: Spans, times: Times) -> Ids:
     """Return the index of the span that holds each time, or -1."""
-    found = np.searchsorted(spans[0], times, "right") - 1
+    found = np.searchsorted(spans[0], times, "right").astype(np.int32) - 1
     return np.where(times <= pick(spans[1], found), found, -1)
 
 

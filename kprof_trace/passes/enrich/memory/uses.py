@@ -34,8 +34,10 @@ def decide(table: Allocations, phases: Phases) -> Allocations:
     room = np.maximum(total, 0)
     columns: dict[str, Any] = {"total": total, "is_partial": np.full(len(table), is_partial)}
     for one, level in levels.items():  # they can pass the total only if records were lost
-        columns[one.key] = np.minimum(level, room)
-        room = room - columns[one.key]
+        if level.any():
+            columns[one.key] = np.minimum(level, room, out=level)
+            room -= level
+    del levels, room
     is_fixed = blocks.are_fixed(use)
     freed = np.flatnonzero(blocks.freed_at < FOREVER)
     freed = freed[table.bytes[blocks.freed_at[freed]] < 0]
@@ -70,24 +72,28 @@ class _Blocks:
     def uses(self) -> Ids:
         phases, time, stated = self.phases, self._time, self._table.use
         update = span_at(phases.updates, time)
-        lived = np.searchsorted(phases.step_ends, self._end) - np.searchsorted(phases.step_ends, time)
-        is_lasting = lived >= _LASTING_STEPS
+        ends = phases.step_ends
+        is_lasting = np.searchsorted(ends, self._end) - np.searchsorted(ends, time) >= _LASTING_STEPS
         is_before = time < phases.backward[0].min(initial=FOREVER)
         is_kept = is_before & (self._end > self._trained_until)
         is_dropped = self.is_old & (self._pass < 0) & (update < 0)
-        rules: list[tuple[Mask, Any]] = [
-            (stated > 0, stated),
+        rules: list[tuple[Mask, Use]] = [
             (is_dropped & (span_at(phases.zeroing, time) >= 0), Use.GRADIENTS),
             (self._like_gradients(is_dropped & is_before & (stated == 0)), Use.GRADIENTS),
-            (self.is_old, np.where(self._pass >= 0, Use.ACTIVATIONS, Use.OTHER)),
-            (span_at(phases.gathering, time) >= 0, np.where(is_lasting, Use.OTHER, Use.PARAMETERS)),
-            (span_at(phases.reducing, time) >= 0, np.where(is_lasting, Use.OTHER, Use.GRADIENTS)),
+            (self.is_old & (self._pass >= 0), Use.ACTIVATIONS),
+            (self.is_old, Use.OTHER),
+            ((span_at(phases.gathering, time) >= 0) & ~is_lasting, Use.PARAMETERS),
+            ((span_at(phases.reducing, time) >= 0) & ~is_lasting, Use.GRADIENTS),
             (self._is_gradient, Use.GRADIENTS),
-            (update >= 0, np.where(self._outlives(update), Use.OPTIMIZER, Use.OTHER)),
+            ((update >= 0) & self._outlives(update), Use.OPTIMIZER),
+            (update >= 0, Use.OTHER),
             (self._like_gradients(is_kept & self.is_new & ~self._table.is_labelled), Use.PARAMETERS),
             (is_lasting, Use.OTHER),
         ]
-        return np.asarray(np.select([mask for mask, _ in rules], [use for _, use in rules], Use.ACTIVATIONS), np.uint8)
+        found = np.full(len(time), Use.ACTIVATIONS, np.uint8)
+        for applies, use in reversed(rules):  # so that the first to apply holds
+            found[applies] = use
+        return np.where(stated > 0, stated, found)
 
     def are_fixed(self, use: Ids) -> Mask:
         """Mark copies of a weight, as autocast makes, gradients of one on their way, and an update's temporaries."""

@@ -25,7 +25,7 @@ class Census:
     """
 
     def __init__(self, tell: Callable[[Callable[[], Held]], None]) -> None:
-        self._tell, self._patches = tell, Patches()
+        self._tell, self._patches, self._has_news = tell, Patches(), False
         self._owners: weakref.WeakValueDictionary[int, Module | Optimizer] = weakref.WeakValueDictionary()
         register = torch.nn.modules.module.register_module_parameter_registration_hook
         self._hook = register(when_compiled(nothing)(lambda module, _, tensor: self._meet(module, tensor)))
@@ -54,6 +54,11 @@ class Census:
     def count(self) -> Held:
         return [pair for reference in self._owners.valuerefs() for pair in _held_by(reference())]
 
+    def take_news(self) -> bool:
+        """Return whether a model or an optimizer was made or moved since the last call."""
+        has_news, self._has_news = self._has_news, False
+        return has_news
+
     def _after(self, original: Any, *args: Any, **keywords: Any) -> Any:
         result = original(*args, **keywords)
         if not torch.compiler.is_compiling():
@@ -62,6 +67,7 @@ class Census:
 
     def _meet(self, owner: Module | Optimizer, new: Tensor | None = None) -> None:
         self._owners[id(owner)] = owner
+        self._has_news |= new is not None or isinstance(owner, Optimizer) or bool(vars(owner).get("_parameters"))
         if isinstance(owner, Module):
             self._tell(lambda: _held_by(owner) if new is None else [(new, Use.PARAMETERS)])
 

@@ -1,4 +1,4 @@
-"""With `memory=True`, writes allocations to the journal, and after each step which tensors hold them."""
+"""With `memory=True`, writes allocations to the journal, and from time to time which tensors hold them."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Step
 from kprof_trace.util.choices import Engine
 
+_RAREST_COUNT = 256  # in steps
 _MANY_FROZEN = 10_000  # Python freezes a few hundred objects by itself
 
 
@@ -49,7 +50,7 @@ class AllocationCollector(Collector):
         self._library = build.library(build.ALLOCATIONS)
         self._library.kprof_note_tensors.restype = ctypes.c_int64
         self._capacities: dict[int, dict[str, int]] = {}
-        self._counts = self._in_tensors = 0
+        self._steps = self._in_tensors = 0
 
     def start(self, journal: Journal) -> None:
         self._journal, self._census = journal, Census(self._note)
@@ -69,7 +70,14 @@ class AllocationCollector(Collector):
         self._count()
 
     def on_step(self, step: Step) -> None:
-        self._count()
+        """A count takes about 2 µs for each tensor, so it is made ever more rarely while the job makes no new model."""
+        self._steps = 1 if self._census and self._census.take_news() else self._steps + 1
+        if self._steps.bit_count() == 1 or not self._steps % _RAREST_COUNT:
+            began = _native.raw_clock_ns()
+            self._count()
+            self._journal.write(Tag.PAUSE, began, _native.raw_clock_ns())
+        else:
+            self._settle()
 
     def stop(self, why: Stop) -> None:
         if not why.is_stuck:  # the stuck thread may hold an allocator's lock
@@ -84,31 +92,29 @@ class AllocationCollector(Collector):
             with contextlib.suppress(ValueError):
                 accelerators.listeners.remove(self._on_device_start)
 
-    def _count(self, *, are_earlier: bool = False, asks_devices: bool = False) -> None:
-        """Devices are asked for their free memory ever more rarely, since that settles."""
+    def _count(self, *, are_earlier: bool = False, asks_devices: bool = True) -> None:
         if self._census is None:
             return
-        self._library.kprof_settle()
-        self._note(self._census.count, are_earlier=are_earlier)
-        self._counts += 1
-        if asks_devices or self._counts.bit_count() == 1:
+        self._note(self._census.count, are_earlier=are_earlier, are_all=True)
+        if asks_devices:
             with contextlib.suppress(RuntimeError, OSError):  # as after a device fault
                 for device, size, usable in (*capacity.of_host(self._in_tensors), *capacity.of_gpus()):
                     self._capacities[device] = {"capacity": size, "usable": usable}
+        self._settle()
+
+    def _settle(self) -> None:
+        self._library.kprof_settle()
         now = _native.raw_clock_ns()
         for device, values in self._capacities.items():
             self._journal.write(Tag.CAPACITY, now, now, values=values, stream=device)
 
-    def _note(self, find: Callable[[], Held], *, are_earlier: bool = False) -> None:
-        with (
-            self.context.relying_on_torch("telling what tensors are for"),
-            uncompiled(),
-            torch._C.DisableTorchFunction(),
-        ):
+    def _note(self, find: Callable[[], Held], *, are_earlier: bool = False, are_all: bool = False) -> None:
+        guard = self.context.relying_on_torch("telling what tensors are for")
+        with guard, uncompiled(), torch._C.DisableTorchFunction():
             found = list(plain_tensors(find()))
             tensors = (ctypes.c_void_p * len(found))(*[tensor._cdata for tensor, _ in found])
             uses, count = bytes(use for _, use in found), ctypes.c_size_t(len(found))
-            self._in_tensors = self._library.kprof_note_tensors(tensors, uses, count, are_earlier)
+            self._in_tensors = self._library.kprof_note_tensors(tensors, uses, count, are_earlier, are_all)
 
     def _on_device_start(self, device: str) -> None:
         if device == "cuda" and not self._library.kprof_watch_cuda():
