@@ -23,6 +23,7 @@ from kprof_trace.report.folding import Folding
 from kprof_trace.report.page import DEVICE, RANK, Heading, Section, brief_line
 from kprof_trace.util.text import clipped, duration, milliseconds, percent, size
 
+_MOSTLY_USABLE = 0.9
 _ROWS, _TREE_ROWS = 8, 16
 _CHANGES = {
     "half-batch": "half the batch",
@@ -43,6 +44,8 @@ def peak_headlines(rows: Sequence[MemoryRow]) -> Iterator[str]:
     sentence += "." if not roles else f". By inference: {roles}." if row.roles_inferred else f": {roles}."
     if row.reserved_bytes:
         capacity = f" of the device's {size(row.capacity_bytes)}" if row.capacity_bytes else ""
+        if row.usable_bytes and row.usable_bytes < _MOSTLY_USABLE * (row.capacity_bytes or 0):
+            capacity = f" of the {size(row.usable_bytes)} that it can use"
         sentence += f" Torch reserves up to {size(row.reserved_bytes)}{capacity}"
         lost = row.fragmented_bytes
         sentence += f", and at the peak {size(lost)} of that is lost to fragmentation." if lost else "."
@@ -78,7 +81,7 @@ def what_if(rows: Sequence[MemoryWhatIf], memory: MemoryRow | None) -> Section[M
 
     def share(row: MemoryWhatIf) -> float | None:
         is_less = memory and 0 < row.peak_bytes <= memory.peak_bytes and not row.is_lower_bound
-        return row.peak_bytes / memory.peak_bytes if memory and is_less else None
+        return row.peak_bytes / memory.peak_bytes if memory and is_less and row.change != "largest-batch" else None
 
     headings: list[Heading[MemoryWhatIf]] = [
         Heading("with", lambda row: _CHANGES[row.change], is_text=True),
@@ -88,7 +91,9 @@ def what_if(rows: Sequence[MemoryWhatIf], memory: MemoryRow | None) -> Section[M
         Heading("adds a step", lambda row: row.added_ns_per_step, duration),
     ]
     legend = f"This assumes that {'; that '.join(row.assumes for row in rows)}."
-    legend += " ≥ the step that ran out of memory would have gone on." * any(row.is_lower_bound for row in rows)
+    legend += " Each is a lower bound, since the trace lacks the rest of the step that failed." * any(
+        row.is_lower_bound for row in rows
+    )
     return Section(f"Predicted peak on {memory and memory.device}", headings, rows, len(rows), legend)
 
 

@@ -38,7 +38,7 @@ def record(path=None, **options):
         ({"ops": True, "modules": True}, OPERATORS | {"module_ns"}),
         ({"keep_last": 3}, OPERATORS),
         ({"engine": "kineto", "flush_every": 1}, OPERATORS),
-        ({"stacks": True, "memory": True}, OPERATORS | FRAMES | {"allocation_ns"}),
+        ({"stacks": True, "memory": True}, OPERATORS | FRAMES | {"module_ns"}),
     ],
 )
 def test_costs_are_stored_and_the_measuring_leaves_no_event(tmp_path, options, measured):

@@ -48,6 +48,15 @@ def test_predicted_peaks_are_those_measured(tmp_path, job):
     memory_jobs.check_predictions(job, tmp_path / "a.pftrace")
 
 
+def test_the_batch_is_that_of_the_step_which_needs_most(tmp_path):
+    model = memory_jobs.Net("transformer", 32, checkpoints=False)
+    with kp.record(tmp_path / "a.pftrace", memory=True):
+        for shape in ((32, 8), (32, 8), (6, 200), (32, 8)):
+            model(torch.zeros(shape, dtype=torch.long)).sum().backward(), kp.step()
+    rows = {row["change"]: row for row in kp.explain(tmp_path / "a.pftrace").to_dict()["memory_what_if"]}
+    assert rows["half-batch"]["batch_size"] == 3 and "the batch is now 6" in rows["largest-batch"]["assumes"]
+
+
 def test_a_sharded_optimizer_is_predicted(tmp_path):
     source = f"""
         import sys, torch, torch.distributed as dist, kprof_trace as kp

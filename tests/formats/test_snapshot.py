@@ -82,9 +82,9 @@ def test_any_history_has_the_peak_of_the_entries_that_were_kept(tmp_path_factory
 def test_a_snapshot_with_no_history_has_what_was_alive(tmp_path):
     job = snapshots.Allocator()
     job.allocate(4096), job.allocate(1024)
-    assert (
-        kp.summarize(write(tmp_path / "a.pickle", job.pickled(slice(0)))).to_dict()["memory"][0]["peak_bytes"] == 5120
-    )
+    report = kp.explain(write(tmp_path / "a.pickle", job.pickled(slice(0)))).to_dict()
+    assert report["memory"][0]["roles"]["other"] == report["memory"][0]["peak_bytes"] == 5120
+    assert not report["memory_what_if"]
 
 
 class Payload:

@@ -94,6 +94,28 @@ def test_the_largest_batch_fits_and_twice_as_much_does_not(tmp_path):
             list(job.changed(batch=2 * largest).training())
 
 
+def test_a_job_that_needs_far_more_is_told_of_checkpointing_and_a_failed_attempt_is_left_out(tmp_path):
+    job, path = Job(device="cuda", batch=400, steps=1), tmp_path / "a.pftrace"
+    with room_for(500 << 20):
+        with pytest.raises(torch.OutOfMemoryError), kp.record(path, memory=True):
+            list(job.training())
+        report = kp.explain(path).to_dict()
+        rows = {row["change"]: row for row in report["memory_what_if"]}
+        assert (
+            report["findings"][0]["advice"].startswith("Use a smaller batch")
+            and rows["half-batch"]["batch_size"] == 200
+        )
+        assert rows["checkpointing"]["peak_bytes"] <= job.changed(checkpoints=True, steps=2).measured_peak(path)
+
+        alone = job.changed(batch=8, steps=3).predictions(path)["largest-batch"]["batch_size"]
+        with kp.record(path, memory=True):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                list(job.training())
+            gc.collect(), [kp.step() for _ in job.changed(batch=8, steps=3).training()]
+        rows = {row["change"]: row for row in kp.explain(path).to_dict()["memory_what_if"]}
+        assert rows["largest-batch"]["batch_size"] == pytest.approx(alone, rel=0.05)
+
+
 def test_fragmentation_is_told_from_need_in_a_recording_a_snapshot_and_a_bare_error(tmp_path):
     def pieces(size):
         torch.empty(600 << 20, dtype=torch.uint8, device="cuda")

@@ -130,16 +130,14 @@ def test_the_user_hears_if_kineto_started_too_early_or_never(tmp_path):
     assert serious_notes(trace) == ["kineto_never_started"] and "aten::sin" in trace.table("operators")["name"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "notes"), [("--stacks", []), ("--stacks --duration 600", []), ("--memory", ["wrong_thread"])]
-)
-def test_operators_are_kept_when_another_thread_starts_cuda_and_so_kineto(tmp_path, flags, notes):
+@pytest.mark.parametrize("flags", ["--stacks", "--stacks --duration 600", "--memory"])
+def test_operators_are_kept_when_another_thread_starts_cuda_and_so_kineto(tmp_path, flags):
     source = (
         "thread = threading.Thread(target=torch.cuda.init)\nthread.start(), thread.join()\ntorch.ones(2).cuda().sin()"
     )
     kprof("run", *flags.split(), script(tmp_path, PRELUDE + source), cwd=tmp_path)
     trace = kp.load(tmp_path / "job.pftrace")
-    assert operators(trace) == ["aten::sin"] and serious_notes(trace) == notes
+    assert operators(trace) == ["aten::sin"] and not serious_notes(trace)
     assert ("python" in trace.table("events")["kind"]) == ("--stacks" in flags)
 
 

@@ -119,7 +119,8 @@ def test_it_opens_with_the_verdict_and_its_charts_have_the_figures(opened, tmp_p
         "transfer": [0.3],
         "waiting for a late rank": [0.3],
     }
-    assert drawn(page, "memory")[0]["y"] == [1, 2, 3]
+    layers = [one["y"] for one in drawn(page, "memory") if one.get("stackgroup")]
+    assert list(map(sum, zip(*layers, strict=True))) == [1, 2, 3]
 
 
 def test_hovering_names_a_point_and_clicking_goes_from_module_to_operator_to_kernel(opened, tmp_path):

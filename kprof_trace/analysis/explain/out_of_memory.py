@@ -14,6 +14,7 @@ from kprof_trace.util.text import size
 
 _EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which lets torch use the free pieces together."
 _SMALLER = "Use a smaller batch with gradient accumulation, or checkpointing."
+_FRAGMENTED_SHARE = 0.2  # of what is reserved
 _OTHERS_SHARE = 0.2  # of a device. A context and the libraries take less
 
 
@@ -58,8 +59,10 @@ def _of_allocator(stated: Stated, largest_free: int | None) -> Iterator[str]:
     if asked is None or cached is None:
         return
     piece = "" if largest_free is None or not cached else f", of which the largest is {size(largest_free)}"
-    if cached >= asked:
+    if _is_fragmentation(stated):
         yield f"This is fragmentation: torch had {size(cached)} free, but in pieces that are too small{piece}."
+    elif cached >= asked:
+        yield f"Torch had {size(cached)} free, in pieces that are too small{piece}. But tensors held nearly all."
     else:
         yield f"Fragmentation is not the cause: all of torch's free pieces come to only {size(cached)}."
     if capacity and usable and device_free is not None and device_free >= 2 * asked:
@@ -67,6 +70,14 @@ def _of_allocator(stated: Stated, largest_free: int | None) -> Iterator[str]:
     elif capacity and device_free is not None:
         others = size(_others(stated))
         yield f"Of the device's {size(capacity)}, {size(device_free)} was free, and {others} was not torch's."
+
+
+def _is_fragmentation(stated: Stated) -> bool:
+    """A job that needs far more than there is also fails with a few free pieces left, so they must be many."""
+    cached = stated.cached or 0
+    return bool(
+        stated.asked and cached >= stated.asked and cached >= _FRAGMENTED_SHARE * (cached + (stated.allocated or 0))
+    )
 
 
 def _others(stated: Stated) -> int:
@@ -82,8 +93,8 @@ def _advice(stated: Stated, device: DeviceMemory | None) -> str | None:
         return "That one tensor is larger than the device. Check its shape, or compute it in pieces."
     if device and device.row.grows_steadily and _has_leaked(device, stated.asked or 0):
         return "Its memory grew with every step. Mend that leak first."
-    if stated.asked and (stated.cached or 0) >= stated.asked:
-        return _EXPANDABLE
+    if _is_fragmentation(stated):
+        return f"{_EXPANDABLE} If the step then needs more still, use a smaller batch."
     if _others(stated) > max(_OTHERS_SHARE * (stated.capacity or 0), stated.asked or 0):
         return "Much of the device is not torch's. Look for other processes with nvidia-smi."
     return None

@@ -40,7 +40,10 @@ def read(file: InputFile) -> Imported:
         raise file.error("is a memory snapshot in which nothing is allocated")
     is_timed = all(0 <= time < _LATEST_US for one in devices.values() for time in _extremes(one))
     first = min((time for one in devices.values() for time in _extremes(one)), default=0) * is_timed
-    diagnostics.add(Reason.ONLY_MEMORY, detail="" if is_timed and first else "it has no times")
+    diagnostics.add(
+        Reason.ONLY_MEMORY,
+        detail="" if is_timed and first else "it has no history, which _record_memory_history() turns on",
+    )
     rank = Rank(producer=Producer("torch memory snapshot"), devices=tuple(Device(gpu_name(one)) for one in devices))
     described = Stacks(pool, frames, members, ends)
     parts = [_of_device(pool, number, devices.pop(number), described, first) for number in list(devices)]
@@ -65,6 +68,7 @@ def _of_device(pool: Pool, number: int, changes: dict[str, Any], stacks: Stacks,
     rows, device = np.arange(len(time), dtype=np.int32), pool.intern(gpu_name(number))
     is_lasting, of_pass = rows < changes["lasting"], stacks.of_pass[stack]
     use = np.select([of_pass == Pass.SETUP, is_lasting & (of_pass == Pass.UPDATE)], [Use.PARAMETERS, Use.OPTIMIZER])
+    use[is_lasting & (stack == 0)] = Use.OTHER
     figures = size, changes["total"], changes["reserved"], changes["address"]
     failures = OutOfMemory.of(failed, device, *(cells[failed] for cells in figures), changes["largest_free"])
 

@@ -63,7 +63,7 @@ class Enricher:
         part = costs.estimate(_with_work(part), diagnostics)
         part = self._with_graphs(batches.timed(part))
         part = concat([part, device_ranges.draw(part, since), bandwidth.draw(part)])
-        part = self._mirror.draw(memory.draw(memory.assign(self._with_steps(part))), diagnostics)
+        part = self._mirror.draw(memory.assign_and_draw(self._with_steps(part)), diagnostics)
         return replace(_with_launch_arrows(part, diagnostics), is_enriched=True)
 
     def _with_graphs(self, part: Part) -> Part:

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from kprof_trace.model.part import Part
 
 # Operators whose first input usually begins with the batch. Attention moves it before its linear layers.
 _BATCH_FIRST = tuple(map(re.compile, (r"aten::conv\dd$", r"aten::(layer|rms)_norm$", r"aten::linear$")))
+_RECENT_INPUTS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +37,19 @@ class BlockCalls(Table):
     module: Ids = column(np.int64)  # a hash of its path
 
 
+class Input(NamedTuple):
+    """The first input of an operator that shows the batch."""
+
+    time: int
+    operator: str
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Model:
     blocks: dict[tuple[str, int], BlockCalls]  # by class and depth
     recomputes: bool  # it has checkpoints already
-    batch: tuple[str, tuple[int, ...]] | None  # an operator, and the shape of its input
+    inputs: list[Input]  # in order
     gradient_bytes: int | None  # of one element
     is_sharded: bool
 
@@ -50,7 +60,13 @@ class Model:
         is_sharded = np.isin(part.parallel_ranges.library, (Library.FSDP1, Library.FSDP2)).any()
         is_sharded |= any("ZeroRedundancy" in name for name in part.names(_having(part, Trait.OPTIMIZER_STEP)))
         found = _blocks(index, rows[~is_again], path[~is_again])
-        return cls(found, bool(is_again.any()), _batch(part), _gradient_bytes(part), bool(is_sharded))
+        return cls(found, bool(is_again.any()), _inputs(part), _gradient_bytes(part), bool(is_sharded))
+
+    def batch_between(self, start: int, end: int) -> Input | None:
+        """Return the first input that has the commonest first size among the last few in that time."""
+        own = [one for one in self.inputs if start <= one.time <= end]
+        usual = Counter(one.shape[0] for one in own[-_RECENT_INPUTS:]).most_common(1)
+        return next((one for one in own if one.shape[0] == usual[0][0]), None)
 
     @classmethod
     def joined(cls, parts: Sequence[Model]) -> Model:
@@ -61,7 +77,7 @@ class Model:
         return cls(
             {kind: BlockCalls.concat(calls) for kind, calls in blocks.items()},
             any(one.recomputes for one in parts),
-            max((one.batch for one in parts if one.batch), key=lambda batch: batch[1][0], default=None),
+            [found for one in parts for found in one.inputs],
             next((one.gradient_bytes for one in parts if one.gradient_bytes), None),
             any(one.is_sharded for one in parts),
         )
@@ -103,17 +119,17 @@ def _blocks(index: Index, rows: Rows, path: Ids) -> dict[tuple[str, int], BlockC
     return found
 
 
-def _batch(part: Part) -> tuple[str, tuple[int, ...]] | None:
-    """Return the input with the commonest first size in training, or in all calls if the job does not train."""
+def _inputs(part: Part) -> list[Input]:
+    """Take the calls in training, or all of them if the job does not train."""
     operators = part.rows(Kind.OPERATOR)
     trained = operators[part.field(Field.SEQUENCE, operators).integers() >= 0]
     for pattern in _BATCH_FIRST:
         rows = part.in_time_order(part.named(trained if len(trained) else operators, pattern.match))
         listed = part.map_texts(part.field(Field.INPUT_SHAPES, rows).text_ids(), tensors.shapes_in)
-        if shapes := [inputs[0] for inputs in listed if inputs and len(inputs[0]) > 1]:
-            usual = Counter(shape[0] for shape in shapes).most_common(1)[0][0]
-            return part.name(int(rows[0])), next(shape for shape in shapes if shape[0] == usual)
-    return None
+        calls = zip(part.events.start[rows].tolist(), part.map_names(rows, str), listed, strict=True)
+        if found := [Input(time, name, shapes[0]) for time, name, shapes in calls if shapes and len(shapes[0]) > 1]:
+            return found
+    return []
 
 
 def _gradient_bytes(part: Part) -> int | None:

@@ -15,7 +15,6 @@ from kprof_trace.model.parallel import Purpose
 from kprof_trace.model.part import Part
 
 Spans = tuple[Times, Times]  # sorted, and apart from each other
-_COPIES = ("aten::_to_copy", "aten::clone")
 
 
 def span_at(spans: Spans, times: Times) -> Ids:
@@ -67,11 +66,17 @@ class Phases:
         return max((optimizers.copies_of_parameters(name, has_momentum) for name in part.names(self._steps)), default=0)
 
     def may_copy_weight(self, times: Times) -> Mask:
-        """Mark the times in a cast or a copy. One of three dimensions is most likely of a batch of sequences."""
-        part, rows = self.part, self.part.named(self._operators, _COPIES.__contains__)
-        shapes = part.field(Field.INPUT_SHAPES, rows).text_ids()
-        is_batch = part.map_texts(shapes, lambda text: len([*tensors.shapes_in(text), ()][0]) == 3, bool)
-        return span_at(self._spans(rows[~is_batch]), times) >= 0
+        """Mark the times in a copy of a matrix, or in a cast of anything but what looks like a batch of sequences."""
+        part = self.part
+        casts, copies = (part.named(self._operators, name.__eq__) for name in ("aten::_to_copy", "aten::clone"))
+
+        def dimensions(rows: Rows) -> Ids:
+            shapes = part.field(Field.INPUT_SHAPES, rows).text_ids()
+            return part.map_texts(shapes, lambda text: len([*tensors.shapes_in(text), ()][0]), np.int64)
+
+        return (
+            span_at(self._spans(np.append(casts[dimensions(casts) != 3], copies[dimensions(copies) == 2])), times) >= 0
+        )
 
     def _spans(self, rows: Rows) -> Spans:
         return intervals.joined(self.part.events.start[rows], self.part.events.end[rows])

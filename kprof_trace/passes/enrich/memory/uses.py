@@ -100,7 +100,9 @@ class _Blocks:
         sizes = self.size[np.isin(use, (Use.PARAMETERS, Use.GRADIENTS)) | self._is_added]
         is_activation = self.is_new & (use == Use.ACTIVATIONS)
         is_like = is_activation & np.isin(self.size, np.append(sizes, sizes // 2))
-        is_copy = is_like & self.phases.may_copy_weight(self._time)
+        ends = np.append(self.phases.backward[1], FOREVER - 1)
+        is_average = self._end > ends[np.searchsorted(ends, self._time)]  # of a weight: it outlives the next pass
+        is_copy = is_like & (self.phases.may_copy_weight(self._time) | (is_average & (len(ends) > 1)))
         in_forward = self.size[is_activation & (self._pass < 0) & ~is_copy]
         is_gradient = is_like & (self._is_added | ~np.isin(self.size, in_forward))
         in_update = self.is_new & (use == Use.OTHER) & (span_at(self.phases.updates, self._time) >= 0)
