@@ -19,7 +19,6 @@ from kprof_trace.api.duplicates import each_once
 from kprof_trace.api.inputs import Filters, Inputs, errors_about
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.folders import expand_folders
-from kprof_trace.model.clocks import ClockFit
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.part import Part
@@ -28,6 +27,7 @@ from kprof_trace.model.tables import LINK_ID_LIMIT
 from kprof_trace.model.timeline import Clock, Timeline
 from kprof_trace.passes.enrich import inferred_steps
 from kprof_trace.passes.merge import runs
+from kprof_trace.passes.merge.lining_up import lined_up
 from kprof_trace.passes.merge.numbering import stated_number
 from kprof_trace.report import compare_page
 from kprof_trace.report.base import Report
@@ -79,15 +79,12 @@ class Compared:
     sides: tuple[_LoadedSide, _LoadedSide]
 
     def side_by_side(self) -> Timeline:
-        """Put each side's first run on one timeline, with its label, and start both at zero."""
+        """Put each side's first run on one timeline, with its label, and line their steps up."""
         ranks = []
-        for label, side in zip(SIDES, self.sides, strict=True):
-            timeline = side.first_run()
-            to_zero = ClockFit(-timeline.start())
-            for rank in timeline.ranks:
+        for label, own in zip(SIDES, lined_up([side.first_run() for side in self.sides]), strict=True):
+            for rank in own:
                 rank = replace(rank, label=" · ".join(filter(None, [label, rank.label])), measured=None)
-                rank = rank.retimed(to_zero)
-                ranks.append(rank if side is self.sides[0] else rank.mapped(_with_other_link_ids))
+                ranks.append(rank if label == SIDES[0] else rank.mapped(_with_other_link_ids))
         diagnostics = _notes(self.sides)
         diagnostics.add(Reason.RUNS_START_TOGETHER)
         return Timeline(tuple(ranks), Clock.LOCAL, notes=diagnostics.freeze())

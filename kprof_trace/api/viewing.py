@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import getpass
+import json
 import os
 import secrets
 import shlex
@@ -22,39 +23,71 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from kprof_trace.api.inputs import Inputs
 from kprof_trace.errors import TraceError, file_error
 from kprof_trace.formats.folders import converted_name
 from kprof_trace.formats.pftrace import writer
 from kprof_trace.formats.written import Written
+from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.timeline import Timeline
+from kprof_trace.passes.enrich import inferred_steps
 from kprof_trace.report import html
-from kprof_trace.util.text import printable
+from kprof_trace.util.text import listing, printable
 
 PUBLIC_UI = "https://ui.perfetto.dev"
 _UI_PORT = 9001
 _TIMEOUT_SECONDS, _GRACE_SECONDS = 600, 3
 _CHUNK_BYTES = 1 << 20
+_EXPANDED, _MOST_EXPANDED = "^(?!Allocations$|All.steps$|.*worker)", 2  # the groups to expand, for up to so many ranks
 
 
-def run(inputs: Inputs, ui: str | None, *, explain: bool = False) -> tuple[TraceServer, Timeline]:
-    """Return a server that has not started yet, and its trace. `explain` draws the explanation on the trace."""
-    if explain:
+def run(
+    inputs: Inputs, ui: str | None, *, explain: bool = False, step: int | None = None, finding: str | None = None
+) -> tuple[TraceServer, Timeline]:
+    """Return a server that has not started yet, and its trace.
+
+    `explain` draws the explanation on the trace. The UI zooms to `step`, or to `finding`, which is a number or an id.
+    """
+    window = None
+    if explain or finding is not None:
         from kprof_trace.api import explaining, hints
 
         # All the inputs are shown, as without `explain`, even if they are several runs.
-        timeline = explaining.run(replace(inputs, sources=[inputs.merged()]), hints.checked_hints()).drawn()
+        explained = explaining.run(replace(inputs, sources=[inputs.merged()]), hints.checked_hints())
+        timeline, window = explained.drawn(), None if finding is None else explained.window_of(finding)
     else:
         timeline = inputs.load()
+    if step is not None:
+        window = _window_of_step(timeline, step, inputs.title)
     source = inputs.sources[0]
     name = converted_name(source.resolve()).name if isinstance(source, Path) else "trace.pftrace"
-    return TraceServer(timeline, name, ui or PUBLIC_UI), timeline
+    return TraceServer(timeline, name, ui or PUBLIC_UI, _view(timeline, window)), timeline
+
+
+def _window_of_step(timeline: Timeline, number: int, title: str) -> tuple[int, int]:
+    steps = [step for _, part in inferred_steps.added(timeline).load() for step in part.steps]
+    if not (wanted := [step for step in steps if step.number == number]):
+        known = f"its steps are {listing(format_runs({step.number for step in steps}))}" if steps else "it has no steps"
+        raise TraceError(f"{title}: has no step {number}; {known}")
+    return min(step.start for step in wanted), max(step.end + step.queued_at_end for step in wanted)
+
+
+def _view(timeline: Timeline, window: tuple[int, int] | None) -> str:
+    """Return the parameters of the UI's address that expand tracks, and zoom. Many ranks stay one row each."""
+    expanded = _EXPANDED if len(timeline.ranks) <= _MOST_EXPANDED else "^Findings$"
+    commands = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": [expanded]}]
+    view: dict[str, object] = {"startupCommands": json.dumps(commands, separators=(",", ":"))}
+    if window:
+        margin = (window[1] - window[0]) // 50
+        view |= {"visStart": max(window[0] - margin, 0), "visEnd": window[1] + margin}
+    return urlencode(view, quote_via=quote)
 
 
 class TraceServer(ThreadingHTTPServer):
-    def __init__(self, timeline: Timeline, name: str, ui: str) -> None:
+    def __init__(self, timeline: Timeline, name: str, ui: str, view: str) -> None:
+        self.view = view
         self.ui, self.ui_origin = _checked_ui(ui)
         self.written, self.fetched = Written(), threading.Event()
         try:
@@ -77,7 +110,7 @@ class TraceServer(ThreadingHTTPServer):
     def link(self) -> str:
         if self.embeds:
             return self.origin + self.page_path
-        return f"{self.ui}#!/?url={quote(self.origin + self.trace_path, safe=':/')}"
+        return f"{self.ui}#!/?url={quote(self.origin + self.trace_path, safe=':/')}&{self.view}"
 
     def _start(self, browser: bool) -> None:
         """Start serving. Print the link, and open it, or say how to reach it from another machine."""
@@ -120,8 +153,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         server = self.server
         if server.embeds and self.path == server.page_path and self._is_local():
-            values = {"title": server.title, "ui": server.ui, "origin": server.ui_origin, "path": server.trace_path}
-            page = html.render("embedded_ui.html", **values).encode()
+            values = {"title": server.title, "origin": server.ui_origin, "path": server.trace_path}
+            page = html.render("embedded_ui.html", ui=f"{server.ui}#!/?{server.view}", **values).encode()
             self._begin("text/html; charset=utf-8", len(page))
             self.wfile.write(page)
         elif self._may_have_trace():

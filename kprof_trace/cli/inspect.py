@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from click import argument, command, option
 
@@ -84,8 +85,10 @@ def kernel(source: Path, name: str, output: Path | None, as_json: bool) -> None:
 @option("--ui", metavar="URL", help="A self-hosted Perfetto UI.")
 @option("--no-browser", is_flag=True, help="Only print the link.")
 @option("--explain", is_flag=True, help="Draw the critical path, idle gaps and findings too.")
+@option("--at-step", "step", type=int, metavar="N", help="Zoom to this step.")
+@option("--at-finding", "finding", metavar="N", help="Explain, and zoom to the finding with this number or id.")
 @with_filters("steps", "ranks")
-def open(source: Path, filters: Filters, ui: str | None, no_browser: bool, explain: bool) -> None:
+def open(source: Path, filters: Filters, ui: str | None, no_browser: bool, **view: Any) -> None:
     """Open a trace in ui.perfetto.dev. It stays on your machine.
 
     TRACE may be a folder of ranks.
@@ -94,7 +97,7 @@ def open(source: Path, filters: Filters, ui: str | None, no_browser: bool, expla
     from kprof_trace.report import browser_fit
 
     with progress_bar():
-        server, timeline = viewing.run(Inputs.of([source], filters), ui, explain=explain)
+        server, timeline = viewing.run(Inputs.of([source], filters), ui, **view)
     tell_warnings(timeline.notes)
     if too_big := browser_fit.advice(timeline, server.written.slices):
         tell(too_big)

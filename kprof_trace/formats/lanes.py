@@ -10,6 +10,7 @@ import numpy as np
 
 from kprof_trace import _native
 from kprof_trace.model.columns import Rows, distinct, gather, tally
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
 from kprof_trace.model.tracks import Role, Track
 from kprof_trace.util.text import natural_order
@@ -24,6 +25,7 @@ class Placed(NamedTuple):
 @dataclass
 class _Lane:
     track: Track
+    for_messages: bool  # a host's sends and receives stay open across its operators, so they get lanes of their own
     end: int = 0  # of its last slice
     id: int = 0  # once it has been opened
 
@@ -31,7 +33,7 @@ class _Lane:
 class LaneAllocator:
     """Allocates the lanes of one rank. `open_lane` is called once for each new lane, and returns its id."""
 
-    def __init__(self, open_lane: Callable[[Track], int]) -> None:
+    def __init__(self, open_lane: Callable[[Track, bool], int]) -> None:
         self._open_lane = open_lane
         self._lanes: dict[Track, list[_Lane]] = {}
         self._counter_ids: dict[Track, int] = {}
@@ -50,10 +52,10 @@ class LaneAllocator:
         lanes: dict[Track, list[int]] = {}
         for shown in _in_display_order([t for t in part.tracks if t in slice_lanes or t in counters]):
             for used in slice_lanes.get(shown, ()):
-                used.id = used.id or self._open_lane(shown)
+                used.id = used.id or self._open_lane(shown, used.for_messages)
             lanes[shown] = [used.id for used in slice_lanes.get(shown, ())]
             if shown in counters:
-                self._counter_ids[shown] = self._counter_ids.get(shown) or self._open_lane(shown)
+                self._counter_ids[shown] = self._counter_ids.get(shown) or self._open_lane(shown, False)
                 lanes[shown].append(self._counter_ids[shown])
 
         counter_ids = part.map_tracks(lambda counter: self._counter_ids.get(counter, 0), np.uint32)
@@ -67,13 +69,18 @@ class LaneAllocator:
         """Return each event's lane index, and the lanes. Only the lanes of this part's tracks are considered."""
         numbers = {track: number for number, track in enumerate(part.tracks)}
         lanes = [lane for track in numbers for lane in self._lanes.get(track, ())]
-        events, known = part.events, [(numbers[lane.track], lane.end) for lane in lanes]
-        has_duplicates = len(numbers) < len(part.tracks)
+        events, count = part.events, len(part.tracks)
+        known = [(numbers[lane.track] + count * lane.for_messages, lane.end) for lane in lanes]
+        has_duplicates = len(numbers) < count
         track = part.map_tracks(numbers.get, np.uint32)[events.track] if has_duplicates else events.track
+        messages = part.parallel_ranges.messages.row
+        if len(messages := messages[events.are(Kind.RANGE, messages)]):
+            track = track.copy()
+            track[messages] += count
         assigned, known = _native.assign_lanes(events.start, events.end, track, order, known)
         for number, _ in known[len(lanes) :]:
-            lanes.append(_Lane(part.tracks[number]))
-            self._lanes.setdefault(part.tracks[number], []).append(lanes[-1])
+            lanes.append(_Lane(part.tracks[number % count], number >= count))
+            self._lanes.setdefault(lanes[-1].track, []).append(lanes[-1])
         for lane, (_, end) in zip(lanes, known, strict=True):
             lane.end = end
         return assigned, lanes

@@ -109,13 +109,13 @@ class Reason(Enum):
     )
     STEP_TIME_UNKNOWN = (
         "warning",
-        "steps whose true time is unknown, since the host ran ahead and its launches were not recorded",
-        "Their times are the host's, and too short. Record launches, or synchronise in each step.",
+        "steps whose true time is unknown, since the CPU ran ahead and its launches were not recorded",
+        "Their times are the CPU's, and too short. Record launches, or synchronise in each step.",
     )
     KERNEL_BEFORE_LAUNCH = (
         "warning",
         "device events stamped before their launch",
-        "The device and host clocks disagree. Times are kept as measured, with no arrow.",
+        "The GPU's and the CPU's clocks disagree. Times are kept as measured, with no arrow.",
     )
     IMPLAUSIBLE_DURATION = (
         "warning",
@@ -188,9 +188,13 @@ class Reason(Enum):
     DIFFERENT_PROFILERS = (
         "warning",
         "the two sides are from different profilers",
-        "Kernels can be compared. Each profiler slows the host in its own way, and so changes steps and gaps.",
+        "Kernels can be compared. Each profiler slows the CPU in its own way, and so changes steps and gaps.",
     )
-    RUNS_START_TOGETHER = "info", "both runs were moved to start at zero", "Their own files have the real times."
+    RUNS_START_TOGETHER = (
+        "info",
+        "both runs were moved so that their steps start together",
+        "Their own files have the real times.",
+    )
 
     # Recording.
     WORK_NOT_RECORDED = (
@@ -204,7 +208,7 @@ class Reason(Enum):
         "kernels that tinygrad gave no timing for",
         "Use a backend with timers, capture JITs inside the recording, and synchronise after each replay.",
     )
-    STREAM_RANGE_UNTIMED = "loss", "ranges that could not be timed on their stream", "Each is still drawn on the host."
+    STREAM_RANGE_UNTIMED = "loss", "ranges that could not be timed on their stream", "Each is still drawn on the CPU."
     PROFILER_TAKEN_OVER = (
         "loss",
         "the job started a profiler of its own",
@@ -302,7 +306,7 @@ class Reason(Enum):
     TORN_RECORD = "loss", "records in the flight recorder's buffer that were damaged", "Each costs only its own event."
     DEVICE_WORK_NOT_KEPT = (
         "warning",
-        "a buffer keeps no kernels or copies, so operators' times are the host's alone",
+        "a buffer keeps no kernels or copies, so operators' times are the CPU's alone",
         "flush_every saves them as the job runs. With keep_last, kprof dump PID --steps N records them.",
     )
     SLOW_STEP_UNSAVED = "info", "slow steps that have no file", "Only the ten slowest keep theirs."

@@ -21,7 +21,7 @@ class Role(StrEnum):
     ASYNC = "async"
     COUNTER = "counter"
     ALLOCATIONS = "allocations"  # of the thread of the same name. They are shown in a group that starts collapsed
-    OVERVIEW = "overview"  # a rank's row in a merged file, which is shown apart from the rank
+    OVERVIEW = "overview"  # a row that sums up others, and shows while they are collapsed
 
 
 class Track(NamedTuple):
@@ -32,6 +32,9 @@ class Track(NamedTuple):
     unit: str = ""
     stream: int | None = None  # set if the track's work runs in order, on one numbered stream
     thread: int | None = None
+
+    def lane_name(self, for_messages: bool) -> str:
+        return f"{self.name} · sends and receives" if for_messages else self.name
 
 
 def device_track(device: str, name: str, role: Role, unit: str = "", stream: int | None = None) -> Track:

@@ -150,13 +150,36 @@ def test_two_ranks_and_two_devices_of_one_trace(tmp_path):
         assert [(row["before_ns"], row["after_ns"]) for row in found["kernels"]] == [(100_000, 150_000)]
 
 
+def test_the_steps_of_both_runs_are_lined_up_and_keep_their_lengths(tmp_path):
+    def save(name, lengths):
+        events, start = [], 50
+        for number, length in enumerate(lengths):
+            events += [
+                step(number, start, length),
+                launch(start + 1, number + 1),
+                kernel("k", start + 5, 20, number + 1),
+            ]
+            start += length
+        return write(tmp_path / name, events)
+
+    kprof("compare", save("a.json", [100, 300, 100]), save("b.json", [200, 40, 70]), "-o", tmp_path / "both.pftrace")
+    seen = Seen(tmp_path / "both.pftrace")
+    for side, lengths in (("1. before", [100, 300, 100]), ("2. after", [200, 40, 70])):
+        own = [one for one in seen.slices if one.row[1] == side]
+        steps = [(one.ts // 1000, one.dur // 1000) for one in own if one.category == "user_annotation"]
+        assert steps == list(zip([0, 200, 500], lengths, strict=True))
+        assert [one.ts // 1000 for one in own if one.name == "k"] == [5, 205, 505]
+    padding = [(one.row[1], one.dur // 1000) for one in seen.overview if one.name == "between steps"]
+    assert padding == [("1. before", 100), ("2. after", 260)]
+
+
 def test_both_runs_start_together_on_one_timeline(tmp_path):
     before = run_file(tmp_path / "a.json", {"k": (1, 100)}, baseTimeNanoseconds=1_700_000_000 * 10**9)
     kprof("compare", before, run_file(tmp_path / "b.json", {"k": (1, 200)}), "-o", tmp_path / "both.pftrace")
     seen = Seen(tmp_path / "both.pftrace")
     assert sorted((s.row[1], s.ts) for s in seen.named("ProfilerStep#0") if s.category == "user_annotation") == [
-        ("after", 0),
-        ("before", 0),
+        ("1. before", 0),
+        ("2. after", 0),
     ]
     assert len(seen.arrows) == 12 and all(a.row[1] == b.row[1] for a, b in seen.arrows)
     assert "runs_start_together" in reasons(kp.load(tmp_path / "both.pftrace"))

@@ -163,5 +163,5 @@ def test_whole_numbers_may_have_become_floats(tmp_path):
     events = [launch(1, 5), kernel("copy", 9, 1, 5.0, 7.0, 2.0, "gpu_memcpy", bytes=512.0)]
     members = {"distributedInfo": {"rank": 3.0}, "deviceProperties": [{"id": 2.0, "name": "H100"}]}
     seen, _ = converted(tmp_path, events, **members)
-    assert (seen.one("copy").row, len(seen.arrows)) == (("Rank 3", "GPU 2 · H100", "stream 7"), 1)
+    assert (seen.one("copy").row, len(seen.arrows)) == (("", "GPU 2 · H100", "stream 7"), 1)
     assert kp.summarize(tmp_path / "out.pftrace").to_dict()["totals"]["bytes"] == 512

@@ -26,7 +26,7 @@ def test_each_sort_of_record_reaches_perfetto(tmp_path):
     assert (gemm.ts, gemm.dur, gemm.row) == (
         EPOCH + 20_000,
         40_000,
-        ("node1", "GPU 0 · NVIDIA H100 80GB HBM3", "stream 7"),
+        ("", "GPU 0 · NVIDIA H100 80GB HBM3", "stream 7"),
     )
     assert (gemm.args["grid"], seen.one("Memcpy HtoD (Pageable -> Device)").args["bytes"]) == ("[8,2,1]", 4096)
     assert [(one.parent, one.row[-1]) for one in seen.named("cudaLaunchKernel")] == [

@@ -1,7 +1,7 @@
-"""The overview of a merged trace, read back through Perfetto."""
+"""The rows that show before anything is expanded, read back through Perfetto."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +10,7 @@ import kprof_trace as kp
 from kprof_trace.model import activity
 from kprof_trace.model.activity import Activity, ActivityIntervals
 from tests.perfetto_tools import shot
-from tests.support import Seen, kernel, need, public, write
+from tests.support import Seen, kernel, launch, need, public, span, step, write
 
 
 def merged(folder, *ranks):
@@ -44,9 +44,32 @@ def test_each_rank_has_one_row_that_is_in_no_figure(tmp_path):
     again = kp.load(path)
     assert list(again.table("events")["name"]) == list(trace.table("events")["name"]) and again.notes == trace.notes
     assert again.save(tmp_path / "b.pftrace").read_bytes() == path.read_bytes()
-    assert Seen(again.select(ranks=[1]).save(tmp_path / "one.pftrace")).overview == []
-    thinned = Seen(again.select(min_duration_ns=8000).save(tmp_path / "thin.pftrace"))
-    assert {one.row[0] for one in thinned.overview} == {"Overview (what was filtered out shows as idle)"}
+
+
+def test_a_lone_rank_has_a_row_for_its_steps_its_cpu_and_each_device(tmp_path):
+    events = [
+        step(4, 10, 200),
+        span("aten::mm", 10, 10),
+        launch(12, 1),
+        kernel("gemm", 20, 30, 1),
+        span("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 40, 60, "user_annotation"),
+        launch(110, 2),
+        kernel("gemm", 120, 80, 2),
+        span("cudaDeviceSynchronize", 130, 75, "cuda_runtime"),
+    ]
+    rows = defaultdict(list)
+    for one in Seen(kp.load(write(tmp_path / "a.json", events)).save(tmp_path / "a.pftrace")).overview:
+        rows[one.row[-1]].append((one.name, one.ts // 1000, one.dur // 1000))
+    assert rows["All steps"] == [("step 4", 10, 200)]
+    assert rows["GPU 0"] == [
+        ("compute", 20, 30),
+        ("Idle: loading input", 50, 50),
+        ("Idle", 100, 20),
+        ("compute", 120, 80),
+    ]
+    assert {("running operators", 10, 10), ("loading input", 40, 60), ("waiting for the GPU", 130, 75)} < {
+        *rows["CPU threads"]
+    }
 
 
 def test_many_short_kernels_are_gathered_with_exact_totals_and_a_long_gap_stays_in_its_place(tmp_path):
@@ -83,13 +106,13 @@ def test_eight_real_ranks_agree_with_the_summary_and_fit_on_one_screen(tmp_path)
     for device in kp.summarize(path).to_dict()["devices"]:
         times = Counter()
         for one in row_of(seen, device["rank"]):
-            times[one.name] += one.dur
+            times[one.name.partition(":")[0]] += one.dur
         computing = times["forward"], times["backward"], times["compute"]
         assert min(computing[:2]) > 0 and (sum(computing), times["Idle"]) == (device["compute_ns"], device["idle_ns"])
         assert times["communication"] + times["waiting for ranks"] == device["comm_ns"] - device["overlap_ns"]
     with shot.serve_ui(path) as ui, shot.open_page(ui, (1280, 600)) as page:
         page.goto(f"{ui}/#!/?url={ui}/trace")
         titles = page.locator(".pf-track__title")
-        titles.filter(has_text="Overview").click(timeout=60_000)
+        titles.filter(has_text="Rank 7").wait_for(timeout=60_000)
         tops = [titles.filter(has_text=f"Rank {rank}").bounding_box()["y"] for rank in range(8)]
     assert tops == sorted(tops) and tops[-1] < 500

@@ -211,9 +211,8 @@ def test_twelve_ranks_are_in_numeric_order_in_the_ui(tmp_path, layout):
         page.goto(f"{origin}/#!/?url={origin}/trace")
         page.wait_for_function("() => window.app?.trace && !app.isLoadingTrace", timeout=120_000)
         shown = page.evaluate("() => app.trace.workspace.flatTracksOrdered.map(track => track.name ?? track.title)")
-    devices = [f"Rank {rank} · GPU 0" for rank in range(12)] * (layout == "devices")
-    overview = ranks = [f"Rank {rank}" for rank in range(12)]
-    assert [name for name in shown if name.startswith("Rank ")] == overview + devices + ranks
+    devices = [f"Device of Rank {rank:02} · GPU 0" for rank in range(12)] * (layout == "devices")
+    assert [name for name in shown if "Rank " in name] == devices + [f"Rank {rank:02}" for rank in range(12)]
 
 
 def test_every_executor_gives_the_same_bytes(tmp_path):

@@ -24,7 +24,7 @@ def trace_file(path, scale=1):
         kernel(MARKUP, 10, 20 * scale, bytes=9000, flops=5000),
         kernel("$\\frac$ gemm", 70, 9, bytes=10, flops=90),
     ]
-    return write(path, [*events, step(0, 1, 99)])
+    return write(path, [*events, step(0, 1, 59), step(1, 60, 40)])
 
 
 @contextlib.contextmanager
@@ -64,8 +64,8 @@ def test_open_shows_a_trace_in_the_real_ui(tmp_path, port_taken):
         if port_taken:
             stack.enter_context(socket.create_server(("127.0.0.1", 9001)))
         ui = stack.enter_context(shot.serve_ui(tmp_path / "unused"))
-        link, advice = stack.enter_context(opened(source, "--ui", ui))
-        served = urlsplit(link if port_taken else link.partition("?url=")[2])
+        link, advice = stack.enter_context(opened(source, "--ui", ui, "--at-step", "1"))
+        served = urlsplit(link if port_taken else link.partition("?url=")[2].partition("&")[0])
         assert (served.hostname, served.port == 9001) == ("127.0.0.1", not port_taken)
         assert f"ssh -N -L {served.port}:127.0.0.1:{served.port} " in advice
         page = stack.enter_context(shot.open_page((ui, f"http://{served.netloc}"), (1300, 900)))
@@ -73,14 +73,25 @@ def test_open_shows_a_trace_in_the_real_ui(tmp_path, port_taken):
         frame = page.frames[-1]
         frame.wait_for_function("() => window.app?.trace && !app.isLoadingTrace", timeout=120_000)
         query = "async sql => (await app.trace.engine.query(sql)).firstRow({name: 'str'}).name"
-        assert frame.evaluate(query, "select name from slice order by dur desc limit 1 offset 1") == MARKUP
+        assert frame.evaluate(query, "select name from slice where category = 'kernel' order by dur desc") == MARKUP
+        is_expanded = "() => app.trace.workspace.flatTracks.some(one => one.name === 'GPU 0' && one.expanded)"
+        frame.wait_for_function(is_expanded, timeout=30_000)
+        frame.wait_for_function("() => app.trace.timeline.visibleWindow.start.toTime() > 50_000n", timeout=30_000)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--at-step", "has no step 7; its steps are 0 to 1"), ("--at-finding", "has no finding '7'; its findings are")],
+)
+def test_a_place_that_the_trace_lacks_is_an_error(tmp_path, flag, message):
+    assert message in kprof("open", trace_file(tmp_path / "a.json"), flag, 7, status=2).stderr
 
 
 def test_only_that_trace_is_served_and_only_to_the_ui(tmp_path):
     source, ui = trace_file(tmp_path / "a.json"), "https://ui.perfetto.dev"
     with opened(source) as (link, _):
         assert link.startswith(f"{ui}/#!/?url=http://127.0.0.1:9001/")
-        url = unquote(link.partition("?url=")[2])
+        url = unquote(link.partition("?url=")[2].partition("&")[0])
         assert fetch(url, Origin=ui) == (200, ui, kp.load(source).save(tmp_path / "a.pftrace").read_bytes())
         refused = [
             fetch(url),

@@ -11,6 +11,7 @@ import numpy as np
 from kprof_trace.analysis.explain import idle
 from kprof_trace.analysis.explain.explanation import Answers
 from kprof_trace.analysis.explain.graph.assembly import JobGraph
+from kprof_trace.analysis.explain.graph.causes import name_of_kind
 from kprof_trace.analysis.explain.graph.critical_path import CriticalPath
 from kprof_trace.analysis.index import CPU
 from kprof_trace.model import args
@@ -23,24 +24,34 @@ from kprof_trace.model.timeline import Timeline, held
 from kprof_trace.model.tracks import Role, Track, device_track
 
 _CATEGORY = "explanation"
-_QUEUE = "queue depth"
+_PATH, _FINDINGS, _QUEUE = "Critical path", "Findings", "queue depth"
 _SHORTEST_GAP_NS = 5000  # shorter ones lie between any two kernels, and would double the slices
 _SHORTEST_CPU_GAP_NS = 500_000
 
 
 def draw(timeline: Timeline, answers: Answers, findings: Sequence[dict[str, Any]]) -> Timeline:
-    """Draw each finding as one slice over the whole run, on the first of its ranks."""
-    job, path, ranks = answers.context.job, answers.context.path, []
-    on_rank = dict(groups(path.rank))
-    first_of_number = {rank.number or 0: index for index, rank in reversed(list(enumerate(timeline.ranks)))}
+    """The critical path and the findings are of the whole job, and are kept with its first rank."""
+    job, ranks = answers.context.job, []
     for index, rank in enumerate(timeline.ranks):
-        own = [found for found in findings if first_of_number.get(min(found["ranks"], default=-1), 0) == index]
-        parts = [_path(job, path.take(on_rank[index]))] if index in on_rank else []
-        parts += [_finding(job, number, found) for number, found in enumerate(findings) if found in own]
-        parts += _gaps(job, index)
+        parts = _gaps(job, index)
+        if index == 0:
+            parts += _path(job, answers.context.path)
+            parts += (_finding(answers, number, found) for number, found in enumerate(findings))
         added = (held(replace(concat(parts), is_enriched=True)),) if parts else ()
         ranks.append(replace(rank, parts=(*rank.mapped(_with_queues).parts, *added)))
     return replace(timeline, ranks=tuple(ranks))
+
+
+def where(answers: Answers, number: int) -> tuple[int, int, str]:
+    """Return the start and end of the time in which a finding, counted from 0, shows best, and what to call it."""
+    job, found = answers.context.job, answers.findings[number]
+    by_step = found.evidence.by_step
+    steps = [step for own in job.subgraphs if own.rank in found.ranks for step, _, _ in own.steps]
+    steps = [step for step in steps if by_step[step.number] and not step.cut_short]
+    if not steps:
+        return job.start, job.end, "all through the run"
+    worst = max(steps, key=lambda step: by_step[step.number])
+    return worst.start, worst.end + worst.queued_at_end, f"most in step {worst.number}"
 
 
 def _slices(track: Track, start: Any, end: Any, names: Sequence[str], number: Any) -> Part:
@@ -49,23 +60,32 @@ def _slices(track: Track, start: Any, end: Any, names: Sequence[str], number: An
     return replace(part, events=Events.of(start, end, ids, part.pool.intern(_CATEGORY)))
 
 
-def _path(job: JobGraph, path: CriticalPath) -> Part:
-    """Neighbouring intervals with the same name become one slice, nested in a slice for their kind."""
-    labels, track = job.labels, Track("", "critical path", Role.EXPLANATION)
-    kinds, kind = np.unique([cause.kind for cause, _ in labels], return_inverse=True)
-    layers = []
-    for names, number in ((kinds.tolist(), kind[path.label]), ([name for _, name in labels], path.label)):
-        run = np.cumsum(run_starts(number) | (path.start != np.roll(path.end, 1)))
-        first, last = run_starts(run), run_ends(run)
-        layers.append(_slices(track, path.start[first], path.end[last], names, number[first]))
-    return concat(layers)
+def _path(job: JobGraph, path: CriticalPath) -> list[Part]:
+    """Draw the path by kind, and below that by name, with a row for each rank that it runs on."""
+    kinds, kind = np.unique([name_of_kind(cause.kind) for cause, _ in job.labels], return_inverse=True)
+    rows = [_runs(Track(_PATH, _PATH, Role.EXPLANATION), path, kinds.tolist(), kind[path.label])]
+    names = [name for _, name in job.labels]
+    for rank, members in groups(path.rank):
+        title = f"on {job.ranks[rank].title or 'rank 0'}" if len(job.ranks) > 1 else "by name"
+        rows.append(_runs(Track(_PATH, title, Role.EXPLANATION), path.take(members), names, path.label[members]))
+    return rows
 
 
-def _finding(job: JobGraph, number: int, finding: dict[str, Any]) -> Part:
-    track = Track("", "findings", Role.EXPLANATION)
-    part = _slices(track, [job.start], [job.end], [f"{number + 1}. {finding['title']}"], [0])
+def _runs(track: Track, path: CriticalPath, names: Sequence[str], number: Any) -> Part:
+    """Neighbouring intervals with the same name become one slice."""
+    run = np.cumsum(run_starts(number) | (path.start != np.roll(path.end, 1)))
+    first, last = run_starts(run), run_ends(run)
+    return _slices(track, path.start[first], path.end[last], names, number[first])
+
+
+def _finding(answers: Answers, number: int, finding: dict[str, Any]) -> Part:
+    """Draw a finding over the whole run, and below that, where to look at it."""
+    job, title = answers.context.job, f"{number + 1}. {finding['title']}"
+    part = _slices(Track(_FINDINGS, _FINDINGS, Role.EXPLANATION), [job.start], [job.end], [title], [0])
     shown = {key: value for key, value in finding.items() if key != "title" and value is not None}
-    return part.with_events(args=np.array([args.pack(part.pool, shown)], np.uint32))
+    part = part.with_events(args=np.array([args.pack(part.pool, shown)], np.uint32))
+    start, end, name = where(answers, number)
+    return concat([part, _slices(Track(_FINDINGS, title, Role.EXPLANATION), [start], [end], [name], [0])])
 
 
 def _gaps(job: JobGraph, rank: int) -> list[Part]:

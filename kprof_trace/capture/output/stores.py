@@ -21,17 +21,14 @@ from kprof_trace.errors import TraceError
 from kprof_trace.formats import registry
 from kprof_trace.formats.output_file import append_whole, is_special
 from kprof_trace.formats.pftrace import writer
-from kprof_trace.formats.pftrace.track_tree import RankSlot
+from kprof_trace.formats.pftrace.track_tree import slots
 from kprof_trace.formats.written import Written
 from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.spool import SpillStore
 from kprof_trace.model.timeline import PartLoader, Timeline, held
-from kprof_trace.util.choices import Layout
 from kprof_trace.util.text import counted, listing
-
-_ONLY_RANK = RankSlot(0, 1, Layout.RANKS)
 
 
 class Store(Protocol):
@@ -120,8 +117,8 @@ class RollingStore:
         self._context, self._destination = context, destination
         self._file_size = 0
         self._unwritten: list[PartLoader] = []
-        self._encoder = writer.RankEncoder(_ONLY_RANK)
-        self._path: Path | None = None  # once the file exists
+        self._encoder: writer.RankEncoder  # once the file exists
+        self._path: Path | None = None
         self._committed_size: int | None = None  # of the file without its provisional part
         self._header_on_disk: Timeline | None = None
 
@@ -140,8 +137,8 @@ class RollingStore:
             self._unwritten = [held(part)]
             return
         if self._path is None:  # a first write that failed has left nothing
-            self._encoder = writer.RankEncoder(_ONLY_RANK)
-        chunks = self._encoder.encode(header.ranks[0], part)
+            self._encoder = writer.RankEncoder(slots(header)[0])
+        chunks = self._encoder.encode(header.ranks[0], [part])
         if self._path is None:
             self.written.size = self._destination.write(path, itertools.chain([writer.encode_opening(header)], chunks))
         else:
@@ -157,7 +154,7 @@ class RollingStore:
         if self._path is None:
             return
         self._committed_size = self.written.size
-        self._file_size = append_whole(self._path, copy.deepcopy(self._encoder).encode(header.ranks[0], provisional))
+        self._file_size = append_whole(self._path, copy.deepcopy(self._encoder).encode(header.ranks[0], [provisional]))
 
     def amend(self, header: Timeline, path: Path | None) -> None:
         if self._path is not None and header != self._header_on_disk:

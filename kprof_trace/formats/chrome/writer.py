@@ -89,7 +89,7 @@ class _Threads:
     def pid(self, rank_index: int, track: Track) -> int:
         return self._pids[rank_index, track.group, track.on_device]
 
-    def open_lane(self, rank_index: int, rank: Rank, track: Track) -> int:
+    def open_lane(self, rank_index: int, rank: Rank, track: Track, for_messages: bool) -> int:
         key = (rank_index, track.group, track.on_device)
         if key not in self._pids:
             self._pids[key] = len(self._pids) + 1
@@ -97,7 +97,7 @@ class _Threads:
             self._name("process", self._pids[key], 0, " · ".join(filter(None, [rank.title, group])))
         self.count += 1
         if track.role != Role.COUNTER:
-            self._name("thread", self._pids[key], self.count, track.name)
+            self._name("thread", self._pids[key], self.count, track.lane_name(for_messages))
         return self.count
 
     def take_metadata(self) -> bytes:

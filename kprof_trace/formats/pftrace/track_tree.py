@@ -1,11 +1,14 @@
 """Describes one rank's tracks to Perfetto.
 
-Perfetto keeps a given order only among the children of a custom track, so everything hangs from
-one root. Sibling tracks of one name are drawn as one row, which is how lanes join up.
+Perfetto opens with every group collapsed, and then draws only the slices of root tracks that have children. So whatever
+should show at once is such a root. Roots are sorted by name, and only their children keep a given order. Sibling
+tracks of one name are drawn as one row, which is how lanes join up.
 """
 
 from __future__ import annotations
 
+import itertools
+import re
 from dataclasses import dataclass
 
 from kprof_trace import _native
@@ -18,13 +21,12 @@ from kprof_trace.model.tracks import Role, Track
 from kprof_trace.util.choices import Layout
 from kprof_trace.util.text import duration
 
-_ROOT = 1
-_OVERVIEW = 2**32 - 1  # a second root, so that one click opens it. Roots are shown by name
+THREADS = "CPU threads"  # the root of a lone rank's processes
 # Siblings are shown by their order number, and each type of sibling has its own band of those numbers: first devices,
-# then a band for each role, then processes, then ranks.
+# then a band for each role, then processes.
 _BAND = 1 << 24
-_FIRST_ROLE_BAND, _PROCESS_BAND, _RANK_BAND = 2, 16, 64
-_DEVICES_PER_RANK = 1024  # where the devices of all ranks are siblings
+_FIRST_ROLE_BAND, _PROCESS_BAND = 2, 16
+_NUMBER = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
@@ -33,25 +35,36 @@ class RankSlot:
 
     index: int
     count: int
-    layout: Layout
+    title: str  # the titles of a file's ranks sort in their order
+    splits_devices: bool  # whether each device is a root, and not a child of its rank
+    are_steps_lined_up: bool  # with those of another run, so that the time between them means nothing
+    notes: str
 
     def unique(self, number: int) -> int:
         return number * self.count + self.index
 
 
-def encode_root(timeline: Timeline) -> bytes:
-    first, alone = timeline.ranks[0], len(timeline.ranks) == 1
-    plural = "Runs" if all(rank.label for rank in timeline.ranks) else "Ranks"
-    name = _rank_title(first) if alone else plural
-    lines = [_describe_rank(first) if alone else "", *map(str, timeline.notes)]
-    return _native.encode_track(_ROOT, 0, name, "\n".join(filter(None, lines)), 0, True, None)
+def slots(timeline: Timeline) -> list[RankSlot]:
+    count, diagnostics = len(timeline.ranks), Diagnostics(timeline.notes)
+    splits_devices = count == 1 or timeline.layout == Layout.DEVICES
+    is_lined_up = bool(diagnostics.count(Reason.RUNS_START_TOGETHER))
+    notes = ["What was filtered out shows as idle."] * bool(diagnostics.count(Reason.CUT_BY_SELECTION))
+    notes += map(str, timeline.notes)
+    return [
+        RankSlot(index, count, title, splits_devices, is_lined_up, "\n".join(notes * (index == 0)))
+        for index, title in enumerate(_sortable_titles(timeline.ranks))
+    ]
 
 
-def encode_overview(timeline: Timeline) -> bytes:
-    is_filtered = Diagnostics(timeline.notes).count(Reason.CUT_BY_SELECTION)
-    name = "Overview (what was filtered out shows as idle)" if is_filtered else "Overview"
-    about = "What each rank is doing. Computing hides communication, and that hides waiting for a late rank."
-    return _native.encode_track(_OVERVIEW, 0, name, about, 0, True, None)
+def _sortable_titles(ranks: tuple[Rank, ...]) -> list[str]:
+    """Pad the ranks' numbers. If the titles are still out of order, as "before" and "after" are, number them."""
+    width, titles = len(str(max((rank.number or 0 for rank in ranks), default=0))), []
+    for rank in ranks:
+        number = "" if rank.number is None else f"Rank {rank.number:0{width}}"
+        titles.append(" · ".join(filter(None, [rank.label, number, rank.replica, rank.host])))
+    if len(titles) == 1 or all(a and a.lower() < b.lower() for a, b in itertools.pairwise(titles)):
+        return titles
+    return [f"{place:0{len(str(len(titles)))}}. {title or 'Timeline'}" for place, title in enumerate(titles, 1)]
 
 
 class TrackTree:
@@ -59,47 +72,55 @@ class TrackTree:
         self.rank = Rank()  # a recording learns of devices as it goes
         self._slot = slot
         self._count = 0
-        self._rank_uuid = _ROOT if slot.count == 1 else 0
+        self._rank_uuid = 0
         self._groups: dict[tuple[str, bool], int] = {}
         self._allocations: dict[int, int] = {}  # the group of them under each process
         self._orders: dict[Track, int] = {}
         self.unwritten = bytearray()  # the packets that describe new tracks
 
-    def open_lane(self, track: Track) -> int:
-        """Describe a new lane of a track, and return its uuid."""
-        if track.role == Role.OVERVIEW:
-            return self._add(_OVERVIEW, track.name, self._slot.index)
+    def open_lane(self, track: Track, for_messages: bool) -> int:
+        """Describe a new lane of a track, and return its uuid. Sends and receives get a row below their thread's."""
         parent = self._group(track)
         band = _FIRST_ROLE_BAND + list(Role).index(track.role)
         if track.role == Role.ALLOCATIONS:
             if parent not in self._allocations:
                 self._allocations[parent] = self._add(parent, "Allocations", band * _BAND, is_group=True)
             parent = self._allocations[parent]
-        if track.role == Role.HEADING and track not in self._orders:
+        is_groups_own_row = track.role == Role.HEADING or (_is_drawn(track) and track.name == track.group)
+        if is_groups_own_row and track not in self._orders:
             self._orders[track] = 0
             return parent
-        order = self._orders.setdefault(track, band * _BAND + len(self._orders))
-        return self._add(parent, track.name, order, unit=track.unit if track.role == Role.COUNTER else None)
+        order = self._orders.setdefault(track, band * _BAND + 2 * len(self._orders)) + for_messages
+        name = track.lane_name(for_messages)
+        return self._add(parent, name, order, unit=track.unit if track.role == Role.COUNTER else None)
 
     def _group(self, track: Track) -> int:
         key = (track.group, track.on_device)
         if key not in self._groups:
-            self._groups[key] = self._open_device(track.group) if track.on_device else self._open_process(track.group)
+            if track.on_device:
+                self._groups[key] = self._open_device(track.group)
+            elif track.group and _is_drawn(track):
+                self._groups[key] = self._add(0, track.group, 0, is_group=True)
+            else:
+                self._groups[key] = self._open_process(track.group)
         return self._groups[key]
 
     def _open_device(self, name: str) -> int:
-        device = self.rank.device(name)
-        if self._slot.layout == Layout.DEVICES and self._slot.count > 1:
-            parent, title = _ROOT, f"{self.rank.title} · {device.title}"
-            order = self._slot.index * _DEVICES_PER_RANK + min(len(self._groups), _DEVICES_PER_RANK - 1)
-        else:
-            parent, title, order = self._open_process(""), device.title, len(self._groups)
-        return self._add(parent, title, order, _describe_device(device), is_group=True)
+        device, slot = self.rank.device(name), self._slot
+        about = _describe_device(device)
+        if not slot.splits_devices:
+            return self._add(self._open_process(""), device.title, len(self._groups), about, is_group=True)
+        width = max((len(digits) for known in self.rank.devices for digits in _NUMBER.findall(known.name)), default=0)
+        title = _NUMBER.sub(lambda digits: digits[0].zfill(width), name) + device.title.removeprefix(name)
+        title = f"Device of {slot.title} · {title}" if slot.count > 1 else title
+        return self._add(0, title, 0, "\n".join(filter(None, [about, slot.notes])), is_group=True)
 
     def _open_process(self, name: str) -> int:
         if not self._rank_uuid:
-            order = _RANK_BAND * _BAND + self._slot.index
-            self._rank_uuid = self._add(_ROOT, _rank_title(self.rank), order, _describe_rank(self.rank), is_group=True)
+            slot = self._slot
+            title = slot.title if slot.count > 1 else " · ".join(filter(None, [THREADS, slot.title]))
+            about = "\n".join(filter(None, [_describe_rank(self.rank), slot.notes]))
+            self._rank_uuid = self._add(0, title, 0, about, is_group=True)
         if not name:
             return self._rank_uuid
         return self._add(self._rank_uuid, name, _PROCESS_BAND * _BAND + len(self._groups), is_group=True)
@@ -107,14 +128,15 @@ class TrackTree:
     def _add(
         self, parent: int, name: str, order: int, about: str = "", *, is_group: bool = False, unit: str | None = None
     ) -> int:
-        uuid = _ROOT + 1 + self._slot.unique(self._count)
+        uuid = 1 + self._slot.unique(self._count)
         self._count += 1
         self.unwritten += _native.encode_track(uuid, parent, name, about, order, is_group, unit)
         return uuid
 
 
-def _rank_title(rank: Rank) -> str:
-    return " · ".join(filter(None, [rank.title, rank.host])) or "Timeline"
+def _is_drawn(track: Track) -> bool:
+    """Whether kprof draws the track. Its group is then a device, the rank, or a root of its own such as the steps."""
+    return track.role in (Role.OVERVIEW, Role.EXPLANATION)
 
 
 def _describe_rank(rank: Rank) -> str:

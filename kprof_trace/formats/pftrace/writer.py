@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import deflate
 
 from kprof_trace import _native
 from kprof_trace.formats.lanes import LaneAllocator
-from kprof_trace.formats.pftrace import overview
-from kprof_trace.formats.pftrace.track_tree import RankSlot, TrackTree, encode_overview, encode_root
+from kprof_trace.formats.pftrace.overview import Overview
+from kprof_trace.formats.pftrace.track_tree import RankSlot, TrackTree, slots
 from kprof_trace.formats.schema import derived, header
 from kprof_trace.formats.schema import kprof_trace_pb2 as pb
 from kprof_trace.formats.written import Written
@@ -29,13 +29,7 @@ _WORTH_THREADS = 30_000  # events
 
 def encode(timeline: Timeline, written: Written, executor: Executor | None = None) -> Iterator[bytes]:
     yield encode_opening(timeline)
-    count, has_overview = len(timeline.ranks), overview.is_drawn(timeline)
-    if has_overview:
-        yield encode_overview(timeline)
-    jobs = (
-        (rank, RankSlot(index, count, timeline.layout), overview.Row(rank) if has_overview else None)
-        for index, rank in enumerate(timeline.ranks)
-    )
+    count, jobs = len(timeline.ranks), zip(timeline.ranks, slots(timeline), strict=True)
     if count == 1 or (count <= _FEW_RANKS and executor is None):
         for job in jobs:
             yield from _encode_rank(*job, written)
@@ -51,7 +45,7 @@ def encode_opening(timeline: Timeline) -> bytes:
     first = header.encode(timeline)
     first.schema = _deflated(pb.DESCRIPTOR.serialized_pb, _SMALL_LEVEL)
     wall_clock = _native.encode_wall_clock() if timeline.clock == Clock.UNIX else b""
-    return _framed(pb.Packet(header=first)) + wall_clock + encode_root(timeline)
+    return _framed(pb.Packet(header=first)) + wall_clock
 
 
 def encode_header(timeline: Timeline) -> bytes:
@@ -66,9 +60,18 @@ class RankEncoder:
         self._slot = slot
         self._tree = TrackTree(slot)
         self._lanes = LaneAllocator(self._tree.open_lane)
+        self._overview = Overview(slot)
         self._parts = 0
 
-    def encode(self, rank: Rank, part: Part) -> Iterator[bytes]:
+    def encode(self, rank: Rank, parts: Iterable[Part]) -> Iterator[bytes]:
+        """Encode some parts, and after them their overview."""
+        for part in parts:
+            yield from self._encode_part(rank, part)
+            self._overview.add(part)
+        if drawn := self._overview.take():
+            yield from self._encode_part(rank, drawn)
+
+    def _encode_part(self, rank: Rank, part: Part) -> Iterator[bytes]:
         self._tree.rank = rank
         order = _native.time_order(part.events.start, part.events.end)
         encoded = derived.encode(part, order)
@@ -106,20 +109,17 @@ def _deflated(data: bytes, level: int) -> bytes:
     return bytes(deflate.zlib_compress(data, level))
 
 
-def _encode_rank(rank: Rank, slot: RankSlot, row: overview.Row | None, written: Written) -> Iterator[bytes]:
-    encoder = RankEncoder(slot)
-    for part in rank.load():
+def _encode_rank(rank: Rank, slot: RankSlot, written: Written) -> Iterator[bytes]:
+    def counted(part: Part) -> Part:
         written.count(part)
-        yield from encoder.encode(rank, part)
-        if row:
-            row.add(part)
-    if row and len((drawn := row.part()).events):
-        yield from encoder.encode(rank, drawn)
+        return part
+
+    return RankEncoder(slot).encode(rank, map(counted, rank.load()))
 
 
-def _encode_whole_rank(rank: Rank, slot: RankSlot, row: overview.Row | None) -> tuple[bytes, Written]:
+def _encode_whole_rank(rank: Rank, slot: RankSlot) -> tuple[bytes, Written]:
     written = Written()
-    return b"".join(_encode_rank(rank, slot, row, written)), written
+    return b"".join(_encode_rank(rank, slot, written)), written
 
 
 def _framed(packet: pb.Packet) -> bytes:

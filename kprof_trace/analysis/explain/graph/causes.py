@@ -72,3 +72,8 @@ def cause_of(labels: Ids) -> Ids:
 
 def text_of(labels: Ids) -> Ids:
     return labels // len(Cause)
+
+
+def name_of_kind(kind: str) -> str:
+    """Return what people are shown for one of the `KINDS`, which are keys for scripts."""
+    return {"host": "CPU", "excluded": "left out"}.get(kind, kind)
