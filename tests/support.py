@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+import jsonschema
 import pytest
 
 import kprof_trace as kp
@@ -87,7 +88,19 @@ def kprof(*arguments, cwd=None, status=0, **options):
         done = forked_cli.run(list(map(str, arguments)), cwd)
         assert status is None or done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr or arguments[0] == "run"
+    if "--json" in arguments and arguments[0] != "run" and 0 < len(done.stdout) < 200_000:
+        assert_follows_its_schema(arguments[0], json.loads(done.stdout))
     return done
+
+
+def assert_follows_its_schema(command, report):
+    """Here a key that the published schema lacks is an error too."""
+
+    def closed(schema):
+        return schema | {"additionalProperties": False} if "required" in schema else schema
+
+    schema = json.loads((ROOT / "docs" / "schemas" / f"{command}.json").read_text(), object_hook=closed)
+    jsonschema.Draft202012Validator(schema).validate(report)
 
 
 def script(folder, source, name="job.py"):
@@ -106,7 +119,7 @@ class Slice(NamedTuple):
     ts: int
     dur: int
     category: str
-    row: tuple  # the names of its track and of those above it, from the top
+    row: tuple  # the names of its track and of those above it. The first is a lone rank's "CPU threads", or else ""
     parent: str | None
     args: dict
 
@@ -132,7 +145,10 @@ class Seen:
             self.answers = [trace.query(query) for query in queries]
 
         def row(track):
-            return () if track is None else (*row(tracks[track]["parent_id"]), tracks[track]["name"])
+            name, parent = tracks[track]["name"], tracks[track]["parent_id"]
+            if parent is not None:
+                return (*row(parent), name)
+            return (name,) if (name or "").startswith("CPU threads") else ("", name)
 
         by_id = {
             key: Slice(

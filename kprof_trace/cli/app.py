@@ -18,6 +18,7 @@ _MODULES = {
     "inspect": ["export", "graph", "kernel", "open"],
     "flight": ["dump", "recover"],
     "doctor": ["doctor"],
+    "schema": ["schema"],
 }
 COMMANDS = {name: f"{__package__}.{module}" for module, names in _MODULES.items() for name in names}
 

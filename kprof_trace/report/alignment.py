@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from kprof_trace.analysis.inspect.tables import rank_rows
-from kprof_trace.analysis.rows import note_rows, to_plain
+from kprof_trace.analysis.inspect.tables import RankRow, rank_rows
+from kprof_trace.analysis.rows import NoteRow, note_rows, to_plain
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.util.text import duration, printable
 
 
+@dataclass(frozen=True)
+class Merged:
+    ranks: list[RankRow]
+    notes: list[NoteRow]
+
+
 def as_json(timeline: Timeline) -> str:
-    return json.dumps({"ranks": to_plain(rank_rows(timeline)), "notes": to_plain(note_rows(timeline.notes))}, indent=2)
+    return json.dumps(to_plain(Merged(rank_rows(timeline), note_rows(timeline.notes))), indent=2)
 
 
 def lines(timeline: Timeline) -> Iterator[str]:
