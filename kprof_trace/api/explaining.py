@@ -37,24 +37,35 @@ class Explained:
 
         return drawing.draw(self.timeline, self.answers, self.report.to_dict()["findings"])
 
+    def window_of(self, finding: str) -> tuple[int, int]:
+        """Return the time in which a finding shows best. It is named by its number, counted from 1, or by its id."""
+        from kprof_trace.analysis.explain import drawing
 
-def run(inputs: Inputs, hints: Hints, what_if: Iterable[tuple[Any, Any]] = ()) -> Explained:
+        ids = [found.rule.id for found in self.answers.findings]
+        for index, known in enumerate(ids):
+            if finding.strip(". ").lower() in (known, str(index + 1)):
+                return drawing.where(self.answers, index)[:2]
+        listed = ", ".join(f"{number} ({known})" for number, known in enumerate(ids, 1)) or "none"
+        raise TraceError(f"{self.title}: has no finding {finding!r}; its findings are: {listed}")
+
+
+def run(inputs: Inputs, hints: Hints, what_if: Iterable[tuple[Any, Any]] = (), details: bool = False) -> Explained:
     """`what_if` has patterns of names, each with a factor for their times."""
     scalings = [_scaling(*pair) for pair in what_if]
     if inputs.is_one_trace:
-        return _of_run(inputs, hints, scalings)
+        return _of_run(inputs, hints, scalings, details)
     from kprof_trace.api import merging
 
     runs = merging.each_run(inputs)
-    return _of_run(runs[0], hints, scalings) if len(runs) == 1 else _of_runs(runs, hints, scalings)
+    return _of_run(runs[0], hints, scalings, details) if len(runs) == 1 else _of_runs(runs, hints, scalings, details)
 
 
-def _of_runs(runs: Sequence[Inputs], hints: Hints, scalings: Sequence[Scaling]) -> Explained:
+def _of_runs(runs: Sequence[Inputs], hints: Hints, scalings: Sequence[Scaling], details: bool) -> Explained:
     """Explain each run. One that cannot be explained, as when a filter matches nothing in it, is left out."""
     reports, left_out, latest = [], [], None
     for inputs in runs:
         try:
-            latest = _of_run(inputs, hints, scalings)
+            latest = _of_run(inputs, hints, scalings, details)
         except TraceError as error:
             left_out.append((inputs.title, str(error).removeprefix(f"{inputs.title}: ")))
         else:
@@ -64,12 +75,12 @@ def _of_runs(runs: Sequence[Inputs], hints: Hints, scalings: Sequence[Scaling]) 
     return replace(latest, of_all_runs=RunsReport(reports, left_out))
 
 
-def _of_run(inputs: Inputs, hints: Hints, scalings: Sequence[Scaling]) -> Explained:
+def _of_run(inputs: Inputs, hints: Hints, scalings: Sequence[Scaling], details: bool) -> Explained:
     loaded = inputs.load()
     timeline = inferred_steps.added(loaded)
     with errors_about(inputs.title):
         answers = explanation.answer(timeline, hints, scalings, inputs.executor)
-    return Explained(explain_page.report(answers, inputs.title), inputs.title, loaded, hints, answers)
+    return Explained(explain_page.report(answers, inputs.title, details), inputs.title, loaded, hints, answers)
 
 
 def _scaling(pattern: Any, given: Any) -> Scaling:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kprof_trace.analysis.inspect import chart_data
 from kprof_trace.api import explaining, summarizing
 from kprof_trace.api.inputs import Inputs
 from kprof_trace.errors import TraceError
@@ -25,9 +24,9 @@ def of_summary(summarized: summarizing.Summarized) -> str:
 
 def of_explanation(explained: explaining.Explained) -> str:
     inputs = Inputs([explained.timeline], explained.title)
-    return _of_job(summarizing.run(inputs, explained.hints), explained.report)
+    return _of_job(summarizing.run(inputs, explained.hints, with_charts=True), explained.report)
 
 
 def _of_job(summarized: summarizing.Summarized, explanation: Report | str) -> str:
-    data = chart_data.gather(summarized.timeline, summarized.query.filter, summarized.hints)
-    return document.of_job(summarized.inputs.title, explanation, summarized.report, data)
+    assert summarized.charts is not None
+    return document.of_job(summarized.inputs.title, explanation, summarized.report, summarized.charts)

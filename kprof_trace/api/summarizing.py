@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kprof_trace.analysis.hints import Hints
+from kprof_trace.analysis.inspect.chart_data import ChartData, Gathering
 from kprof_trace.analysis.summary.question import Query
 from kprof_trace.analysis.summary.summary import summarize
 from kprof_trace.api.inputs import Inputs
@@ -22,6 +23,7 @@ class Summarized:
     timeline: Timeline  # after the filters
     query: Query
     hints: Hints
+    charts: ChartData | None
 
 
 def run(
@@ -33,12 +35,14 @@ def run(
     top: int | None = None,
     sort: str | None = None,
     ops: bool = False,
+    with_charts: bool = False,
 ) -> Summarized:
     grouping = None if by is None else choose(By, by, "by")
     query = Query(filter=compile_filter(filter), by=grouping, ops=ops)
     order = ordering.Order.of(sort, top, ordering.SUMMARY_COLUMNS)
     inputs = replace(inputs, sources=[inputs.merged()])
     timeline = inputs.load()
-    summary, short = summarize(timeline, query, hints)
+    gathering = Gathering(query.filter) if with_charts else None
+    summary, short = summarize(timeline, query, hints, gathering.questions if gathering else ())
     report = summary_page.report(summary, short, inputs.title, order)
-    return Summarized(report, inputs, timeline, query, hints)
+    return Summarized(report, inputs, timeline, query, hints, gathering.data() if gathering else None)

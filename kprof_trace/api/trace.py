@@ -203,6 +203,7 @@ def explain(
     trace: Traces,
     what_if: Mapping[str, float] | None = None,
     *,
+    details: bool = False,
     window: Window | None = None,
     executor: Executor | None = None,
     comm: Iterable[str] | str = (),
@@ -212,14 +213,14 @@ def explain(
     """Say why the job is slow, and what a fix would gain.
 
     `what_if` maps patterns of names to factors for their times. `window` is as for `summarize`. Of several runs, each
-    is explained by itself.
+    is explained by itself. The report prints on one screen, or with `details` has its tables too.
     """
     from kprof_trace.api import explaining, hints
 
     if not isinstance(what_if, Mapping | None):
         raise TraceError('what_if must map patterns to factors, as {"gemm": 0.5} does')
     checked = hints.checked_hints(comm, peak_bytes_per_s, peak_flops)
-    explained = explaining.run(_in_window(_inputs(trace, executor), window), checked, (what_if or {}).items())
+    explained = explaining.run(_in_window(_inputs(trace, executor), window), checked, (what_if or {}).items(), details)
     return explained.of_all_runs or explained.report
 
 

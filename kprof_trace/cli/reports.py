@@ -61,7 +61,7 @@ def summary(inputs: Sequence[Path], filters: Filters, as_json: bool, html: Path 
 
     outputs.check(inputs, html=html)
     with progress_bar():
-        summarized = summarizing.run(Inputs.of(inputs, filters), **options)
+        summarized = summarizing.run(Inputs.of(inputs, filters), with_charts=html is not None, **options)
         if html:
             from kprof_trace.api import reporting
 
@@ -77,6 +77,7 @@ def summary(inputs: Sequence[Path], filters: Filters, as_json: bool, html: Path 
     metavar="REGEX=FACTOR",
     help="Predict the job with these times multiplied, as in gemm=0.5.",
 )
+@option("--details", is_flag=True, help="Print the tables, and every finding in full.")
 @option("-o", "--output", "out", metavar="OUT", help="Write the trace with the answers on it.")
 @shared.JSON
 @_HTML

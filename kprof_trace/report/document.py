@@ -10,14 +10,16 @@ from plotly.offline import get_plotlyjs
 
 from kprof_trace.analysis.inspect.chart_data import ChartData
 from kprof_trace.analysis.summary.summary import Summary
-from kprof_trace.report import html
+from kprof_trace.report import first_screen, groups_page, html, summary_page
 from kprof_trace.report.base import Report, page_of, result_of
-from kprof_trace.report.charts import changes, flame, memory, rates, resources, steps
+from kprof_trace.report.charts import changes, flame, machine, memory, rates, resources, steps
 from kprof_trace.report.charts.chart import Chart
+from kprof_trace.report.ordering import Order
 from kprof_trace.report.page import Heading, Page, Section
+from kprof_trace.util.choices import By
 from kprof_trace.util.text import clipped, printable
 
-_MOST_ROWS, _LONGEST_CELL = 20_000, 400
+_MOST_ROWS, _LONGEST_CELL = 20_000, 2000
 
 
 def of_job(title: str, explanation: Report | str, summary: Report, data: ChartData) -> str:
@@ -25,12 +27,16 @@ def of_job(title: str, explanation: Report | str, summary: Report, data: ChartDa
     result: Summary = result_of(summary)
     page, charts = page_of(summary), list[Chart]()
     subject, *headlines = page.headlines
+    figures: dict[str, Any] = {}
+    if data.shapes and not (result.grouping and result.grouping.by == By.SHAPE):
+        page = replace(page, sections=[*page.sections, groups_page.section(data.shapes, By.SHAPE, Order(), page.short)])
     if isinstance(explanation, str):
         page = replace(page, verdict=explanation)
     else:
         why, explained = page_of(explanation), result_of(explanation)
         page = replace(page, verdict=explained.verdict, items=why.items, sections=[*page.sections, *why.sections])
-        headlines = [*why.headlines[1:], *headlines]
+        headlines = list(dict.fromkeys([*why.headlines[1:], *summary_page.headlines(result, with_times=False)]))
+        figures = {"tiles": list(first_screen.tiles(explained)), "categories": first_screen.categories(explained)}
         charts += steps.paths(explained, why.short)
     if data.filter:
         headlines.insert(0, f"Kernels are filtered by {data.filter!r}. The verdict and the steps are of the whole job.")
@@ -44,9 +50,10 @@ def of_job(title: str, explanation: Report | str, summary: Report, data: ChartDa
         *resources.collectives(result.collectives),
         *memory.by_role(data.memory, data.start),
         *memory.alive_at_peak(result.memory, result.memory_owners),
+        *machine.chart(data.machine, data.start),
     ]
     subtitle = subject.removeprefix(title).removeprefix(": ")
-    return _render(replace(page, headlines=headlines), charts, title, subtitle)
+    return _render(replace(page, headlines=headlines), charts, title, subtitle, **figures)
 
 
 def of_comparison(report: Report) -> str:
@@ -61,14 +68,21 @@ def of_page(report: Report, title: str) -> str:
     return _render(replace(page, headlines=[line for line in page.headlines if line != page.verdict]), [], title)
 
 
-def _render(page: Page, charts: Sequence[Chart], title: str, subtitle: str = "") -> str:
+def _render(page: Page, charts: Sequence[Chart], title: str, subtitle: str = "", **figures: Any) -> str:
     """Tables go in as data, and the page makes elements only for the rows that it shows."""
     sections = [section for section in (*page.sections, html.notes_section(page)) if section.rows]
     data = {"charts": list(map(vars, charts)), "tables": list(map(_table, sections))}
     library = get_plotlyjs() if charts else ""
     listing = "\n".join(map(printable, page.listing[:_MOST_ROWS]))
     return html.render(
-        "document.html", page=page, title=title, subtitle=subtitle, data=data, library=library, listing=listing
+        "document.html",
+        page=page,
+        title=title,
+        subtitle=subtitle,
+        data=data,
+        library=library,
+        listing=listing,
+        **figures,
     )
 
 
@@ -79,7 +93,8 @@ def _table(section: Section[Any]) -> dict[str, Any]:
         "title": printable(section.title),
         "legend": f"{more:,} more rows are only in --json. {section.legend}" if more else section.legend,
         "columns": [_column(heading, rows) for heading in section.known_headings(rows)],
-        "names": [printable(clipped(str(getattr(row, "name", "")), 1000)) for row in rows],
+        "names": [printable(getattr(row, "name", "")) for row in rows],
+        "searched": [printable(getattr(row, "operator", None) or "") for row in rows],
         "highlighted": [place for place, row in enumerate(rows) if section.is_highlighted(row)],
     }
 

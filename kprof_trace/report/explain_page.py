@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -25,7 +25,7 @@ from kprof_trace.analysis.explain.explanation import (
 )
 from kprof_trace.analysis.explain.findings.hang import Hang
 from kprof_trace.analysis.explain.findings.slow_step import SlowStep
-from kprof_trace.analysis.explain.graph.causes import KINDS
+from kprof_trace.analysis.explain.graph.causes import KINDS, name_of_kind
 from kprof_trace.analysis.explain.graph.last_moment import Ending, ThreadStack
 from kprof_trace.analysis.explain.rule import Context, Topic
 from kprof_trace.analysis.rows import NoteRow, note_rows
@@ -43,13 +43,12 @@ from kprof_trace.util.text import (
     percent,
 )
 
-_FINDINGS_SHOWN = 5
 _HEADLINES = (Topic.EVENT, Topic.MACHINE)
 _NOTICEABLE, _WORTH_NAMING = 0.98, 0.1
 _IDLE_LEGENDS = {
     "queued": "queued: the next kernel was launched, but had not started.",
     "unknown": "unknown: the next kernel's launch is not in the trace.",
-    "host": "host: the CPU had not launched more work yet. The columns after it say what the CPU was doing.",
+    "host": "CPU: the CPU had not launched more work yet. The columns after it say what the CPU was doing.",
 }
 ASSUMPTIONS = (
     "This is a simulation in which only the matched events change. Every thread and stream keeps its order, and "
@@ -105,11 +104,11 @@ class Explanation:
     notes: list[NoteRow]
 
 
-def report(answers: Answers, title: str) -> Report:
+def report(answers: Answers, title: str, details: bool) -> Report:
     context, job = answers.context, answers.context.job
     found = [engine.row_of(finding, context) for finding in answers.findings]
     topics = [finding.topic for finding in answers.findings]
-    details = {key: value for one in answers.findings for key, value in one.rule.details(one.evidence).items()}
+    of_rules = {key: value for one in answers.findings for key, value in one.rule.details(one.evidence).items()}
     rows = explanation.path_rows(job, context.path)
     kinds, (steps, step_paths) = explanation.kind_rows(rows), explanation.step_rows(job, context.path)
     unprofiled, combined = job.baseline.step_ns, engine.combined_saving(answers.findings, context)
@@ -145,12 +144,15 @@ def report(answers: Answers, title: str) -> Report:
         out_of_memory=[row for device in context.memory for row in device.failures],
         assumptions=ASSUMPTIONS,
         notes=note_rows(context.notes),
-        **details,
+        **of_rules,
     )
     short = context.short_names
     sections: list[Section[Any]] = [
-        _threads(result.hang.threads if result.hang else []),
-        memory_page.what_if(result.memory_what_if, fullest.row if fullest else None),
+        replace(_threads(result.hang.threads if result.hang else []), is_essential=True),
+        replace(
+            memory_page.what_if(result.memory_what_if, fullest.row if fullest else None),
+            is_essential=context.has_only_memory or any(row.kind == "memory" for row in found),
+        ),
         _path(result, short),
         _steps(steps),
         _idle(result.idle),
@@ -165,15 +167,15 @@ def report(answers: Answers, title: str) -> Report:
     headlines += of_memory
     if not {*topics} - {Topic.WARNING} and result.bound != "unknown":
         items.insert(len(items) - len(topics), Item(verdict.CHECKED, []))
-    return Report(result, Page(headlines, sections, result.notes, items=items, short=short))
+    return Report(result, Page(headlines, sections, result.notes, items=items, short=short, is_brief=not details))
 
 
 def _findings(result: Explanation, topics: list[Topic], context: Context) -> Iterator[Item]:
-    count = len(topics) - topics.count(Topic.WARNING)
     for number, (found, topic) in enumerate(zip(result.findings, topics, strict=True), 1):
         if topic is Topic.WARNING:
-            yield Item(f"Note: {found.title}", [" ".join(filter(None, [found.evidence, found.advice, found.caveat]))])
-        elif number <= _FINDINGS_SHOWN:
+            text = " ".join(filter(None, [found.evidence, found.advice, found.caveat]))
+            yield Item(f"Note: {found.title}", [text], gist=".", manual=found.manual)
+        else:
             saving = _saving(found, result, context) if topic in (Topic.SPEED, Topic.MACHINE) else None
             lines = [
                 found.evidence,
@@ -183,19 +185,15 @@ def _findings(result: Explanation, topics: list[Topic], context: Context) -> Ite
                 saving,
                 found.caveat,
             ]
-            yield Item(f"{number}. {found.title}", list(filter(None, lines)))
-    footnotes = []
+            gist = f". {saving.partition(', if ')[0].removesuffix('.')}." if saving and found.saving_ns else "."
+            yield Item(f"{number}. {found.title}", list(filter(None, lines)), gist=gist, manual=found.manual)
     if sum(found.saving_ns is not None for found in result.findings) > 1 and result.combined_saving_ns:
         if (per_step := result.combined_saving_ns_per_step) and (step := context.job.baseline.step_ns):
             saving = f"{duration(per_step)} of each {_step_noun(result.steps)} ({percent(per_step / step)})"
         else:
             share = percent(result.combined_saving_ns / max(context.length_ns, 1))
             saving = f"{duration(result.combined_saving_ns)} ({share} of the run)"
-        footnotes.append(f"Each saving is of that fix alone. Simulated together, the fixes save {saving}.")
-    if count > _FINDINGS_SHOWN:
-        footnotes.append(f"--json has {count - _FINDINGS_SHOWN} more.")
-    if footnotes:
-        yield Item(" ".join(footnotes), [])
+        yield Item(f"Each saving is of that fix alone. Simulated together, the fixes save {saving}.", [])
 
 
 def _where(found: FindingRow) -> str | None:
@@ -280,12 +278,12 @@ def _path(result: Explanation, short: ShortNames) -> Section[PathRow]:
     has_ranks = len({row.rank for row in result.path}) > 1
     headings: list[Heading[PathRow]] = [
         Heading("name", lambda row: short(row.name), is_text=True),
-        Heading("kind", lambda row: row.kind),
+        Heading("kind", lambda row: name_of_kind(row.kind)),
         Heading("rank", lambda row: row.rank if has_ranks or row.rank else None),
         Heading("ms", lambda row: row.total_ns, milliseconds),
         Heading("share", lambda row: None if row.kind == "excluded" else row.total_ns / own, percent),
     ]
-    kinds = ", ".join(f"{row.kind} {percent(row.share)}" for row in result.kinds if row.share >= 0.001)
+    kinds = ", ".join(f"{name_of_kind(row.kind)} {percent(row.share)}" for row in result.kinds if row.share >= 0.001)
     legend = f"The chain of work that set the run's length. By kind: {kinds}."
     if result.inferred_ns:
         legend += f" {percent(result.inferred_ns / result.span_ns)} of it relies on waits inferred from timing."
@@ -295,7 +293,7 @@ def _path(result: Explanation, short: ShortNames) -> Section[PathRow]:
 def _time_columns(names: Sequence[str], rows: Sequence[Any]) -> Iterator[Heading[Any]]:
     for name in names:
         if any(getattr(row, f"{name}_ns") for row in rows):
-            yield Heading(name.replace("communication", "comm"), attrgetter(f"{name}_ns"), milliseconds)
+            yield Heading(name_of_kind(name).replace("communication", "comm"), attrgetter(f"{name}_ns"), milliseconds)
 
 
 def _steps(rows: list[ExplainedStep]) -> Section[ExplainedStep]:

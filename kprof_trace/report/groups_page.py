@@ -18,7 +18,7 @@ _ROWS, _TREE_ROWS = 20, 40
 _WORTH_MENTIONING = 0.05  # work with no owner is mentioned from this share of the time on
 _MOSTLY_KNOWN = 0.99
 HOW_TO_RECORD = {
-    By.OPERATOR: "The trace has no operators that launch its work. Record with the host's activity on.",
+    By.OPERATOR: "The trace has no operators that launch its work. Record with the CPU's activity on.",
     By.SHAPE: "The trace has no shapes. Record with shapes=True, or torch's record_shapes=True.",
     By.MODULE: "The trace has no modules. Record with modules=True (--modules), or torch's with_stack=True.",
     By.LINE: "The trace has no Python frames. Record with stacks=True (--stacks), or torch's with_stack=True.",

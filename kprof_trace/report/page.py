@@ -56,6 +56,7 @@ class Section(Generic[_Row]):
     terminal_rows: int | Sequence[_Row]  # how many of the first, or which
     legend: str = ""
     is_highlighted: Callable[[_Row], bool] = lambda _: False
+    is_essential: bool = False  # a brief page shows it too
 
     @property
     def first_rows(self) -> Sequence[_Row]:
@@ -73,6 +74,8 @@ class Item:
     title: str
     lines: Sequence[str]
     code: Sequence[str] = ()  # lines to paste, which are never wrapped
+    gist: str | None = None  # what follows the title if a brief page has no room for the lines. None keeps them
+    manual: str = ""  # where to read more
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Page:
     items: Sequence[Item] = ()  # these follow the headlines
     keeps_lines: bool = False  # whether the listing's lines stay whole on a narrow terminal
     is_of_trace: bool = True  # if so, it says that there are no notes
+    is_brief: bool = False  # on a terminal it fits one screen, with no routine notes and only the essential tables
     verdict: str = ""  # the headline that matters most
     short: ShortNames = field(default_factory=ShortNames)  # the kernels' names in the tables, for the charts
 

@@ -27,6 +27,7 @@ from kprof_trace.util.choices import By
 from kprof_trace.util.text import clipped, count, counted, digits, duration, giga, listing, milliseconds, percent, size
 
 _RUNS_AHEAD = 1.1  # the headline also gives the CPU's time if a step takes this many times as long
+_FLOPS_KNOWN = 0.1  # a step has a rate only if FLOPs are known for this share of its kernel time
 _UNEVEN = 1.25  # it also gives the mean step if that is this many times the median
 
 
@@ -54,7 +55,7 @@ def _page(summary: Summary, short: ShortNames, title: str, order: Order) -> Page
         _steps(summary.steps),
     ]
     lines = [] if summary.ops is None else list(operator_lines.of_log(summary.ops))
-    return Page([_subject(summary, title), *_headlines(summary)], sections, summary.notes, lines, short=short)
+    return Page([_subject(summary, title), *headlines(summary)], sections, summary.notes, lines, short=short)
 
 
 def _subject(summary: Summary, title: str) -> str:
@@ -77,6 +78,9 @@ def _kernels(rows: list[KernelRow], short: ShortNames, terminal_rows: int) -> Se
         name = clipped(name.removeprefix("aten::").replace("_scaled_dot_product_", ""), 24)
         return f"{name} +{row.operators - 1}" if row.operators > 1 else name
 
+    def module(row: KernelRow) -> str | None:
+        return counted(row.modules, "module") if row.modules > 1 else row.module
+
     headings: list[Heading[KernelRow]] = [
         Heading("kernel", lambda row: short(row.name), is_text=True),
         Heading("operator", operator, is_text=True),
@@ -90,8 +94,8 @@ def _kernels(rows: list[KernelRow], short: ShortNames, terminal_rows: int) -> Se
         Heading("GFLOP/s", lambda row: row.flops_per_s, giga, dispensable=1),
         PEAK,
         Heading("kind", lambda row: row.kind, is_text=True, on_terminal=False),
-        Heading("module", lambda row: row.module, is_text=True, on_terminal=False),
-        Heading("line", lambda row: row.line, is_text=True, on_terminal=False),
+        Heading("module", module, is_text=True, on_terminal=False),
+        Heading("line", lambda row: row.line and row.line.rpartition("/")[2], is_text=True, on_terminal=False),
     ]
     is_masked = any(row.useful_flops != row.known_flops for row in rows)
     return marked_section("Kernels", headings, rows, terminal_rows, marks, is_masked)
@@ -136,7 +140,7 @@ _DEVICES: list[Heading[DeviceRow]] = [
 _STRAGGLERS: list[Heading[StragglerRow]] = [
     Heading("rank", _straggler_name),
     Heading("last in", lambda row: row.collectives, count),
-    Heading("wait ms", lambda row: row.wait_ns, milliseconds),
+    Heading("others waited ms", lambda row: row.wait_ns, milliseconds),
     Heading("per step", lambda row: row.wait_ns_per_step, milliseconds),
     Heading("meanwhile in", lambda row: row.doing, is_text=True),
     Heading("slower than others in", lambda row: row.cause, is_text=True),
@@ -151,16 +155,20 @@ _TOTALS: list[Heading[Any]] = [
 _GRAPHS: list[Heading[GraphRow]] = [Heading("graph", lambda row: row.name, is_text=True), CALLS, *_TOTALS, _WARNINGS]
 
 
+def _has_flops(row: StepRow) -> bool:
+    return (row.flops_known_share or 0) >= _FLOPS_KNOWN
+
+
 def _steps(rows: list[StepRow]) -> Section[StepRow]:
     host_differs = any(row.time_ns != row.duration_ns for row in rows)
     headings: list[Heading[StepRow]] = [
         RANK,
         Heading("step", lambda row: row.step),
         Heading("ms", lambda row: row.time_ns, milliseconds),
-        Heading("host ms", lambda row: row.duration_ns if host_differs else None, milliseconds),
+        Heading("CPU ms", lambda row: row.duration_ns if host_differs else None, milliseconds),
         *_TOTALS,
-        Heading("GFLOP/s", lambda row: row.flops_per_s, giga),
-        PEAK,
+        Heading("GFLOP/s", lambda row: row.flops_per_s if _has_flops(row) else None, giga),
+        replace(PEAK, value=lambda row: row.percent_of_peak if _has_flops(row) else None),
         Heading("FLOPs known", lambda row: row.flops_known_share, percent, dispensable=1),
         _WARNINGS,
     ]
@@ -171,7 +179,8 @@ def _steps(rows: list[StepRow]) -> Section[StepRow]:
     return marked_section(title, headings, rows, 8, _warning_marks, is_masked)
 
 
-def _headlines(summary: Summary) -> Iterator[str]:
+def headlines(summary: Summary, *, with_times: bool = True) -> Iterator[str]:
+    """The step's time and the idle time are left out beside an explanation, which has its own."""
     yield _work_headline(summary)
     if opaque := [graph for graph in summary.graphs if graph.total_ns and not graph.kernels]:
         replays = counted(sum(graph.calls for graph in opaque), "graph replay")
@@ -181,7 +190,7 @@ def _headlines(summary: Summary) -> Iterator[str]:
         yield f"Of that, {duration(summary.matched_by_owner_ns)} matches the filter only by its owner."
     if summary.grouping:
         yield from groups_page.headlines(summary.groups or [], summary.grouping)
-    if span := sum(device.span_ns - device.lead_in_ns for device in summary.devices):
+    if with_times and (span := sum(device.span_ns - device.lead_in_ns for device in summary.devices)):
         devices = summary.devices
         subject = f"{devices[0].name} is" if len(devices) == 1 else f"The {len(devices)} devices are"
         if len(devices) == 1 and devices[0].shared_by:
@@ -191,7 +200,7 @@ def _headlines(summary: Summary) -> Iterator[str]:
         yield f"{subject} idle for {percent(sum(device.idle_ns for device in devices) / span)} of the span{waiting}."
     yield from phases_page.headlines(summary.phases, all(device.name == CPU for device in summary.devices))
     # Steps that are batches have been described by phase.
-    if summary.steps and len(summary.steps) != sum(phase.steps for phase in summary.phases):
+    if with_times and summary.steps and len(summary.steps) != sum(phase.steps for phase in summary.phases):
         is_clipped = any(note.reason == Reason.CLIPPED_TO_WINDOW.code for note in summary.notes)
         yield _step_headline(summary.steps, is_clipped)
     for late in summary.stragglers[:1]:
@@ -232,13 +241,17 @@ def _step_headline(all_steps: Sequence[StepRow], is_clipped: bool) -> str:
     sentence = f"A typical step takes {duration(typical)}, over {over}."
     on_host = statistics.median(step.duration_ns for step in steps)
     if typical > _RUNS_AHEAD * on_host:
-        sentence += f" The device sets that: the host runs ahead, and needs only {duration(on_host)}."
+        sentence += f" The GPU sets that: the CPU runs ahead, and needs only {duration(on_host)}."
     if (mean := statistics.fmean(step.time_ns for step in steps)) > _UNEVEN * typical:
         sentence += f" Some take far longer, so the mean is {duration(mean)}."
     if rated := [step for step in steps if step.percent_of_peak is not None]:
-        known = percent(statistics.median(step.flops_known_share or 0 for step in rated))
+        known = statistics.median(step.flops_known_share or 0 for step in rated)
         of_peak = digits(statistics.median(step.percent_of_peak or 0 for step in rated))
-        sentence += f" It runs at {of_peak}% of the peak FLOP/s, with FLOPs known for {known} of its kernel time."
+        if known < _FLOPS_KNOWN:
+            sentence += f" Its FLOP/s are unknown, since FLOPs are known for only {percent(known)} of its kernel time."
+        else:
+            sentence += f" It runs at {of_peak}% of the peak FLOP/s"
+            sentence += f", with FLOPs known for {percent(known)} of its kernel time."
     if len(steps) < len(all_steps) and is_clipped:
         sentence += " Steps that are not wholly in the window are left out."
     elif len(steps) < len(all_steps):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import itertools
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich.cells import cell_len
@@ -18,6 +20,8 @@ from kprof_trace.util.text import abridged_apart, printable
 _USUAL_WIDTH, _LEAST_WIDTH = 100, 40
 _NAME_ROOM = 36, 16  # the width for which a table's first text column, and each other, displaces dispensable ones
 _LEAST_NAME = 22
+_SCREEN_LINES = 40
+_MORE = "--details gives the tables and every finding in full."
 _INDENT, _ITEM_INDENT = "  ", "   "
 
 
@@ -25,9 +29,33 @@ def render(page: Page) -> str:
     """Render at the terminal's width, or COLUMNS. Output to a file or a pipe gets the usual width."""
     width = max(shutil.get_terminal_size((_USUAL_WIDTH, 0)).columns, _LEAST_WIDTH)
     console = Console(file=io.StringIO(), width=width, color_system=None, force_jupyter=False, legacy_windows=False)
+    if not page.is_brief:
+        return _page(console, page)
+    notes = [note for note in page.notes if note.severity != "info"]
+    sections = [section for section in page.sections if section.is_essential]
+    page = replace(page, sections=sections, notes=notes, is_of_trace=bool(notes))
+    candidates = (_page(console, _folded(page, whole)) for whole in range(max(len(page.items), 1), 0, -1))
+    for text in candidates:
+        if text.count("\n") + 3 <= _SCREEN_LINES:
+            break
+    return "\n".join([text, "", *_wrapped(console, _MORE)])
+
+
+def _folded(page: Page, whole: int) -> Page:
+    """Keep so many of the items that have a gist whole, and give each later one a single line."""
+    folded = [item for item in page.items if item.gist is not None][whole:]
+    items = [
+        Item(f"{item.title}{item.gist}", []) if item in folded else replace(item, manual="") for item in page.items
+    ]
+    return replace(page, items=items)
+
+
+def _page(console: Console, page: Page) -> str:
+    width = console.width
+    runs = itertools.groupby(page.items, lambda item: (not item.lines and page.is_brief) or id(item))
     blocks = [
         _paragraphs(console, [*page.warnings, *page.headlines]),
-        *(_item(console, item) for item in page.items),
+        *([line for item in run for line in _item(console, item)] for _, run in runs),
         *(list(_section(console, section)) for section in page.sections if section.rows),
         [printable(line) if page.keeps_lines else _clipped(line, width) for line in page.listing],
         ["Notes", *_paragraphs(console, _notes(page) or ["none"], _INDENT)] * page.is_of_trace,
@@ -37,7 +65,8 @@ def render(page: Page) -> str:
 
 def _item(console: Console, item: Item) -> list[str]:
     code = [f"{_ITEM_INDENT}{_INDENT}{printable(line.expandtabs(4))}" for line in item.code]
-    return _wrapped(console, item.title) + _paragraphs(console, item.lines, _ITEM_INDENT) + code
+    lines = [*item.lines, f"Manual: {item.manual}"] if item.manual else item.lines
+    return _wrapped(console, item.title) + _paragraphs(console, lines, _ITEM_INDENT) + code
 
 
 def _notes(page: Page) -> list[str]:

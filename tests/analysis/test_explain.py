@@ -266,7 +266,7 @@ def test_whatever_the_events_the_path_is_the_span_and_no_change_changes_nothing(
     assert sum(row["total_ns"] for row in found["path"]) == found["span_ns"] == found["what_if"]["after_ns"]
     assert all(0 < row["saving_ns"] <= found["span_ns"] for row in found["findings"] if row["saving_ns"] is not None)
     assert all(value >= 0 for row in found["idle"] for key, value in row.items() if key.endswith("_ns"))
-    assert "Critical path" in str(report)
+    assert "1. " in str(report)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +289,7 @@ def test_the_answers_on_the_timeline_and_in_html(tmp_path):
     for path in (out, tmp_path / "again.pftrace"):
         seen = Seen(path)
         assert (
-            sum(one.dur for one in seen.slices if one.row[-1] == "critical path" and one.parent is None)
+            sum(one.dur for one in seen.slices if one.row[-1] == "Critical path" and one.parent is None)
             == found["span_ns"]
         )
         assert seen.one(f"1. {found['findings'][0]['title']}").args["saving_ns"] == found["findings"][0]["saving_ns"]

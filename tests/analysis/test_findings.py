@@ -21,8 +21,8 @@ def register(monkeypatch):
 
 
 def test_the_manual_lists_every_finding_and_no_other():
-    page = (ROOT / "docs" / "explain.md").read_text()
-    listed = re.findall(r"^\| `(?!id`)([\w-]+)` \| `(\w+)` \| (?:`([\w-]+)` )?\|", page, re.MULTILINE)
+    page = (ROOT / "docs" / "findings.md").read_text()
+    listed = re.findall(r"^## ([\w-]+)$.*?Kind:\*\* `(\w+)`\.(?: \*\*Standard fix:\*\* `([\w-]+)`)?", page, re.M | re.S)
     assert sorted(listed) == sorted((rule.id, rule.kind, rule.fix or "") for rule in findings.RULES)
 
 

@@ -44,7 +44,7 @@ def test_the_gpu_sets_the_time_of_a_host_that_runs_ahead_and_waits_now_and_then(
         *[(15_000, 100_000)] * 3,
         (370_000, 100_000),
     ]
-    assert "A typical step takes 100 µs, over 4 steps. The device sets that" in str(summary)
+    assert "A typical step takes 100 µs, over 4 steps. The GPU sets that" in str(summary)
 
 
 def test_compare_sees_a_slower_gpu_behind_an_unchanged_host(tmp_path):

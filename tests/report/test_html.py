@@ -1,11 +1,17 @@
 """The HTML report, in Chromium with no network."""
 
 import contextlib
+import io
 import json
+import unicodedata
+from collections import defaultdict
+from time import sleep
 
+import pypdf
 import pytest
 
 import kprof_trace as kp
+from kprof_trace.util.text import duration
 from tests.perfetto_tools import shot
 from tests.support import kernel, kprof, launch, need, public, span, step, write
 
@@ -93,7 +99,7 @@ def point_at(page, locator):
 
 def hovered(page, chart, locator):
     point_at(page, locator)
-    return page.locator(f"#{chart} .hovertext").text_content()
+    return page.locator(f"#{chart} .tip").text_content()
 
 
 @pytest.mark.parametrize("command", ["summary", "explain"])
@@ -112,7 +118,7 @@ def test_it_opens_with_the_verdict_and_its_charts_have_the_figures(opened, tmp_p
     assert drawn(page, "ranks")[0]["z"] == [[0, 0.3, 0], [0, 0, 0]]
     page.select_option("#ranks select", "Compute")
     assert drawn(page, "ranks")[0]["z"] == [[0.3] * 3] * 2
-    roof, points = drawn(page, "roofline")
+    roof, points, _ = drawn(page, "roofline")
     assert (points["x"], points["y"]) == (pytest.approx([2 * 256 / 12]), pytest.approx([2 * 256**3 / 200e3]))
     assert "3,350 GB/s" in roof["name"]
     assert {one["name"]: one["x"] for one in drawn(page, "collectives")} == {
@@ -125,7 +131,7 @@ def test_it_opens_with_the_verdict_and_its_charts_have_the_figures(opened, tmp_p
 
 def test_hovering_names_a_point_and_clicking_goes_from_module_to_operator_to_kernel(opened, tmp_path):
     page, _ = opened("explain", *(rank_file(tmp_path, rank) for rank in (0, 1)))
-    assert "mm(f32[256,256], f32[256,256])" in hovered(page, "roofline", page.locator("#roofline .point"))
+    assert "mm(f32[256,256], f32[256,256])" in hovered(page, "roofline", page.locator("#roofline .point").first)
     assert "Rank 0, step 1" in hovered(page, "ranks", page.locator("#ranks .nsewdrag")).replace("Rank 1", "Rank 0")
     assert "Step 0: 2 ms" in hovered(page, "steps", page.locator("#steps .point").first)
 
@@ -151,7 +157,7 @@ def test_tables_sort_and_search_over_more_rows_than_they_show(opened, tmp_path):
     table = page.get_by_label("Kernels", exact=True)
     names = table.locator("tbody td:first-child")
     assert names.all_text_contents() == [f"k{number}" for number in range(2999, 2987, -1)]
-    table.locator("th", has_text="total ms").dblclick()
+    table.locator("th button", has_text="total ms").dblclick()
     assert names.all_text_contents()[:2] == [HOSTILE, "k0"]
     table.get_by_text("Show more of 3,001 rows").click()
     assert names.count() == 212
@@ -208,3 +214,87 @@ def test_public_traces(opened, name, expected):
     page, summary = opened("summary", public(name))
     assert charts(page) == expected
     assert drawn(page, "flame")[0]["values"][0] == summary["totals"]["total_ns"]
+
+
+LOOKS = pytest.mark.parametrize(("width", "theme"), [(1280, "light"), (1280, "dark"), (360, "light"), (360, "dark")])
+
+
+def two_ranks(opened, folder, width=1280, theme="light"):
+    page, figures = opened("explain", *(rank_file(folder, rank) for rank in (0, 1)))
+    page.emulate_media(color_scheme=theme)
+    page.set_viewport_size({"width": width, "height": 800})
+    until(page, f"document.documentElement.scrollWidth <= {width} && drawnWidth === document.body.clientWidth")
+    return page, figures
+
+
+@LOOKS
+def test_every_label_lies_inside_its_chart(opened, tmp_path, width, theme):
+    page, _ = two_ranks(opened, tmp_path, width, theme)
+    for chart in charts(page):
+        plot, tip, seen = page.locator(f"#{chart} .plot"), page.locator(f"#{chart} .tip"), 0
+        marks = plot.locator(".point path, path.point, .slice path").all() or [plot.locator(".nsewdrag")]
+        for mark in (mark for mark in marks[:: len(marks) // 3 + 1] if mark.is_visible()):
+            point_at(page, mark)
+            page.wait_for_timeout(60)
+            if inner := tip.bounding_box():
+                outer, seen = plot.bounding_box(), seen + 1
+                for at, size in (("x", "width"), ("y", "height")):
+                    assert outer[at] - 1 <= inner[at] <= outer[at] + outer[size] - inner[size] + 1, chart
+        assert seen or chart == "memory", chart  # whose middle may be far from any line
+
+
+@LOOKS
+def test_tab_reaches_every_control_and_a_printed_page_loses_nothing(opened, tmp_path, width, theme):
+    page, figures = two_ranks(opened, tmp_path, width, theme)
+    controls = "[...document.querySelectorAll('button, input, select, summary')].filter(one => one.checkVisibility())"
+    page.evaluate("addEventListener('focusin', ({target}) => target.dataset.reached = 1)")
+    for _ in range(page.evaluate(f"{controls}.length")):
+        page.keyboard.press("Tab")
+    assert page.evaluate(f"{controls}.filter(one => !one.dataset.reached).length") == 0
+    page.locator("#steps .legend button").first.press("Enter")
+    assert "compute" not in [one["name"] for one in drawn(page, "steps")]
+
+    printed = "".join("".join(one.extract_text().split()) for one in pypdf.PdfReader(io.BytesIO(page.pdf())).pages)
+    cells = page.evaluate("report.tables.flatMap(table => table.columns.flatMap(column => column.cells))")
+    wanted = [figures["verdict"], *page.locator("h2").all_text_contents(), *cells]
+    assert [
+        text for text in wanted if "".join(text.split()) not in unicodedata.normalize("NFKC", printed) + printed
+    ] == []
+
+
+def test_search_takes_names_as_they_are_pasted_and_back_leaves_the_flame_graph_a_level(opened, tmp_path):
+    page, _ = two_ranks(opened, tmp_path)
+    names = page.get_by_label("Kernels", exact=True).locator("tbody td:first-child")
+    for text in ("aten::relu", ' "relu_kernel" ', "rel…nel"):
+        page.fill("input", text)
+        assert names.all_text_contents() == ["relu_kernel"]
+    page.fill("input", "no such name")
+    assert page.get_by_role("status").text_content() == 'No match for "no such name".'
+    page.locator("#flame td button >> text=Net_0").dblclick()
+    assert page.locator("#flame nav button").all_text_contents() == ["all", "Net_0"]
+    page.go_back()
+    until(page, "document.querySelectorAll('#flame nav button').length === 1")
+
+
+def test_a_step_has_one_time_and_a_kernel_one_label(opened):
+    path = public("real/kineto/resnet50_2021_06.json.gz")
+    page, why = opened("explain", path)
+    steps = [row["time_ns"] for row in kp.summarize(path).to_dict()["steps"]]
+    assert [row["time_ns"] for row in why["steps"]] == steps
+    assert page.locator("#tiles strong").first.text_content() == duration(sum(steps) / len(steps))
+    assert page.evaluate("document.querySelectorAll('table.cards').length") == 0
+
+    page, _ = opened("explain", public("foreign/nsys/nccl_2gpu_2026_2.sqlite.gz"))
+    labels = defaultdict(set)
+    for table in page.evaluate("report.tables"):
+        if table["title"].startswith(("Kernels", "Critical path")):
+            for name, label in zip(table["names"], table["columns"][0]["cells"], strict=True):
+                labels[name].add(label)
+    assert len(labels) > 5 and {len(own) for own in labels.values()} == {1}
+
+
+def test_a_recording_shows_the_machine(opened, tmp_path):
+    with kp.record(tmp_path / "a.pftrace"), kp.annotate("wait"):
+        sleep(0.6)
+    page, _ = opened("explain", tmp_path / "a.pftrace")
+    assert "CPU of this process" in page.locator("#machine .legend button").all_text_contents()

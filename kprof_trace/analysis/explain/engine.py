@@ -42,6 +42,7 @@ class FindingRow:
     line: str | None
     module: str | None
     caveat: str | None
+    manual: str  # its entry in the manual
 
 
 def run(rules: Sequence[Rule[Any]], context: Context) -> list[Finding[Any]]:
@@ -197,6 +198,7 @@ def row_of(found: Finding[Any], context: Context) -> FindingRow:
         caveat = f"{lacks}, so this may be wrong. {caveat or ''}".rstrip()
     return FindingRow(
         id=rule.id,
+        manual=f"docs/findings.md#{rule.id}",
         kind=rule.kind,
         title=title,
         evidence=evidence,

@@ -286,7 +286,8 @@ def step_rows(job: JobGraph, path: CriticalPath) -> tuple[list[ExplainedStep], l
     """Split the critical path, on whichever rank it runs, at the steps of the first process that has any."""
     first = next((own.process for own in job.subgraphs if own.steps), None)
     chosen = [
-        (own, step.number, int(own.time[start]), int(own.time[end]))
+        # The first step does not own the work that was queued before the trace began.
+        (own, step.number, max(int(own.time[start]), int(own.time[end]) - step.time), int(own.time[end]))
         for own in job.subgraphs
         if own.process == first
         for step, start, end in own.steps

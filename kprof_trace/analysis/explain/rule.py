@@ -124,7 +124,7 @@ class Rule(ABC, Generic[E]):
     Instances have no state, since they are shared between threads and sent to other processes.
     """
 
-    id: str  # stable, and listed in docs/explain.md
+    id: str  # stable, and listed in docs/findings.md
     kind: str  # a coarser class, which several findings may share
     topic = Topic.SPEED
     fix: str | None = None  # the id of the automatic fix that applies, if there is one

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kprof_trace.analysis.hints import Hints
 from kprof_trace.analysis.index import Index, WorkKind
 from kprof_trace.analysis.summary.groups import GroupRow, Groups, no_owner
 from kprof_trace.analysis.summary.memory import DeviceMemory, Memory
-from kprof_trace.analysis.summary.question import Query, Question, ask
+from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.model import activity, paths
 from kprof_trace.model.activity import Activity, ActivityIntervals
-from kprof_trace.model.columns import FOREVER, group_ids, reduce_by
-from kprof_trace.model.tables import Step
-from kprof_trace.model.timeline import Rank, Timeline
-from kprof_trace.passes.enrich import inferred_steps
+from kprof_trace.model.columns import FOREVER, Column, Times, group_ids, reduce_by
+from kprof_trace.model.machine import Gauge
+from kprof_trace.model.tables import Samples, Step
+from kprof_trace.model.timeline import Rank
+from kprof_trace.model.tracks import Role, Track
 from kprof_trace.util.choices import By
 
+_MOST_READINGS = 500
 _TREES = (By.MODULE, By.RANGE)  # in order of preference
 _Leaf = tuple[str, str, str, int]  # a path of modules or ranges, an operator, a kernel and its kind of work
 
@@ -45,6 +46,14 @@ class RankStep:
 
 
 @dataclass(frozen=True)
+class Reading:
+    name: str
+    unit: str
+    times: Times
+    values: Column  # of many samples, the means of neighbours
+
+
+@dataclass(frozen=True)
 class ChartData:
     start: int
     filter: str
@@ -52,14 +61,51 @@ class ChartData:
     shapes: list[GroupRow]  # operators by their inputs. It is empty if no shapes were recorded
     rank_steps: list[RankStep]
     memory: list[DeviceMemory]
+    machine: list[Reading]
 
 
-def gather(timeline: Timeline, wanted: re.Pattern[str], hints: Hints) -> ChartData:
-    owners, shapes = _OwnerTree(wanted), Groups(Query(filter=wanted, by=By.SHAPE))
-    memory, steps = Memory(Query(), with_owners=False), _RankSteps()
-    ask([owners, shapes, memory, steps], inferred_steps.added(timeline), hints)
-    by_shape = shapes.rows() if shapes.coverage.is_recorded else []
-    return ChartData(steps.start, wanted.pattern, owners.root(), by_shape, steps.rows, memory.devices)
+class Gathering:
+    def __init__(self, wanted: re.Pattern[str]) -> None:
+        self._filter, self._owners = wanted.pattern, _OwnerTree(wanted)
+        self._shapes, self._memory = Groups(Query(filter=wanted, by=By.SHAPE)), Memory(Query(), with_owners=False)
+        self._steps, self._machine = _RankSteps(), _Machine()
+        self.questions = [self._owners, self._shapes, self._memory, self._steps, self._machine]
+
+    def data(self) -> ChartData:
+        """Call this once the questions have been asked."""
+        steps, shapes = self._steps, self._shapes.rows() if self._shapes.coverage.is_recorded else []
+        owners, readings = self._owners.root(), self._machine.readings()
+        return ChartData(steps.start, self._filter, owners, shapes, steps.rows, self._memory.devices, readings)
+
+
+class _Machine(Question):
+    """The gauges of the first rank that has any."""
+
+    def __init__(self) -> None:
+        self._samples: dict[Track, list[Samples]] = defaultdict(list)
+        self._is_done = False
+
+    def add(self, index: Index) -> None:
+        part, titles = index.part, {gauge.title for gauge in Gauge}
+        for number, track in enumerate(() if self._is_done else part.tracks):
+            if track.role == Role.COUNTER and track.name in titles:
+                self._samples[track].append(part.samples.take(part.samples.track == number))
+
+    def finish_rank(self, rank: Rank) -> None:
+        self._is_done = bool(self._samples)
+
+    def readings(self) -> list[Reading]:
+        found = []
+        for track, parts in self._samples.items():
+            samples = Samples.concat(parts)
+            if len(samples) < 2:
+                continue
+            samples = samples.take(np.argsort(samples.time, kind="stable"))
+            firsts = np.arange(0, len(samples), -(-len(samples) // _MOST_READINGS))
+            means = np.add.reduceat(samples.value, firsts) / np.diff(firsts, append=len(samples))
+            name = f"{track.group}: {track.name}" if track.on_device else track.name
+            found.append(Reading(name, track.unit, samples.time[firsts], means))
+        return found
 
 
 class _OwnerTree(Question):

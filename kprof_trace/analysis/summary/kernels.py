@@ -46,6 +46,7 @@ class KernelRow:
     module: str | None
     line: str | None
     operators: int  # how many different ones launch it
+    modules: int
 
 
 @dataclass
@@ -121,5 +122,6 @@ def _row(name: str, kernel: _Kernel, all_work_ns: int) -> KernelRow:
         operator=kernel.main_owner("operator"),
         module=kernel.main_owner("module"),
         line=kernel.main_owner("line"),
+        modules=len(kernel.owners["module"]),
         operators=len(kernel.owners["operator"]),
     )

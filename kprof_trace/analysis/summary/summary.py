@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar, cast
 
@@ -75,12 +75,15 @@ class Summary:
     slices: list[SliceRow] | None = _table(Slices, Slices.rows)
 
 
-def summarize(timeline: Timeline, query: Query, hints: Hints) -> tuple[Summary, ShortNames]:
+def summarize(
+    timeline: Timeline, query: Query, hints: Hints, others: Sequence[Question] = ()
+) -> tuple[Summary, ShortNames]:
+    """`others` are further questions, which are asked in the same pass."""
     timeline = inferred_steps.added(timeline)
     tables = {table.name: table.metadata for table in fields(Summary) if table.metadata}
     wanted = {key: table for key, table in tables.items() if not table["needs"] or getattr(query, table["needs"])}
     questions = {table["question"]: table["question"](query) for table in wanted.values()}
-    ask(questions.values(), timeline, hints)
+    ask([*questions.values(), *others], timeline, hints)
     answers: dict[str, Any] = dict.fromkeys(tables)
     answers |= {key: table["rows"](questions[table["question"]]) for key, table in wanted.items()}
     short = ShortNames(questions[Kernels].names)

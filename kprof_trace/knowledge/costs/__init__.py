@@ -6,6 +6,7 @@ a multiply and an add as two, as `torch.utils.flop_counter` does, and only for m
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 
@@ -70,6 +71,7 @@ def precision_on_device(kernel_name: str) -> str:
     return UNKNOWN_PRECISION if "triton" in kernel_name else "tf32" if _TF32_KERNEL.search(kernel_name) else "fp32"
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def precision_in_name(kernel_name: str) -> str:
     """Return the precision of a library's matmul or convolution as its name gives it, or the empty text.
 

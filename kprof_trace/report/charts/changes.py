@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from kprof_trace.analysis.compare.comparison import ChangeRow, ComparedStep, Comparison
 from kprof_trace.knowledge.kernel_names import ShortNames
@@ -24,15 +25,24 @@ def charts(comparison: Comparison, short: ShortNames) -> Iterator[Chart]:
     tables: dict[str, Sequence[ChangeRow]] = {"kernel": comparison.kernels, "annotation": comparison.annotations}
     if {row.name for row in comparison.operators} != {row.name for row in comparison.kernels}:
         tables["operator"] = comparison.operators
-    for noun, rows in ({comparison.by: comparison.groups or []} if comparison.by else tables).items():
-        if changed := sorted((row for row in rows if row.change_ns), key=lambda row: -abs(row.change_ns)):
-            yield _largest(noun, changed[:MOST_BARS], comparison.per, short)
+    changed = {
+        noun: sorted((row for row in rows if row.change_ns), key=lambda row: -abs(row.change_ns))[:MOST_BARS]
+        for noun, rows in ({comparison.by: comparison.groups or []} if comparison.by else tables).items()
+    }
+    # The chart with the largest change leads.
+    for noun in sorted(filter(changed.get, changed), key=lambda noun: -abs(changed[noun][0].change_ns)):
+        yield _largest(noun, changed[noun], comparison.per, short)
 
 
 def _step_times(steps: Sequence[ComparedStep]) -> Iterator[Chart]:
-    runs: dict[tuple[str, int], list[ComparedStep]] = defaultdict(list)
+    of_ranks: dict[tuple[str, int, int], list[ComparedStep]] = defaultdict(list)
     for step in steps:
-        runs[step.side, step.run].append(step)
+        of_ranks[step.side, step.run, step.step].append(step)
+    runs: dict[tuple[str, int], list[ComparedStep]] = defaultdict(list)
+    for (side, run, _), own in of_ranks.items():
+        runs[side, run].append(replace(own[0], time_ns=sum(step.time_ns for step in own) // len(own)))
+    for own in runs.values():
+        own.sort(key=lambda step: step.step)
     data = [
         {
             "type": "scatter",
@@ -51,7 +61,8 @@ def _step_times(steps: Sequence[ComparedStep]) -> Iterator[Chart]:
     if data:
         across = axis("step", **({"dtick": 1} if max(map(len, runs.values())) < 12 else {}))
         layout = {"showlegend": True, "xaxis": across, "yaxis": axis("ms", rangemode="tozero")}
-        caption = "A line for each run. An open circle is a step that was set aside."
+        mean = ", which is the mean of its ranks" if len(of_ranks) < len(steps) else ""
+        caption = f"A line for each run{mean}. An open circle is a step that was set aside."
         yield Chart("steps", "Step times", caption, data, layout)
 
 

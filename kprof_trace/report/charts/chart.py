@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kprof_trace.util.text import abridged, clipped, printable
+from kprof_trace.util.text import abridged_apart, clipped, printable
 
 Spec = dict[str, Any]
 
@@ -28,6 +28,7 @@ COLOURS = {
     "operator": "#74839a",
 }
 MOST_BARS = 10
+_LEAST_HEIGHT = 150  # which leaves room for a label
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,13 @@ def bars(
 def ranking(name: str, title: str, caption: str, names: list[str], data: list[Spec], unit: str, **more: Any) -> Chart:
     """Make a horizontal bar chart. Each name goes above its bar, where even a narrow page has room."""
     where = {"xref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "yshift": 4, "showarrow": False}
+    cut = abridged_apart(names, 48)
     layout = {
         "barmode": "stack",
         "bargap": 0.66,
         "showlegend": len(data) > 1,
         "xaxis": axis(unit, rangemode="tozero"),
         "yaxis": {"visible": False, "range": [len(names) - 0.6, -0.8]},
-        "annotations": [{"text": label(abridged(text, 48)), "y": place, **where} for place, text in enumerate(names)],
+        "annotations": [{"text": label(cut[text]), "y": place, **where} for place, text in enumerate(names)],
     }
-    return Chart(name, title, caption, data, layout | more, 90 + 34 * len(names))
+    return Chart(name, title, caption, data, layout | more, max(70 + 34 * len(names), _LEAST_HEIGHT))

@@ -7,13 +7,13 @@ from typing import Any
 
 from kprof_trace.analysis.index import WorkKind
 from kprof_trace.analysis.inspect.chart_data import Owner
+from kprof_trace.analysis.summary.groups import no_owner
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.report.charts.chart import COLOURS, Chart
 from kprof_trace.report.groups_page import HOW_TO_RECORD
 from kprof_trace.util.choices import By
-from kprof_trace.util.text import clipped, printable
+from kprof_trace.util.text import printable
 
-_LONGEST_NAME = 1000
 _KERNELS = {WorkKind.COMPUTE: "compute kernel", WorkKind.COMMUNICATION: "communication kernel", WorkKind.COPY: "copy"}
 
 
@@ -34,7 +34,7 @@ def chart(root: Owner, short: ShortNames, scope: str) -> Iterator[Chart]:
     titles = [(short(name) if is_kernel else name, name) for name, is_kernel in names]
     data = {
         "tree": tree,
-        "names": [[printable(clipped(name, _LONGEST_NAME)) for name in dict.fromkeys(pair)] for pair in titles],
+        "names": [[printable(name) for name in dict.fromkeys(pair)] for pair in titles],
         "kinds": [[kind, COLOURS.get(kind.partition(" ")[0], COLOURS["module"])] for kind in kinds],
     }
     levels = [f"{kind}s" for kind in (By.MODULE, By.RANGE, By.OPERATOR) if kind in kinds]
@@ -42,4 +42,6 @@ def chart(root: Owner, short: ShortNames, scope: str) -> Iterator[Chart]:
     caption = f"Width is the time of kernels and copies{scope}. Click to go deeper."
     if By.MODULE not in kinds:
         caption += f" {HOW_TO_RECORD[By.MODULE]}"
+    elif (By.MODULE, no_owner(By.MODULE)) in root.inside:
+        caption += f" {no_owner(By.MODULE)} was launched outside every module, as a loss is, or before the trace began."
     yield Chart("flame", title, caption, [data], height=260)

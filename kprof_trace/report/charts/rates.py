@@ -13,7 +13,7 @@ from kprof_trace.report.charts.chart import COLOURS, MOST_BARS, Chart, Spec, axi
 from kprof_trace.report.page import brief_shape
 from kprof_trace.util.text import counted, digits, duration, giga, percent
 
-_MOST_POINTS = 400
+_MOST_POINTS, _MOST_TICKS, _LEAST_DECADES = 400, 7, 2
 _LEAST_POINT = 0.002  # points with less than this share of the longest one's time would stretch both axes
 _KNOWN = 0.99  # a group is plotted if its bytes and FLOPs are known for this share of its time
 _LIMIT = {"color": COLOURS["operator"], "width": 2}
@@ -67,10 +67,12 @@ def roofline(
         "x": across,
         "y": up,
         "marker": {"size": sizes, "color": COLOURS["compute"], "opacity": 0.65, "line": {"width": 0}},
-        "hovertext": [_hover(point.name, point.row) for point in points],
-        "hoverinfo": "text",
+        "hoverinfo": "skip",
         "showlegend": False,
     }
+    # plotly.js names the smallest marker under the pointer. Among these, which are all alike, it names the nearest.
+    hovers = {"hovertext": [_hover(point.name, point.row) for point in points], "hoverinfo": "text"}
+    centres = scatter | hovers | {"marker": {"size": 2, "color": COLOURS["module"]}}
     roofs = list(_roofs(devices, min(across) / 3, max(across) * 3))
     share = percent(sum(point.row.share or 0 for point in points))
     caption = f"Each point is {noun}, and larger if it takes longer. They are {share} of the kernel time{scope}."
@@ -78,9 +80,23 @@ def roofline(
         caption += f" Left out, with a rate above the peak: {above_peak:,}."
     if not roofs:
         caption += " No peak is known: give --peak-gb-per-s and --peak-tflops."
-    ticks = {"type": "log", "exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
-    layout = {"xaxis": axis("FLOPs per byte", **ticks), "yaxis": axis("GFLOP/s", **ticks), "showlegend": bool(roofs)}
-    yield Chart("roofline", "Roofline", caption, [*roofs, scatter], layout, 380)
+    caption += " Drag to zoom, and double-click to go back."
+    heights = [*up, *(height for roof in roofs for height in roof["y"])]
+    layout = {
+        "xaxis": _log_axis("FLOPs per byte", [*across, *(ratio for roof in roofs for ratio in roof["x"])]),
+        "yaxis": _log_axis("GFLOP/s", heights),
+        "showlegend": bool(roofs),
+        "dragmode": "zoom",
+    }
+    yield Chart("roofline", "Roofline", caption, [*roofs, scatter, centres], layout, 380)
+
+
+def _log_axis(title: str, values: Sequence[float]) -> Spec:
+    """Span more than a factor of ten, so that rounding does not look like a difference. Ticks are powers of ten."""
+    low, high = math.log10(min(values)), math.log10(max(values))
+    margin = max((_LEAST_DECADES - (high - low)) / 2, 0.15)
+    ticks = {"dtick": math.ceil((high - low + 2 * margin) / _MOST_TICKS), "exponentformat": "none"}
+    return axis(title, type="log", range=[low - margin, high + margin], separatethousands=True, **ticks)
 
 
 def _roofs(devices: Sequence[DeviceRow], least: float, most: float) -> Iterator[Spec]:

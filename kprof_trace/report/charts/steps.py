@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from kprof_trace.analysis.explain.graph.causes import KINDS
+from kprof_trace.analysis.explain.graph.causes import KINDS, name_of_kind
 from kprof_trace.analysis.inspect.chart_data import RankStep
 from kprof_trace.knowledge.kernel_names import ShortNames
 from kprof_trace.model.activity import Activity
@@ -56,12 +56,16 @@ def _paths_of_steps(explanation: Explanation, short: ShortNames) -> Chart:
         hovers = [
             hover(
                 f"Step {step.step}: {duration(step.time_ns)}",
-                f"<b>{kind}: {duration(time)}</b>",
+                f"<b>{name_of_kind(kind)}: {duration(time)}</b>",
                 *_longest(names[step.step, kind], short),
             )
             for step, time in zip(steps, times, strict=True)
         ]
-        data += [bars(kind, COLOURS[kind], [time / 1e6 for time in times], hovers, vertical=True)] if any(times) else []
+        data += (
+            [bars(name_of_kind(kind), COLOURS[kind], [time / 1e6 for time in times], hovers, vertical=True)]
+            if any(times)
+            else []
+        )
     places = list(range(0, len(steps), math.ceil(len(steps) / _MOST_TICKS)))  # the bars are at 0, 1, 2 and so on
     ticks = {"tickvals": places, "ticktext": [str(steps[place].step) for place in places]}
     across = axis("step", **ticks, showgrid=False, zeroline=False, range=[-0.6, max(len(steps), 4) - 0.4])
@@ -77,14 +81,14 @@ def _path_of_run(explanation: Explanation, short: ShortNames) -> Chart:
     shares = {row.kind: "" if row.kind == "excluded" else f", {percent(row.share)}" for row in kinds}
     hovers = [
         hover(
-            f"<b>{kind.kind}: {duration(kind.total_ns)}{shares[kind.kind]}</b>",
+            f"<b>{name_of_kind(kind.kind)}: {duration(kind.total_ns)}{shares[kind.kind]}</b>",
             *_longest([(row.name, row.total_ns) for row in explanation.path if row.kind == kind.kind], short),
         )
         for kind in kinds
     ]
     colours = [COLOURS[row.kind] for row in kinds]
     data = bars("", colours, [row.total_ns / 1e6 for row in kinds], hovers)
-    names = [row.kind + shares[row.kind] for row in kinds]
+    names = [name_of_kind(row.kind) + shares[row.kind] for row in kinds]
     return ranking("steps", "Where the time went", "The critical path. The trace has no steps.", names, [data], "ms")
 
 

@@ -1,5 +1,5 @@
 // The flame graph. It draws a few levels below the chosen node, and gathers what is too narrow into one more node.
-const LEVELS = 8, LEAST_PIXELS = 4, LISTED = 8, ALWAYS_DRAWN = 20, LEVEL_HEIGHT = 30, LETTER_PIXELS = 7;
+const LEVELS = 8, LEAST_PIXELS = 4, LISTED = 8, ALWAYS_DRAWN = 20, LEVEL_HEIGHT = 30, LEAST_HEIGHT = 130;  // that leaves room for a label
 
 function formatTime(ns) {
   const [unit, scale] = [["s", 1e9], ["ms", 1e6], ["µs", 1e3]].find(([, scale]) => ns >= scale) ?? ["ns", 1];
@@ -28,22 +28,31 @@ function makeFlame(section, {tree, names, kinds}, drawPlot) {
 
   const root = read(tree, null), plot = section.querySelector(".plot");
   const trail = element("nav", {ariaLabel: "Path"}), about = element("p", {className: "about"}), list = element("tbody");
-  const swatch = colour => element("span", {className: "swatch", style: `background: ${colour}`});
   const share = node => `${(100 * node.time / root.time).toFixed(1)}%`;
   const runs = node => `${node.runs.toLocaleString("en")} kernel run${node.runs === 1 ? "" : "s"}`;
   const key = kinds.slice(1).map(([kind, colour]) => element("span", {className: "key"}, swatch(colour), kind));
   plot.before(trail);
-  plot.after(element("p", {className: "quiet"}, ...key), about, element("div", {className: "scroll"}, element("table", {}, list)));
-  let path = [root], drawn = [];
+  plot.after(element("p", {className: "quiet"}, ...key), about, element("table", {}, list));
+  const visited = [[root]], ruler = element("canvas").getContext("2d");
+  ruler.font = "12px system-ui, sans-serif";
+  let path = visited[0], drawn = [];
 
   function split(node, kept) {
     return node.inside.length > kept + 1 ? [...node.inside.slice(0, kept), gathered(node.inside.slice(kept), node)] : node.inside;
   }
 
+  // Each choice is an entry in the browser's history, so that Back goes up.
   function choose(way) {
+    history.pushState(visited.push(way) - 1, "");
+    show(way);
+  }
+
+  function show(way) {
     path = way;
     Plotly.Fx.loneUnhover(plot.querySelector(".hoverlayer"));
+    const hadFocus = section.contains(document.activeElement);
     draw();
+    if (hadFocus) trail.lastChild.focus();
   }
 
   function draw() {
@@ -61,29 +70,33 @@ function makeFlame(section, {tree, names, kinds}, drawPlot) {
 
     const nodes = drawn.map(way => way.at(-1)), font = {color: "#fff", size: 12};
     function fittingLabel(node) {
-      const room = Math.floor((plot.clientWidth * node.time / top.time - 10) / LETTER_PIXELS);
-      return room < 4 ? " " : asLabel(node === top ? node.label : ownLabel(node), room);
+      const text = node === top ? node.label : ownLabel(node), pixels = plot.clientWidth * node.time / top.time - 14;
+      let room = Math.min(text.length, 300);
+      while (room > 0 && ruler.measureText(room < text.length ? `${text.slice(0, room - 1)}…` : text).width > pixels) room--;
+      return room < Math.min(4, text.length) ? " " : asLabel(text, room);
     }
-    plot.style.height = `${LEVEL_HEIGHT * depth + 8}px`;
+    const height = Math.max(LEVEL_HEIGHT * depth + 8, LEAST_HEIGHT);
+    plot.style.height = `${height}px`;
     drawPlot([{
       type: "icicle", branchvalues: "total", sort: false, tiling: {orientation: "v", pad: 1}, pathbar: {visible: false},
       ids: nodes.map((_, id) => String(id)), parents, values: nodes.map(node => node.time),
       labels: nodes.map(fittingLabel), textposition: "middle left", insidetextfont: font, outsidetextfont: font,
       marker: {colors: nodes.map(node => node.colour)}, leaf: {opacity: 1}, root: {color: top.colour}, hoverinfo: "text",
       hovertext: nodes.map(node => `<b>${asLabel(node.label, 60)}</b><br>${node.kind}<br>${formatTime(node.time)}, ${share(node)} of all<br>${runs(node)}`),
-    }], {uniformtext: {minsize: 11, mode: "hide"}, margin: {l: 0, r: 0, t: 4, b: 4}, height: LEVEL_HEIGHT * depth + 8});
+    }], {uniformtext: {minsize: 11, mode: "hide"}, margin: {l: 0, r: 0, t: 4, b: 4}, height});
 
     trail.replaceChildren(...path.map((node, at) => element("button", {textContent: ownLabel(node), onclick: () => choose(path.slice(0, at + 1))})));
     about.textContent = `${top.name}: ${formatTime(top.time)} in ${runs(top)}, ${share(top)} of all.`;
     list.replaceChildren(...split(top, LISTED).map(node => element(
       "tr", {title: node.name},
-      element("td", {className: "name"}, element("button", {onclick: () => choose([...path, node])}, swatch(node.colour), node.label)),
+      element("td", {className: "name"}, element("button", {onclick: ({detail}) => detail > 1 || choose([...path, node])}, swatch(node.colour), node.label)),
       ...[formatTime(node.time), share(node)].map(textContent => element("td", {textContent})))));
   }
 
   draw();
-  addEventListener("resize", draw);
-  plot.on("plotly_icicleclick", ({points: [point]}) => {
+  addEventListener("popstate", ({state}) => show(visited[state ?? 0] ?? visited[0]));
+  plot.on("plotly_icicleclick", ({points: [point], event}) => {
+    if (event.detail > 1) return false;  // the second click of a double one
     const way = drawn[Number(point.id)];
     setTimeout(choose, 0, way === path && path.length > 1 ? path.slice(0, -1) : way);
     return false;  // plotly.js would zoom into what it was given, which is not the whole tree

@@ -62,7 +62,7 @@ class HostWorkRule(Rule[HostWork]):
         seen, took = found.evidence, found.evidence.took("interval")
         where = f' in "{short(seen.example)}"' if seen.example else ""
         if not context.runs_python:
-            title = f"The host's code{where} holds up the job"
+            title = f"The CPU's code{where} holds up the job"
             evidence = f"{took}, and launched nothing: the program's own code, a sleep, or a wait."
             advice = "Move it to another thread, or do it less often. Ranges around its parts would show which it is."
         elif compiler.is_region(seen.example):
