@@ -144,11 +144,13 @@ class Seen:
             samples = trace.query("select track_id, ts, value from counter order by ts")
             self.answers = [trace.query(query) for query in queries]
 
+        is_released = Path(path).is_relative_to(ROOT / "tests" / "data")  # those have one root
+
         def row(track):
             name, parent = tracks[track]["name"], tracks[track]["parent_id"]
             if parent is not None:
                 return (*row(parent), name)
-            return (name,) if (name or "").startswith("CPU threads") else ("", name)
+            return (name,) if is_released or (name or "").startswith("CPU threads") else ("", name)
 
         by_id = {
             key: Slice(

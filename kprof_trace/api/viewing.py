@@ -80,8 +80,10 @@ def _view(timeline: Timeline, window: tuple[int, int] | None) -> str:
     commands = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": [expanded]}]
     view: dict[str, object] = {"startupCommands": json.dumps(commands, separators=(",", ":"))}
     if window:
+        # The UI ignores a window that reaches beyond the trace.
+        times = [time for _, part in timeline.load() for time in part.span() or ()]
         margin = (window[1] - window[0]) // 50
-        view |= {"visStart": max(window[0] - margin, 0), "visEnd": window[1] + margin}
+        view |= {"visStart": max(window[0] - margin, min(times)), "visEnd": min(window[1] + margin, max(times))}
     return urlencode(view, quote_via=quote)
 
 

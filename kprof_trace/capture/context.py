@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kprof_trace.capture import workload
@@ -136,4 +137,15 @@ class Context:
         return tid
 
     def track_of(self, tid: int, suffix: str = "") -> Track:
-        return thread_track(tid, self.thread_names.setdefault(tid, ""), suffix)
+        if tid not in self.thread_names:
+            self.thread_names[tid] = _native_name(tid)
+        return thread_track(tid, self.thread_names.get(tid, ""), suffix)
+
+
+def _native_name(tid: int) -> str:
+    """Return the name that a library gave its thread, such as pt_autograd_0. Others have the process's."""
+    try:
+        name, inherited = (Path(f"/proc/self/{task}comm").read_text(errors="replace") for task in (f"task/{tid}/", ""))
+    except OSError:  # it has ended
+        return ""
+    return "" if name == inherited else name.strip()

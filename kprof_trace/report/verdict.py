@@ -154,7 +154,7 @@ def figures(
     if gpus:
         sentences.append(_busy(gpus, context.rank_count > 1))
     if (found := communication_share(job)) and found.share > MIN_SHARE:
-        text = f"Communication that no computing hides takes {percent(found.share)} of the devices' time"
+        text = f"Communication that is not overlapped with compute takes {percent(found.share)} of the devices' time"
         if found.waiting > _NOTICEABLE / 2:
             text += f": {percent(found.share - found.waiting)} in transfers, and {percent(found.waiting)} in waiting"
         sentences.append(f"{text}.")

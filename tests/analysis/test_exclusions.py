@@ -112,7 +112,7 @@ def test_the_profilers_stalls_are_credited_to_no_fix(tmp_path):
     assert (excluded(found), ids(found)) == ({"the profiler's own stalls": 6000}, ["profiler-overhead"])
     assert "Left out: 6 ms of the profiler's own stalls." in str(report)
     kprof("explain", "job.json", "-o", "drawn.pftrace", cwd=tmp_path)
-    assert sum(one.dur for one in Seen(tmp_path / "drawn.pftrace").named("excluded")) == 6_000_000
+    assert sum(one.dur for one in Seen(tmp_path / "drawn.pftrace").named("left out")) == 6_000_000
 
 
 def serving(tmp_path, name, gaps, work="execute_model", category="user_annotation"):

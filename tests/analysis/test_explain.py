@@ -266,7 +266,7 @@ def test_whatever_the_events_the_path_is_the_span_and_no_change_changes_nothing(
     assert sum(row["total_ns"] for row in found["path"]) == found["span_ns"] == found["what_if"]["after_ns"]
     assert all(0 < row["saving_ns"] <= found["span_ns"] for row in found["findings"] if row["saving_ns"] is not None)
     assert all(value >= 0 for row in found["idle"] for key, value in row.items() if key.endswith("_ns"))
-    assert "1. " in str(report)
+    assert str(report).startswith("any.json: ")
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def test_every_send_of_a_pipeline_is_matched(of_three, name, microbatches):
     ends = {}
     for one in seen.slices:
         if one.name in ("gloo:send", "gloo:recv"):
+            assert one.row[-1].endswith(" · sends and receives")
             ends.setdefault(one.args.get("collective"), {})[one.name] = int(one.row[1].split()[1])
     routes = Counter((pair.get("gloo:send"), pair.get("gloo:recv")) for pair in ends.values())
     assert routes == dict.fromkeys([(0, 1), (1, 2), (2, 1), (1, 0)], 5 * microbatches) and None not in ends

@@ -116,3 +116,9 @@ def test_eight_real_ranks_agree_with_the_summary_and_fit_on_one_screen(tmp_path)
         titles.filter(has_text="Rank 7").wait_for(timeout=60_000)
         tops = [titles.filter(has_text=f"Rank {rank}").bounding_box()["y"] for rank in range(8)]
     assert tops == sorted(tops) and tops[-1] < 500
+
+
+def test_with_no_operators_the_cpus_row_has_the_outermost_ranges(tmp_path):
+    events = [span(name, *times, "user_annotation") for name, times in (("compile", (10, 50)), ("lower", (20, 5)))]
+    seen = Seen(kp.load(write(tmp_path / "a.json", events)).save(tmp_path / "a.pftrace"))
+    assert [(one.name, one.ts, one.dur) for one in seen.overview] == [("in compile", 10_000, 50_000)]

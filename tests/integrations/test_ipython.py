@@ -51,7 +51,7 @@ def test_a_cell_runs_as_usual_and_is_explained_with_a_link(execute, tmp_path):
     (shown,) = (output["data"] for output in outputs["display_data"])
     verdict = kp.explain(execute.folder / "my cell.pftrace").to_dict()["verdict"]
     assert "Input-bound" in verdict and verdict in shown["text/html"] and "<b>" not in shown["text/html"]
-    link = re.search(r'href="(https://ui.perfetto.dev/#!/\?url=(http://127.0.0.1:9001/[^"]+))"', shown["text/html"])
+    link = re.search(r'href="(https://ui.perfetto.dev/#!/\?url=(http://127.0.0.1:9001/[^"&]+))&', shown["text/html"])
     assert link[1] in shown["text/plain"]
     with urllib.request.urlopen(
         urllib.request.Request(link[2], headers={"Origin": "https://ui.perfetto.dev"})

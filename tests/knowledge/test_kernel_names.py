@@ -136,7 +136,12 @@ def test_every_report_has_the_same_name_for_a_kernel(tmp_path, monkeypatch):
     name = "add in vectorized_elementwise, f32"
     summary = kp.summarize(path, filter=name)
     assert [row["name"] for row in summary.to_dict()["kernels"]] == [add("float")]
-    for report in (summary, kp.summarize(path, by="kernel"), kp.explain(path), kp.compare(path, path, filter="float")):
+    for report in (
+        summary,
+        kp.summarize(path, by="kernel"),
+        kp.explain(path, details=True),
+        kp.compare(path, path, filter="float"),
+    ):
         assert f"  {name}  " in str(report)
     assert f"matches 1 event: {name}" in str(kp.explain(path, what_if={name: 0.5}))
     assert kp.summarize(path, ops=True).to_dict()["ops"][0]["kernels"][0]["name"] == name

@@ -9,6 +9,7 @@ from time import sleep
 
 import pypdf
 import pytest
+import torch
 
 import kprof_trace as kp
 from kprof_trace.util.text import duration
@@ -293,8 +294,12 @@ def test_a_step_has_one_time_and_a_kernel_one_label(opened):
     assert len(labels) > 5 and {len(own) for own in labels.values()} == {1}
 
 
-def test_a_recording_shows_the_machine(opened, tmp_path):
-    with kp.record(tmp_path / "a.pftrace"), kp.annotate("wait"):
+def test_a_recording_shows_the_machine_and_the_classes_of_its_layers(opened, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU())
+    with kp.record(tmp_path / "a.pftrace", modules=True), kp.annotate("wait"):
+        model(torch.ones(64, 256))
         sleep(0.6)
     page, _ = opened("explain", tmp_path / "a.pftrace")
     assert "CPU of this process" in page.locator("#machine .legend button").all_text_contents()
+    page.click("#flame td button >> text=Sequential")
+    assert sorted(page.locator("#flame td button").all_text_contents()) == ["0 (Linear)", "1 (ReLU)"]

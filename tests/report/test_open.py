@@ -81,7 +81,7 @@ def test_open_shows_a_trace_in_the_real_ui(tmp_path, port_taken):
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--at-step", "has no step 7; its steps are 0 to 1"), ("--at-finding", "has no finding '7'; its findings are")],
+    [("--at-step", "has no step 7; its steps are 0, 1"), ("--at-finding", "has no finding '7'; its findings are")],
 )
 def test_a_place_that_the_trace_lacks_is_an_error(tmp_path, flag, message):
     assert message in kprof("open", trace_file(tmp_path / "a.json"), flag, 7, status=2).stderr
@@ -108,5 +108,5 @@ def test_a_script_that_opens_a_trace_waits_for_the_fetch(tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", source, trace_file(tmp_path / "a.json")], stdout=subprocess.PIPE, text=True
     ) as job:
-        url = job.stdout.readline().strip().partition("?url=")[2]
+        url = job.stdout.readline().strip().partition("?url=")[2].partition("&")[0]
         assert (fetch(url, Origin="https://ui.perfetto.dev")[0], job.wait(30)) == (200, 0)

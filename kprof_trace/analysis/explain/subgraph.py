@@ -207,6 +207,6 @@ def _label_text(host: HostThreads, label: int) -> tuple[Cause, str]:
     text, number = divmod(label, len(Cause))
     cause, name = Cause(number), host.part.pool.text(text)
     if cause is Cause.PYTHON:
-        code = "Python" if host.runs_python else "host code"
+        code = "Python" if host.runs_python else "CPU code"
         return cause, f"{code} in {name}" if name else code
     return cause, "torch.compile" if cause is Cause.COMPILE and not host.hides_waits else name or causes.NO_EVENT

@@ -15,6 +15,8 @@ from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.model import activity, paths
 from kprof_trace.model.activity import Activity, ActivityIntervals
 from kprof_trace.model.columns import FOREVER, Column, Times, group_ids, reduce_by
+from kprof_trace.model.fields import Field
+from kprof_trace.model.kinds import Kind
 from kprof_trace.model.machine import Gauge
 from kprof_trace.model.tables import Samples, Step
 from kprof_trace.model.timeline import Rank
@@ -33,6 +35,7 @@ class Owner:
     name: str
     grouping: By | None  # None for the root
     kind: WorkKind | None = None  # of a kernel
+    class_name: str = ""  # of a module, where it was recorded
     total_ns: int = 0
     runs: int = 0
     inside: dict[tuple[By, str], Owner] = field(default_factory=dict)
@@ -114,10 +117,15 @@ class _OwnerTree(Question):
     def __init__(self, wanted: re.Pattern[str]) -> None:
         self._wanted = wanted
         self._times = {by: Counter[_Leaf]() for by in _TREES}
+        self._classes: dict[str, str] = {}  # by the module's name
         self._runs = {by: Counter[_Leaf]() for by in _TREES}
 
     def add(self, index: Index) -> None:
-        work = index.kernels_matching(self._wanted).trusted
+        work, part = index.kernels_matching(self._wanted).trusted, index.part
+        modules = part.rows(Kind.MODULE)
+        modules = modules[np.unique(part.events.name[modules], return_index=True)[1]]
+        classes = part.map_texts(part.field(Field.MODULE_CLASS, modules).text_ids(), str)
+        self._classes.update(zip(part.map_names(modules, str), classes, strict=True))
         for by in _TREES:
             texts = index.call_site(by.value, work), work.operator, work.name
             group, firsts = group_ids(*texts, work.kind)
@@ -138,7 +146,9 @@ class _OwnerTree(Question):
             chain += [(By.OPERATOR, operator)] if operator not in ("", kernel) else []  # a CPU's kernel owns itself
             lineage = [root]
             for grouping, name in [*chain, (By.KERNEL, kernel)]:
-                lineage.append(lineage[-1].inside.setdefault((grouping, name), Owner(name, grouping)))
+                class_name = self._classes.get(name, "") if grouping is By.MODULE else ""
+                new = Owner(name, grouping, class_name=class_name)
+                lineage.append(lineage[-1].inside.setdefault((grouping, name), new))
             lineage[-1].kind = WorkKind(kind)
             for owner in lineage:
                 owner.total_ns += time

@@ -52,6 +52,7 @@ class Overview:
         self._slot = slot
         self._found: dict[Track, list[ActivityIntervals]] = defaultdict(list)
         self._steps: list[Step] = []
+        self._outermost: list[tuple[int, int, str]] = []  # for the rank's own row, if it has no operators
         self._launches_only = False  # the rank's own row shows its CPU, since its devices have theirs
         self._drawn_until: dict[Track, int] = {}
 
@@ -65,6 +66,8 @@ class Overview:
         self._found[_OF_RANK] += (
             _of_cpu(part) if part.uses_accelerator else self._of_work(part, work, device_of_track < 0)
         )
+        if not self._found[_OF_RANK]:
+            self._outermost += _of_busiest_thread(part)
         for number, device in enumerate(devices):
             found = self._of_work(part, work, device_of_track == number)
             self._found[device_track(device, device, Role.OVERVIEW)] += found
@@ -72,6 +75,9 @@ class Overview:
     def take(self) -> Part | None:
         """Draw what was added since the last call."""
         rows = [self._row(track, found) for track, found in self._found.items() if found]
+        if self._outermost and not self._found[_OF_RANK]:
+            starts, ends, names = map(list, zip(*sorted(self._outermost), strict=True))
+            rows.append(self._slices(_OF_RANK, np.array(starts), np.array(ends), names))
         if steps := sorted(self._steps, key=lambda step: step.start):
             start, end, queued_at_start, queued_at_end = np.array([step[1:5] for step in steps], np.int64).T
             # Digits do not change a slice's colour, and a space does, so that neighbours can be told apart.
@@ -80,7 +86,7 @@ class Overview:
                 self._slices(Track(_STEPS, _STEPS, Role.OVERVIEW), start + queued_at_start, end + queued_at_end, names)
             )
             rows.append(self._slices(Track(_STEPS, "on the CPU", Role.OVERVIEW), start, end, names))
-        self._found, self._steps = defaultdict(list), []
+        self._found, self._steps, self._outermost = defaultdict(list), [], []
         drawn = replace(concat(rows), is_enriched=True) if rows else None
         return drawn if drawn and len(drawn.events) else None
 
@@ -133,6 +139,17 @@ def _of_cpu(part: Part) -> list[ActivityIntervals]:
     layers = zip((_loading(part), blocked, running), (_LOADING, _BLOCKED, _OPERATORS), strict=True)
     found = _flattened([_intervals(part, rows, doing) for rows, doing in layers])
     return [found] if len(found) else []
+
+
+def _of_busiest_thread(part: Part) -> list[tuple[int, int, str]]:
+    """Return the longest outermost slices of the thread that has most. Their names differ, so no query counts both."""
+    events, rows = part.events, part.lacking(Trait.STEP | Trait.ASIDE, part.rows(Kind.RANGE | Kind.OTHER))
+    rows = rows[part.map_tracks(lambda track: track.role == Role.THREAD, bool)[events.track[rows]]]
+    if not len(rows):
+        return []
+    rows = part.outermost(rows[events.track[rows] == np.bincount(events.track[rows]).argmax()])
+    rows = rows[np.argsort(events.start[rows] - events.end[rows], kind="stable")[:_CELLS]]
+    return [(int(events.start[row]), int(events.end[row]), f"in {part.name(row)}") for row in rows.tolist()]
 
 
 def _loading(part: Part) -> Rows:

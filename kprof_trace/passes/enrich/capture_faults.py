@@ -48,5 +48,5 @@ def _note_missing_records(part: Part, diagnostics: Diagnostics) -> None:
     trailing = events.start[missing][events.start[missing] > last_record]
     silence = int(trailing.max(initial=last_record)) - last_record
     if len(trailing) >= _MIN_TRAILING_LAUNCHES or (len(trailing) > 1 and silence > last_record - first_record):
-        detail = f"the host went on launching for {duration(silence)}"
+        detail = f"the CPU went on launching for {duration(silence)}"
         diagnostics.add(Reason.DEVICE_RECORDS_STOP, len(trailing), detail=detail)

@@ -20,21 +20,23 @@ _KERNELS = {WorkKind.COMPUTE: "compute kernel", WorkKind.COMMUNICATION: "communi
 def chart(root: Owner, short: ShortNames, scope: str) -> Iterator[Chart]:
     if not root.total_ns:
         return
-    names: dict[tuple[str, bool], int] = {}
+    names: dict[tuple[str, str], int] = {}
     kinds: dict[str, int] = {}
 
     def node(owner: Owner) -> list[Any]:
         """Encode a node for `flame.js`: name, kind, nanoseconds, kernel runs, and its children, longest first."""
         kind = str(owner.grouping or "all") if owner.kind is None else _KERNELS[owner.kind]
         inside = sorted(owner.inside.values(), key=lambda one: (-one.total_ns, one.name))
-        name = names.setdefault((owner.name, owner.grouping is By.KERNEL), len(names))
+        title = short(owner.name) if owner.grouping is By.KERNEL else owner.name
+        if owner.class_name not in owner.name:
+            title += f" ({owner.class_name})"
+        name = names.setdefault((title, owner.name), len(names))
         return [name, kinds.setdefault(kind, len(kinds)), owner.total_ns, owner.runs, list(map(node, inside))]
 
     tree = node(root)
-    titles = [(short(name) if is_kernel else name, name) for name, is_kernel in names]
     data = {
         "tree": tree,
-        "names": [[printable(name) for name in dict.fromkeys(pair)] for pair in titles],
+        "names": [[printable(name) for name in dict.fromkeys(pair)] for pair in names],
         "kinds": [[kind, COLOURS.get(kind.partition(" ")[0], COLOURS["module"])] for kind in kinds],
     }
     levels = [f"{kind}s" for kind in (By.MODULE, By.RANGE, By.OPERATOR) if kind in kinds]

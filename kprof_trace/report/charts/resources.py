@@ -22,7 +22,7 @@ def collectives(every_row: Sequence[CollectiveRow]) -> Iterator[Chart]:
     ):
         hovers = [_hover(row, f"{name}: {duration(time)}") for row, time in zip(rows, times, strict=True)]
         data += [bars(name, colour, [time / 1e6 for time in times], hovers)] if any(times) else []
-    caption = "Times are summed over ranks, whether or not computing hides them."
+    caption = "Times are summed over ranks, whether or not they overlap with compute."
     if len(every_row) > len(rows):
         caption += f" These are the longest {len(rows)} of {len(every_row):,}."
     yield ranking("collectives", "Collectives", caption, list(map(_title, rows)), data, "ms", showlegend=True)

@@ -123,7 +123,7 @@ def heat_map(rows: Sequence[RankStep]) -> Iterator[Chart]:
     choices = [title for title, measure in _MEASURES.items() if any(map(measure, cells.values()))]
     has_waits = any(times[Activity.WAITING] for times in cells.values())
     caption = "The others wait for the rank that waits least." if has_waits else "No rank is seen to wait."
-    caption += " Communication and waiting count only where no computing hides them." + thinned
+    caption += " Communication and waiting count only where they do not overlap with compute." + thinned
     layout = {
         "xaxis": axis("", type="category", showgrid=False, nticks=10),
         "yaxis": axis("", type="category", showgrid=False, autorange="reversed"),

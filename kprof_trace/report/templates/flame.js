@@ -10,7 +10,7 @@ function formatTime(ns) {
 const asLabel = (text, room) => element("p", {textContent: text.length > room ? text.slice(0, room - 1) + "…" : text}).innerHTML;
 
 // A module's name is its whole path, of which the node above has said most.
-const ownLabel = ({label, parent}) => parent && label.startsWith(`${parent.label}.`) ? label.slice(parent.label.length + 1) : label;
+const ownLabel = ({label, parent}) => parent && label.startsWith(`${parent.name}.`) ? label.slice(parent.name.length + 1) : label;
 
 function makeFlame(section, {tree, names, kinds}, drawPlot) {
   function read([name, kindNumber, time, runs, inside], parent) {

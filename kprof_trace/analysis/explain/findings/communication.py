@@ -100,7 +100,7 @@ def _advice(seen: Transfers, context: Context) -> Iterator[str]:
         elif is_most(seen.gradient_ns):
             yield "Reduce each layer's gradients while the backward pass goes on, as DistributedDataParallel does."
         else:
-            yield f"Overlap it with computing{', with async_op=True' * context.is_torch}."
+            yield f"Overlap it with compute{', with async_op=True' * context.is_torch}."
     if is_most(seen.fsdp_ns) and seen.overlapped_ns < _OVERLAPS_SHARE * seen.time_ns:
         yield "Next to none of it overlaps: shard each layer by itself, and prefetch the next layer's parameters."
     if 3 * seen.activation_ns > seen.time_ns:

@@ -83,13 +83,13 @@ class InputRule(Rule[Loading]):
         if not self.most_saved(found, context):
             advice = "Make a sample cheaper to load, prepare the data ahead of time, or give the job more cores."
             if cores and self.fix_of(found, context):
-                evidence += f" Its idle cores come to only {cores[1]:.1f}, and a worker has costs of its own."
+                evidence += f" Only {cores[1]:.1f} cores are free, and a worker has costs of its own."
                 return Text(title, evidence, f"{advice} kprof tune measures whether a worker helps or harms.")
             evidence += " No core is free, so more workers would only take turns with the job."
             return Text(f"{title}, and its cores are full", evidence, advice)
         if cores and not found.evidence.is_waiting:
             workers = min(max(round(cores[1]), 1), _WORKERS)
-            evidence += f" Its idle cores come to {cores[1]:.1f}."
+            evidence += f" {cores[1]:.1f} cores are free."
             is_limited = (found.saving_ns or 0) >= int(self.most_saved(found, context) * context.length_ns)
             if is_limited:
                 assumes, caveat = "workers keep all its cores busy", "Workers have a cost of their own, so expect less."

@@ -72,16 +72,10 @@ class JobGraph:
             edges.append(replace(own, source=own.source + first, target=own.target + first, label=labels[own.label]))
             for (step, *done), on_host in zip(subgraph.steps, subgraph.host_steps.tolist(), strict=True):
                 if not step.cut_short and step.start >= subgraph.survey.warm_up_end:
-                    steps.append(
-                        [step.number, step.time, step.queued_at_start, *(node + first for node in (*done, *on_host))]
-                    )
-        numbers, lengths, queued, *self._step_nodes = np.array(steps, np.int64).reshape(-1, 7).T
+                    steps.append([step.number, *(node + first for node in (*done, *on_host))])
+        numbers, *self._step_nodes = np.array(steps, np.int64).reshape(-1, 5).T
         self.step_numbers, self._step = np.unique(numbers, return_inverse=True)  # of the steady steps
         time = np.concatenate([[self.start, self.end], *(subgraph.time for subgraph in self.subgraphs)])
-        # A first step may begin with a backlog of which the trace has no kernels. That is not the step's own time.
-        start, end, _, host_end = self._step_nodes
-        self._unseen = np.clip(time[end] - time[start] - lengths, 0, queued)
-        self._left_behind = time[end] - time[host_end]
         self.time, across_ranks = self._across_ranks(time)
         self.gpus = self._gpus()
         self.edges = Edges.concat([*edges, self._between_subgraphs(), across_ranks, *map(self._turns, self.gpus)])
@@ -158,9 +152,7 @@ class JobGraph:
         time, (start, end, host_start, host_end) = self.times(change), self._step_nodes
         if not len(start):
             return Prediction(int(time[END]), np.zeros(0), None, None)
-        # A change that shortens the backlog which a step leaves would have shortened the one that it found.
-        shortened = np.clip(self._left_behind - (time[end] - time[host_end]), 0, self._unseen)
-        steps = np.maximum(time[end] - time[start] - (self._unseen - shortened), 0)
+        steps = time[end] - time[start]
         steady = mean = float(steps.mean())
         if len(self._backlog):
             drained = self.times(Change.concat([change, self._backlog]))
