@@ -119,7 +119,7 @@ class Slice(NamedTuple):
     ts: int
     dur: int
     category: str
-    row: tuple  # the names of its track and of those above it. The first is a lone rank's "CPU threads", or else ""
+    row: tuple  # "" for the job, and then the names of the tracks down to its own
     parent: str | None
     args: dict
 
@@ -144,13 +144,15 @@ class Seen:
             samples = trace.query("select track_id, ts, value from counter order by ts")
             self.answers = [trace.query(query) for query in queries]
 
-        is_released = Path(path).is_relative_to(ROOT / "tests" / "data")  # those have one root
+        is_released = Path(path).is_relative_to(ROOT / "tests" / "data")  # such a file has one root for everything
+
+        def names_of(track):
+            return () if track is None else (*names_of(tracks[track]["parent_id"]), tracks[track]["name"])
 
         def row(track):
-            name, parent = tracks[track]["name"], tracks[track]["parent_id"]
-            if parent is not None:
-                return (*row(parent), name)
-            return (name,) if is_released or (name or "").startswith("CPU threads") else ("", name)
+            root, *below = names_of(track)
+            is_of_whole_job = below and (is_released or (root or "").startswith("CPU threads"))
+            return ("", *below) if is_of_whole_job else ("", root, *below)
 
         by_id = {
             key: Slice(

@@ -21,7 +21,7 @@ def test_a_wheel_built_from_the_sdist_records_converts_and_explains(tmp_path):
     )
     (wheel,) = tmp_path.glob("*.whl")
     shipped = {name.rpartition("/")[2] for name in zipfile.ZipFile(wheel).namelist()}
-    assert [name for name in shipped if name.endswith(".cpp")] == ["recorder.cpp"]
+    assert {name for name in shipped if name.endswith(".cpp")} == {"allocations.cpp", "recorder.cpp"}
     assert {"describe.h", "writer.h", "pool.h", "clock.h"} <= shipped
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)

@@ -337,8 +337,7 @@ def test_a_buffer_that_the_second_release_left_is_recovered_as_it_was(tmp_path):
     )
     assert "in checkpoint for" in kprof("recover", "killed.pftrace", cwd=tmp_path).stdout
     ours, released = Seen(tmp_path / "killed.pftrace"), Seen(RELEASED / "recovered.pftrace")
-    below_the_root = [[one._replace(row=one.row[1:]) for one in seen.slices[:-1]] for seen in (ours, released)]
-    assert below_the_root[0] == below_the_root[1] and ours.counters == released.counters and len(ours.slices) > 50
+    assert (ours.slices[:-1], ours.counters) == (released.slices[:-1], released.counters) and len(ours.slices) > 50
     assert ours.slices[-1].ts == released.slices[-1].ts and ours.slices[-1].name.startswith("died: killed")
     endings = [
         kp.explain(path).to_dict()["ending"] for path in (tmp_path / "killed.pftrace", RELEASED / "recovered.pftrace")
