@@ -5,7 +5,7 @@ GPU_VENV ?= .venv-gpu
 GPU_TORCH ?= torch==2.14.1
 WHEELS ?= build/wheels
 GPU_PYTHON ?= 3.12
-GPU_NEEDS := pytest pytest-rerunfailures hypothesis scikit-build-core nanobind
+GPU_NEEDS := pytest pytest-rerunfailures hypothesis jsonschema scikit-build-core nanobind
 GPU_TESTS := -m gpu tests/gpu tests/capture/test_cuda.py tests/standin_gpu
 BIN := $(VENV)/bin
 NATIVE := $(shell find kprof_trace/_native -name '*.cpp' -o -name '*.h')
@@ -65,6 +65,6 @@ $(VENV)/.tools: $(VENV)/.package
 $(GPU_VENV)/.tools: pyproject.toml CMakeLists.txt $(NATIVE)
 	test -x $(GPU_VENV)/bin/python || $(PYTHON) -m venv $(GPU_VENV)
 	$(GPU_VENV)/bin/pip install --quiet '$(GPU_TORCH)' --editable '.[tinygrad]' pytest pytest-xdist pytest-rerunfailures \
-		hypothesis viztracer==1.1.1 transformers accelerate lightning ipython
+		hypothesis jsonschema viztracer==1.1.1 transformers accelerate lightning ipython
 	$(GPU_VENV)/bin/pip install --quiet 'cuda-toolkit[crt]'
 	touch $@
