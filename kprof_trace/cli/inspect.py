@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from click import argument, command, option
+from click import UsageError, argument, command, option
 
 from kprof_trace.api.inputs import Filters, Inputs
 from kprof_trace.cli import shared
@@ -93,6 +93,9 @@ def open(source: Path, filters: Filters, ui: str | None, no_browser: bool, **vie
 
     TRACE may be a folder of ranks.
     """
+    if view["step"] is not None and view["finding"] is not None:
+        raise UsageError("--at-step and --at-finding each say where to zoom, so give only one")
+
     from kprof_trace.api import viewing
     from kprof_trace.report import browser_fit
 

@@ -164,13 +164,13 @@ def test_the_steps_of_both_runs_are_lined_up_and_keep_their_lengths(tmp_path):
 
     kprof("compare", save("a.json", [100, 300, 100]), save("b.json", [200, 40, 70]), "-o", tmp_path / "both.pftrace")
     seen = Seen(tmp_path / "both.pftrace")
-    for side, lengths in (("1. before", [100, 300, 100]), ("2. after", [200, 40, 70])):
+    for side, lengths in (("Trace 1 · before", [100, 300, 100]), ("Trace 2 · after", [200, 40, 70])):
         own = [one for one in seen.slices if one.row[1] == side]
         steps = [(one.ts // 1000, one.dur // 1000) for one in own if one.category == "user_annotation"]
         assert steps == list(zip([0, 200, 500], lengths, strict=True))
         assert [one.ts // 1000 for one in own if one.name == "k"] == [5, 205, 505]
-    padding = [(one.row[1], one.dur // 1000) for one in seen.overview if one.name == "between steps"]
-    assert padding == [("1. before", 100), ("2. after", 260)]
+    idle = [one.dur // 1000 for one in seen.overview if (one.name, one.row[1]) == ("Idle", "Trace 2 · after")]
+    assert sum(idle) == (200 - 20) + (40 - 20)  # and none of the time for which it waits to be lined up
 
 
 def test_both_runs_start_together_on_one_timeline(tmp_path):
@@ -178,8 +178,8 @@ def test_both_runs_start_together_on_one_timeline(tmp_path):
     kprof("compare", before, run_file(tmp_path / "b.json", {"k": (1, 200)}), "-o", tmp_path / "both.pftrace")
     seen = Seen(tmp_path / "both.pftrace")
     assert sorted((s.row[1], s.ts) for s in seen.named("ProfilerStep#0") if s.category == "user_annotation") == [
-        ("1. before", 0),
-        ("2. after", 0),
+        ("Trace 1 · before", 0),
+        ("Trace 2 · after", 0),
     ]
     assert len(seen.arrows) == 12 and all(a.row[1] == b.row[1] for a, b in seen.arrows)
     assert "runs_start_together" in reasons(kp.load(tmp_path / "both.pftrace"))

@@ -134,7 +134,7 @@ def test_children_are_recorded_and_merged(tmp_path, method):
     kprof("run", "--children", script(tmp_path, source), cwd=tmp_path)
     seen = Seen(tmp_path / "job.pftrace")
     assert sorted(Counter(s.row[1] for s in seen.named("aten::sin")).values()) == [2, 3]
-    assert seen.one("aten::cos").row[1].startswith("1. parent")
+    assert seen.one("aten::cos").row[1].startswith("Trace 1 · parent")
     assert sorted(os.listdir(tmp_path)) == ["job.pftrace", "job.py"]
 
 

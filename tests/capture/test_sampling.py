@@ -201,3 +201,25 @@ def test_a_long_hang_does_not_push_the_last_steps_out(tmp_path):
     trace = kp.load(tmp_path / "run.pftrace")
     assert list(trace.table("steps")["step"]) == [2, 3, 4] and not trace.notes
     assert list(trace.table("operators")["name"]).count("aten::sin") == 3
+
+
+@needs_a_quiet_moment
+def test_workers_that_sleep_need_no_free_core(tmp_path):
+    source = """
+        import os, time, torch, kprof_trace as kp
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+        torch.set_num_threads(1)
+        class Remote(torch.utils.data.Dataset):
+            def __len__(self): return 40
+            def __getitem__(self, index): return time.sleep(0.05) or torch.ones(8)
+        batches = iter(torch.utils.data.DataLoader(Remote(), num_workers=1))
+        next(batches)
+        with kp.record("sleepy.pftrace"):
+            for batch in batches:
+                until = time.monotonic() + 0.02
+                while time.monotonic() < until: torch.ones(200, 200) @ torch.ones(200, 200)
+                kp.step()
+    """
+    python(tmp_path, source)
+    (found,) = [one for one in kp.explain(tmp_path / "sleepy.pftrace").to_dict()["findings"] if one["id"] == "input"]
+    assert found["saving_ns_per_step"] == pytest.approx(30e6, rel=0.25) and found["fix"] == "loader-workers"

@@ -247,4 +247,4 @@ def test_the_kernel_table_and_comparison_examples(tmp_path):
     assert_shown("docs/reports.md", "The recording: CPU", table)
     compared = run(sys.executable, ROOT / "examples" / "eager_vs_compiled.py", cwd=tmp_path, timeout=600).stdout
     assert re.search("aten::sigmoid .* removed", compared) and re.search("cpp_fused.* added", compared)
-    assert {s.row[1].split()[1] for s in Seen(tmp_path / "both.pftrace").named("block")} == {"before", "after"}
+    assert {s.row[1].split()[3] for s in Seen(tmp_path / "both.pftrace").named("block")} == {"before", "after"}

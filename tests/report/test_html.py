@@ -282,7 +282,7 @@ def test_a_step_has_one_time_and_a_kernel_one_label(opened):
     page, why = opened("explain", path)
     steps = [row["time_ns"] for row in kp.summarize(path).to_dict()["steps"]]
     assert [row["time_ns"] for row in why["steps"]] == steps
-    assert page.locator("#tiles strong").first.text_content() == duration(sum(steps) / len(steps))
+    assert page.locator("#tiles strong").first.text_content() == duration(why["step_ns"])
     assert page.evaluate("document.querySelectorAll('table.cards').length") == 0
 
     page, _ = opened("explain", public("foreign/nsys/nccl_2gpu_2026_2.sqlite.gz"))

@@ -62,13 +62,17 @@ def _slices(track: Track, start: Any, end: Any, names: Sequence[str], number: An
 
 def _path(job: JobGraph, path: CriticalPath) -> list[Part]:
     """Draw the path by kind, and below that by name, with a row for each rank that it runs on."""
-    kinds, kind = np.unique([name_of_kind(cause.kind) for cause, _ in job.labels], return_inverse=True)
+    kinds, kind = np.unique([_kind_name(cause.kind) for cause, _ in job.labels], return_inverse=True)
     rows = [_runs(Track(_PATH, _PATH, Role.EXPLANATION), path, kinds.tolist(), kind[path.label])]
     names = [name for _, name in job.labels]
     for rank, members in groups(path.rank):
         title = f"on {job.ranks[rank].title or 'rank 0'}" if len(job.ranks) > 1 else "by name"
         rows.append(_runs(Track(_PATH, title, Role.EXPLANATION), path.take(members), names, path.label[members]))
     return rows
+
+
+def _kind_name(kind: str) -> str:
+    return "loading input" if kind == "input" else name_of_kind(kind)  # as in a rank's row, so that the colours agree
 
 
 def _runs(track: Track, path: CriticalPath, names: Sequence[str], number: Any) -> Part:

@@ -21,6 +21,7 @@ from kprof_trace.model.reasons import Reason
 from kprof_trace.util.text import listing
 
 _NAMED_RANK_SHARE = 0.25  # a finding names the ranks that have this share of the most affected rank's time
+_ABSENT = 0.02  # of its worst step, below which a finding counts as absent from a step
 _MAX_STEPS_LISTED = 3
 
 
@@ -171,6 +172,8 @@ def _period(job: JobGraph, by_step: Counter[int]) -> int | None:
     times = np.array([by_step[number] for number in numbers], float)
     worst = np.flatnonzero(times > max(times.max() / 2, stalls.threshold(times.tolist())))
     gaps = set(np.diff(worst).tolist())
+    if len(worst) == 2 and np.median(times) > _ABSENT * times.max():
+        return None  # it is in every step, and any two slow steps are some number apart
     if len(gaps) == 1 and 1 not in gaps:
         gap = int(gaps.pop())
         return gap if worst[0] <= gap and len(times) - worst[-1] <= gap else None  # it must hold all through

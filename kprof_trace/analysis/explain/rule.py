@@ -18,6 +18,7 @@ from kprof_trace.analysis.explain.graph.assembly import JobGraph
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.summary import pipelines
 from kprof_trace.knowledge.kernel_names import ShortNames
+from kprof_trace.model.machine import Gauge
 from kprof_trace.model.notes import Note, missed_work
 from kprof_trace.model.reasons import Reason
 
@@ -87,6 +88,17 @@ class Context:
             if (rank.number or 0) in ranks and (free := survey.machine.cpu.free_cores(*span)) is not None:
                 found.append((survey.machine.cpu.own_cores(*span), free / hosts[rank.host]))
         return min(found, key=lambda one: one[1], default=None)
+
+    def do_workers_sleep(self, ranks: Collection[int]) -> bool:
+        """Return whether these ranks' child processes use so little CPU that they must be waiting, as for a disk."""
+        found = []
+        for index, survey in self.surveys.items():
+            span = max(survey.warm_up_end, self.job.start), self.job.end
+            if (self.job.ranks[index].number or 0) in ranks:
+                children, own = (survey.machine.cpu.mean(gauge, *span) for gauge in (Gauge.CHILDREN, Gauge.USED))
+                # Workers that compute would use more than the process that waits for them, even on a full machine.
+                found.append(children is not None and children < min(own or 0, _FREE_CORE))
+        return bool(found) and all(found)
 
     def lacks_free_core(self, ranks: Collection[int]) -> bool:
         return (cores := self.cores(ranks)) is not None and cores[1] < _FREE_CORE

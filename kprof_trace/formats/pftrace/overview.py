@@ -36,7 +36,7 @@ _NAMES = (
     "waiting for ranks",
     "copy",
     "Idle: loading input",
-    "between steps",
+    "between steps",  # of runs that are lined up. It is left blank
     "Idle",
 )
 _LOADING, _BLOCKED, _OPERATORS, _BACKWARD, _FORWARD, _COMPUTE = range(6)
@@ -112,6 +112,8 @@ class Overview:
         exact = found[0] if len(found) == 1 else _flattened(found)
         shown, counts = _coarsened(exact) if len(exact) > _MAX_EXACT else (exact, np.zeros(len(exact), np.int64))
         names = [*_NAMES[:-1], "outside operators"] if self._launches_only and track == _OF_RANK else _NAMES
+        is_shown = shown.activity != _BETWEEN_STEPS
+        shown, counts = shown.take(is_shown), counts[is_shown]
         return self._slices(track, shown.start, shown.end, [names[doing] for doing in shown.activity], counts)
 
     def _slices(self, track: Track, start: Times, end: Times, names: list[str], counts: Amounts | None = None) -> Part:

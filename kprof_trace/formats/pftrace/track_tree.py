@@ -64,7 +64,9 @@ def _sortable_titles(ranks: tuple[Rank, ...]) -> list[str]:
         titles.append(" · ".join(filter(None, [rank.label, number, rank.replica, rank.host])))
     if len(titles) == 1 or all(a and a.lower() < b.lower() for a, b in itertools.pairwise(titles)):
         return titles
-    return [f"{place:0{len(str(len(titles)))}}. {title or 'Timeline'}" for place, title in enumerate(titles, 1)]
+    return [
+        f"Trace {place:0{len(str(len(titles)))}} · {title}".removesuffix(" · ") for place, title in enumerate(titles, 1)
+    ]
 
 
 class TrackTree:

@@ -33,6 +33,11 @@ class Loading(Evidence):
         return self.sampled.is_asleep and 2 * self.from_workers_ns <= self.time_ns and not self.is_on_another_thread
 
 
+def _needs_no_core(found: Finding[Loading], context: Context) -> bool:
+    is_from_workers = 2 * found.evidence.from_workers_ns > found.evidence.time_ns
+    return found.evidence.is_waiting or (is_from_workers and context.do_workers_sleep(found.ranks))
+
+
 class InputRule(Rule[Loading]):
     id = kind = "input"
     fix = "loader-workers"
@@ -67,15 +72,17 @@ class InputRule(Rule[Loading]):
 
     def most_saved(self, found: Finding[Loading], context: Context) -> float:
         """Workers spread the same work over more cores."""
-        if found.evidence.is_waiting or (cores := context.cores(found.ranks)) is None:
+        if _needs_no_core(found, context) or (cores := context.cores(found.ranks)) is None:
             return 1
         return 0 if cores[1] < _ENOUGH_CORES else cores[1] / sum(cores)
 
     def fix_of(self, found: Finding[Loading], context: Context) -> str | None:
-        return self.fix if found.evidence.is_waiting or not context.lacks_free_core(found.ranks) else None
+        return self.fix if _needs_no_core(found, context) or not context.lacks_free_core(found.ranks) else None
 
     def describe(self, found: Finding[Loading], context: Context) -> Text:
         evidence = f'{found.evidence.took("fetch")}, in "{short(found.evidence.example)}".'
+        if found.evidence.from_workers_ns:
+            evidence += " Those whose batch was ready are not counted."
         assumes = "each batch is ready when it is asked for"
         in_process = found.evidence.in_dataloader_ns - found.evidence.from_workers_ns
         title, cores, workers = "Loading input holds up the job", context.cores(found.ranks), _WORKERS
@@ -87,7 +94,7 @@ class InputRule(Rule[Loading]):
                 return Text(title, evidence, f"{advice} kprof tune measures whether a worker helps or harms.")
             evidence += " No core is free, so more workers would only take turns with the job."
             return Text(f"{title}, and its cores are full", evidence, advice)
-        if cores and not found.evidence.is_waiting:
+        if cores and not _needs_no_core(found, context):
             workers = min(max(round(cores[1]), 1), _WORKERS)
             evidence += f" {cores[1]:.1f} cores are free."
             is_limited = (found.saving_ns or 0) >= int(self.most_saved(found, context) * context.length_ns)
