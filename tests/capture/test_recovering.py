@@ -326,7 +326,9 @@ def test_the_job_gets_its_memory_back(tmp_path):
             with kp.record("flight.pftrace", keep_last=5): x.neg()
         print(megabytes(0) - addresses, kp.summarize(recording.trace).table("kernels")["calls"].sum())
     """
-    resident, addresses, operators = map(int, python(tmp_path, source).stdout.split())
+    # By default glibc may keep up to 64 MB of freed memory at the top of a thread's heap, which no trim reaches.
+    printed = python(tmp_path, source, env={"MALLOC_TRIM_THRESHOLD_": "131072"}).stdout
+    resident, addresses, operators = map(int, printed.split())
     # Twenty rings would be 1,280 MB. The allocator may reserve 64 MB for each of a few threads.
     assert resident < 50 and addresses < 700 and operators == 1_000_000
 
