@@ -33,4 +33,4 @@ with kp.record('a.json', engine='native'), kp.annotate('work'): torch.ones(9, 9)
     run(sys.executable, "-S", site / "bin" / "kprof", "convert", "a.json", cwd=tmp_path, env=environment)
     assert "input devices" in Seen(tmp_path / "a.pftrace").one("aten::exp").args
     command = sys.executable, "-S", site / "bin" / "kprof", "explain", "a.pftrace", "--html", "a.html"
-    assert "-bound: " in run(*command, cwd=tmp_path, env=environment).stdout
+    assert "Critical path" in run(*command, "--details", cwd=tmp_path, env=environment).stdout

@@ -261,12 +261,12 @@ def test_whatever_the_events_the_path_is_the_span_and_no_change_changes_nothing(
         lambda ts, dur, n: span(("wait_for_request", "dynamo", "load batch")[n % 3], ts, dur, "user_annotation"),
     ]
     events = [span("first", 0, 1, "user_annotation"), *(makers[sort](ts + 1, dur, n) for sort, ts, dur, n in made)]
-    report = kp.explain(write(tmp_path_factory.getbasetemp() / "any.json", events), {"": 1})
+    report = kp.explain(write(tmp_path_factory.getbasetemp() / "any.json", events), {"": 1}, details=True)
     found = report.to_dict()
     assert sum(row["total_ns"] for row in found["path"]) == found["span_ns"] == found["what_if"]["after_ns"]
     assert all(0 < row["saving_ns"] <= found["span_ns"] for row in found["findings"] if row["saving_ns"] is not None)
     assert all(value >= 0 for row in found["idle"] for key, value in row.items() if key.endswith("_ns"))
-    assert str(report).startswith("any.json: ")
+    assert "Critical path" in str(report)
 
 
 @pytest.mark.parametrize(
