@@ -229,6 +229,11 @@ class Step(NamedTuple):
     cut_short: bool = False  # the profiler stopped during it, so it stays out of statistics
 
     @property
+    def span(self) -> tuple[int, int]:
+        """Return its start and end once the devices, too, have finished what was queued by then."""
+        return self.start + self.queued_at_start, self.end + self.queued_at_end
+
+    @property
     def time(self) -> int:
         """Return the time that the step adds to the job. When the host runs ahead, the devices determine it."""
         return (self.end + self.queued_at_end) - (self.start + self.queued_at_start)

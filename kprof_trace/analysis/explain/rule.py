@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple
@@ -15,6 +15,7 @@ from kprof_trace.analysis.explain import gpus
 from kprof_trace.analysis.explain.candidates import Candidate, E
 from kprof_trace.analysis.explain.graph import critical_path
 from kprof_trace.analysis.explain.graph.assembly import JobGraph
+from kprof_trace.analysis.explain.graph.machine import Readings
 from kprof_trace.analysis.explain.graph.part_graph import PartGraph
 from kprof_trace.analysis.summary import pipelines
 from kprof_trace.knowledge.kernel_names import ShortNames
@@ -80,24 +81,28 @@ class Context:
     def share_of_run(self, share: float) -> float:
         return max(share * self.length_ns, 1)
 
+    def _cpus(self, ranks: Collection[int]) -> Iterator[tuple[str, Readings, tuple[int, int]]]:
+        """For each of these ranks, yield its host, the readings of its CPU, and its time after any warm-up."""
+        for index, survey in self.surveys.items():
+            rank = self.job.ranks[index]
+            if (rank.number or 0) in ranks:
+                yield rank.host, survey.machine.cpu, (max(survey.warm_up_end, self.job.start), self.job.end)
+
     def cores(self, ranks: Collection[int]) -> tuple[float, float] | None:
         """Return the cores that one of these ranks uses, and those that are free for it, if they were read."""
         found, hosts = [], Counter(rank.host for rank in self.job.ranks)
-        for index, survey in self.surveys.items():
-            rank, span = self.job.ranks[index], (max(survey.warm_up_end, self.job.start), self.job.end)
-            if (rank.number or 0) in ranks and (free := survey.machine.cpu.free_cores(*span)) is not None:
-                found.append((survey.machine.cpu.own_cores(*span), free / hosts[rank.host]))
+        for host, cpu, span in self._cpus(ranks):
+            if (free := cpu.free_cores(*span)) is not None:
+                found.append((cpu.own_cores(*span), free / hosts[host]))
         return min(found, key=lambda one: one[1], default=None)
 
     def do_workers_sleep(self, ranks: Collection[int]) -> bool:
         """Return whether these ranks' child processes use so little CPU that they must be waiting, as for a disk."""
         found = []
-        for index, survey in self.surveys.items():
-            span = max(survey.warm_up_end, self.job.start), self.job.end
-            if (self.job.ranks[index].number or 0) in ranks:
-                children, own = (survey.machine.cpu.mean(gauge, *span) for gauge in (Gauge.CHILDREN, Gauge.USED))
-                # Workers that compute would use more than the process that waits for them, even on a full machine.
-                found.append(children is not None and children < min(own or 0, _FREE_CORE))
+        for _, cpu, span in self._cpus(ranks):
+            children, own = cpu.mean(Gauge.CHILDREN, *span), cpu.mean(Gauge.USED, *span)
+            # Workers that compute would use more than the process that waits for them, even on a full machine.
+            found.append(children is not None and children < min(own or 0, _FREE_CORE))
         return bool(found) and all(found)
 
     def lacks_free_core(self, ranks: Collection[int]) -> bool:

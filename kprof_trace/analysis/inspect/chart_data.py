@@ -17,10 +17,10 @@ from kprof_trace.model.activity import Activity, ActivityIntervals
 from kprof_trace.model.columns import FOREVER, Column, Times, group_ids, reduce_by
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind
-from kprof_trace.model.machine import Gauge
+from kprof_trace.model.machine import is_gauge
 from kprof_trace.model.tables import Samples, Step
 from kprof_trace.model.timeline import Rank
-from kprof_trace.model.tracks import Role, Track
+from kprof_trace.model.tracks import Track
 from kprof_trace.util.choices import By
 
 _MOST_READINGS = 500
@@ -89,9 +89,9 @@ class _Machine(Question):
         self._is_done = False
 
     def add(self, index: Index) -> None:
-        part, titles = index.part, {gauge.title for gauge in Gauge}
+        part = index.part
         for number, track in enumerate(() if self._is_done else part.tracks):
-            if track.role == Role.COUNTER and track.name in titles:
+            if is_gauge(track):
                 self._samples[track].append(part.samples.take(part.samples.track == number))
 
     def finish_rank(self, rank: Rank) -> None:
@@ -175,8 +175,7 @@ class _RankSteps(Question):
         self._steps, self._found = [], [ActivityIntervals.of()]
         if not len(found):
             return
-        # A step's work is done when its devices have finished what it queued.
-        bounds = [(step.start + step.queued_at_start, step.end + step.queued_at_end) for step in steps]
+        bounds = [step.span for step in steps]
         start, end = np.array(bounds or [(found.start[0], found.end[-1])], np.int64).T
         busy = [found.time_in(doing, start, end) for doing in Activity if doing is not Activity.IDLE]
         times = np.stack([*busy, end - start - np.sum(busy, axis=0)], axis=1).tolist()

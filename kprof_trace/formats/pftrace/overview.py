@@ -79,12 +79,10 @@ class Overview:
             starts, ends, names = map(list, zip(*sorted(self._outermost), strict=True))
             rows.append(self._slices(_OF_RANK, np.array(starts), np.array(ends), names))
         if steps := sorted(self._steps, key=lambda step: step.start):
-            start, end, queued_at_start, queued_at_end = np.array([step[1:5] for step in steps], np.int64).T
+            start, end, done_start, done_end = np.array([(step.start, step.end, *step.span) for step in steps]).T
             # Digits do not change a slice's colour, and a space does, so that neighbours can be told apart.
             names = [f"step {step.number}{' ' * (step.number % 2)}" for step in steps]
-            rows.append(
-                self._slices(Track(_STEPS, _STEPS, Role.OVERVIEW), start + queued_at_start, end + queued_at_end, names)
-            )
+            rows.append(self._slices(Track(_STEPS, _STEPS, Role.OVERVIEW), done_start, done_end, names))
             rows.append(self._slices(Track(_STEPS, "on the CPU", Role.OVERVIEW), start, end, names))
         self._found, self._steps, self._outermost = defaultdict(list), [], []
         drawn = replace(concat(rows), is_enriched=True) if rows else None
@@ -103,8 +101,8 @@ class Overview:
         named = np.where(found.activity == Activity.IDLE, _IDLE, found.activity + _COMPUTE)
         layers = [passes, loading, ActivityIntervals.of(found.start, found.end, named)]
         if self._slot.are_steps_lined_up:
-            ends = [step.end + step.queued_at_end for step in part.steps[:-1]]
-            starts = [step.start + step.queued_at_start for step in part.steps[1:]]
+            ends = [step.span[1] for step in part.steps[:-1]]
+            starts = [step.span[0] for step in part.steps[1:]]
             layers.append(ActivityIntervals.of(ends, starts, _BETWEEN_STEPS))
         return [_flattened(layers)]
 

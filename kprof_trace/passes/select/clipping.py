@@ -73,7 +73,7 @@ def _uncounted(part: Part, rows: Rows) -> Part:
 
 def _step(step: Step, window: Window) -> Step:
     """A step is whole only if the window has its time on the host, and the end of the work that it launched."""
-    times = [step.start, step.end, step.start + step.queued_at_start, step.end + step.queued_at_end]
+    times = [step.start, step.end, *step.span]
     start, end, began, done = inside = [min(max(time, window[0]), window[1]) for time in times]
     return step if inside == times else Step(step.number, start, end, began - start, done - end, cut_short=True)
 
