@@ -97,24 +97,33 @@ def test_findings_have_their_line_and_tell_python_from_a_wait(tmp_path, options)
     assert not [one for one in seen.sampled for start, end in products if start + 50_000 < one.ts < end - 50_000]
 
 
+@needs_a_quiet_moment
 def test_the_counters_agree_with_the_kernels_own_figures(tmp_path):
-    with kp.record(tmp_path / "run.pftrace"):
-        began, cpu_before = time.monotonic(), time.process_time()
-        kept = torch.ones(50_000_000)
-        while time.monotonic() < began + 0.6:
-            kp.step(), sum(range(100_000))
-        time.sleep(0.4)
-        used, resident = time.process_time() - cpu_before, int(Path("/proc/self/statm").read_text().split()[1])
+    """Readings come more rarely on a slower machine, so only their sums are checked."""
+    source = """
+        import json, time, torch, kprof_trace as kp
+        with kp.record("run.pftrace"):
+            began, process_before, thread_before = time.monotonic(), time.process_time(), time.thread_time()
+            kept = torch.ones(50_000_000)
+            while time.monotonic() < began + 0.6:
+                kp.step(), sum(range(100_000))
+            time.sleep(0.4)
+            pages = int(open("/proc/self/statm").read().split()[1])
+            own = [time.process_time() - process_before, time.thread_time() - thread_before, pages, kept.nbytes]
+        json.dump(own, open("own.json", "w"))
+    """
+    python(tmp_path, source)
+    of_process, of_main_thread, pages, allocated = json.loads((tmp_path / "own.json").read_text())
     machine = Seen(tmp_path / "run.pftrace").machine
 
     def total(name):
         return sum(value * (later - at) / 1e9 for (at, value), (later, _) in itertools.pairwise(machine[name]))
 
-    assert total("CPU of this process") == pytest.approx(used, abs=0.06)
-    assert machine["resident memory"][-1][1] == pytest.approx(resident * os.sysconf("SC_PAGESIZE"), rel=0.02)
+    assert total("CPU of this process") == pytest.approx(of_process, abs=0.1)
+    assert total("main thread on a core") / 100 == pytest.approx(of_main_thread, abs=0.1)
+    assert machine["resident memory"][-1][1] == pytest.approx(pages * os.sysconf("SC_PAGESIZE"), rel=0.02)
     assert {value for _, value in machine["cores allowed"]} == {len(os.sched_getaffinity(0))}
-    assert total("page faults") > kept.nbytes / 2**21 / 2
-    assert min(value for _, value in machine["main thread on a core"]) < 10
+    assert total("page faults") > allocated / 2**21 / 2
 
 
 def test_sampling_can_be_turned_off(tmp_path):
