@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kprof_trace.analysis.index import Index, WorkKind, WorkRuns
-from kprof_trace.model.columns import Amounts, Column, Ids, Mask, marked, reduce_by
+from kprof_trace.model.columns import Amounts, Column, Ids, Mask, marked, number_by_first_use, reduce_by
 
 _TOLERATED_EXCESS = 0.05  # as a share of the minimum time, because a call or two may find their data in a cache
 
@@ -82,11 +82,38 @@ class Sums(NamedTuple):
         return nanoseconds / self.total_ns if self.total_ns else None
 
 
+class Tally:
+    """The `Sums` of named groups, over any number of parts. It makes no object for each group of each part."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self._cells: Column = np.zeros((len(Sums._fields), 0), object)  # Python's integers, which cannot overflow
+
+    def add(self, index: Index, work: WorkRuns, names: Ids, whole_calls: bool = False) -> Ids:
+        """Add work, with the id of each run's group's name. Return the number of each run's group."""
+        group, used = number_by_first_use(names)
+        known, texts = self.numbers, map(index.part.pool.text, used.tolist())
+        numbers = np.array([known.setdefault(name, len(known)) for name in texts], np.int64)
+        if len(known) > self._cells.shape[1]:
+            self._cells = np.hstack([self._cells, np.zeros((len(Sums._fields), len(known)), object)])
+        self._cells[:, numbers] += np.array(_columns(index, work, group, len(used), whole_calls), object)
+        return numbers[group]
+
+    def sums(self) -> dict[str, Sums]:
+        """The groups come in the order of their numbers."""
+        return dict(zip(self.numbers, map(Sums._make, self._cells.T.tolist()), strict=False))
+
+
 def sums_by(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: bool = False) -> list[Sums]:
     """Return the sums of each of `count` groups.
 
     With `whole_calls`, an operator's memsets and copies add their time but no bytes, since its estimate covers those.
     """
+    return list(map(Sums._make, zip(*_columns(index, work, group, count, whole_calls), strict=True)))
+
+
+def _columns(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: bool) -> list[list[Any]]:
+    """Return each field of `Sums`, for every group."""
     trusted = ~work.implausible
     duration = np.where(trusted, work.duration, 0)
     size, flops = np.where(trusted, work.bytes, -1), np.where(trusted, work.flops, -1)
@@ -116,11 +143,10 @@ def sums_by(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: b
     counted += [size, size >= 0, duration * (size >= 0), flops, flops >= 0, duration * (flops >= 0), useful]
     counted += [useful * np.isnan(least_flops), duration * judged, duration * (judged & ~np.isnan(least_bytes))]
     timed = (least * judged, least_bytes, least_flops, np.maximum(least - duration, 0))
-    columns = [
+    return [
         *map(exact_sums, counted),
         *(np.bincount(group, np.nan_to_num(times), count).tolist() for times in timed),
     ]
-    return list(map(Sums._make, zip(*columns, strict=True)))
 
 
 def _call_has(work: WorkRuns, chosen: Mask) -> Mask:

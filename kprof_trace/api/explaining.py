@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from kprof_trace.analysis.explain import explanation
 from kprof_trace.analysis.explain.what_if import Scaling
 from kprof_trace.analysis.hints import Hints
+from kprof_trace.analysis.inspect.chart_data import Gathering
+from kprof_trace.analysis.summary.question import Query
 from kprof_trace.api.inputs import Inputs, errors_about
 from kprof_trace.errors import TraceError
 from kprof_trace.model.timeline import Timeline
@@ -27,8 +30,8 @@ class Explained:
     report: Report
     title: str
     timeline: Timeline
-    hints: Hints
     answers: explanation.Answers
+    gathered: tuple[Gathering, Timeline] | None  # the questions of a summary, and what they were asked of
     of_all_runs: Report | None = None  # if the inputs were several runs. The other fields are then the latest's
 
     def drawn(self) -> Timeline:
@@ -49,23 +52,30 @@ class Explained:
         raise TraceError(f"{self.title}: has no finding {finding!r}; its findings are: {listed}")
 
 
-def run(inputs: Inputs, hints: Hints, what_if: Iterable[tuple[Any, Any]] = (), details: bool = False) -> Explained:
-    """`what_if` has patterns of names, each with a factor for their times."""
+def run(
+    inputs: Inputs,
+    hints: Hints,
+    what_if: Iterable[tuple[Any, Any]] = (),
+    details: bool = False,
+    summary: Query | None = None,
+) -> Explained:
+    """`what_if` has patterns of names, each with a factor for their times. A `summary` is gathered in the same pass."""
     scalings = [_scaling(*pair) for pair in what_if]
+    of_run = partial(_of_run, hints=hints, scalings=scalings, details=details, summary=summary)
     if inputs.is_one_trace:
-        return _of_run(inputs, hints, scalings, details)
+        return of_run(inputs)
     from kprof_trace.api import merging
 
     runs = merging.each_run(inputs)
-    return _of_run(runs[0], hints, scalings, details) if len(runs) == 1 else _of_runs(runs, hints, scalings, details)
+    return of_run(runs[0]) if len(runs) == 1 else _of_runs(runs, of_run)
 
 
-def _of_runs(runs: Sequence[Inputs], hints: Hints, scalings: Sequence[Scaling], details: bool) -> Explained:
+def _of_runs(runs: Sequence[Inputs], of_run: Callable[[Inputs], Explained]) -> Explained:
     """Explain each run. One that cannot be explained, as when a filter matches nothing in it, is left out."""
     reports, left_out, latest = [], [], None
     for inputs in runs:
         try:
-            latest = _of_run(inputs, hints, scalings, details)
+            latest = of_run(inputs)
         except TraceError as error:
             left_out.append((inputs.title, str(error).removeprefix(f"{inputs.title}: ")))
         else:
@@ -75,12 +85,18 @@ def _of_runs(runs: Sequence[Inputs], hints: Hints, scalings: Sequence[Scaling], 
     return replace(latest, of_all_runs=RunsReport(reports, left_out))
 
 
-def _of_run(inputs: Inputs, hints: Hints, scalings: Sequence[Scaling], details: bool) -> Explained:
+def _of_run(
+    inputs: Inputs, hints: Hints, scalings: Sequence[Scaling], details: bool, summary: Query | None
+) -> Explained:
     loaded = inputs.load()
     timeline = inferred_steps.added(loaded)
+    gathering = Gathering(summary) if summary else None
     with errors_about(inputs.title):
-        answers = explanation.answer(timeline, hints, scalings, inputs.executor)
-    return Explained(explain_page.report(answers, inputs.title, details), inputs.title, loaded, hints, answers)
+        answers = explanation.answer(
+            timeline, hints, scalings, inputs.executor, gathering.questions if gathering else ()
+        )
+    report = explain_page.report(answers, inputs.title, details)
+    return Explained(report, inputs.title, loaded, answers, (gathering, timeline) if gathering else None)
 
 
 def _scaling(pattern: Any, given: Any) -> Scaling:

@@ -23,7 +23,7 @@ from kprof_trace.passes.merge import runs
 from kprof_trace.passes.merge.joining import MergeOptions, join
 from kprof_trace.util import progress
 from kprof_trace.util.choices import Align, Layout, choose
-from kprof_trace.util.parallel import Executor, map_in_order
+from kprof_trace.util.parallel import Executor, map_ranks
 from kprof_trace.util.text import listing, valid_unicode
 
 
@@ -80,7 +80,7 @@ def _read_all(inputs: Sequence[Path | Timeline], executor: Executor | None) -> l
     inputs, spool, files = each_once(expand_folders(inputs)), Spool(), list[_File]()
     freezes = executor is not None or len(inputs) > 1  # a single trace fits in memory as it is
     jobs = [(given.absolute() if executor and isinstance(given, Path) else given, freezes) for given in inputs]
-    results = map_in_order(_read, jobs, executor) if freezes else [_read(*jobs[0])]
+    results = map_ranks(_read, jobs, executor) if freezes else [_read(*jobs[0])]
     graphs = []
     for index, (header, found, activity, of_file) in enumerate(results):
         progress.report("Reading", index + 1, len(inputs))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kprof_trace.analysis.hints import Hints
-from kprof_trace.analysis.inspect.chart_data import ChartData, Gathering
-from kprof_trace.analysis.summary.question import Query
-from kprof_trace.analysis.summary.summary import summarize
+from kprof_trace.analysis.summary.question import Query, ask
+from kprof_trace.analysis.summary.summary import Summarizing
 from kprof_trace.api.inputs import Inputs
 from kprof_trace.model.timeline import Timeline
+from kprof_trace.passes.enrich import inferred_steps
 from kprof_trace.report import ordering, summary_page
 from kprof_trace.report.base import Report
 from kprof_trace.util.choices import By, choose
@@ -17,32 +17,27 @@ from kprof_trace.util.text import compile_filter
 
 
 @dataclass(frozen=True)
-class Summarized:
-    report: Report
-    inputs: Inputs  # already read and merged
-    timeline: Timeline  # after the filters
+class Request:
     query: Query
-    hints: Hints
-    charts: ChartData | None
+    order: ordering.Order
+
+    @classmethod
+    def of(
+        cls,
+        by: str | None = None,
+        filter: str | None = None,
+        top: int | None = None,
+        sort: str | None = None,
+        ops: bool = False,
+    ) -> Request:
+        query = Query(filter=compile_filter(filter), by=None if by is None else choose(By, by, "by"), ops=ops)
+        return cls(query, ordering.Order.of(sort, top, ordering.SUMMARY_COLUMNS))
+
+    def report(self, asked: Summarizing, timeline: Timeline, title: str) -> Report:
+        return summary_page.report(*asked.result(timeline.notes), title, self.order)
 
 
-def run(
-    inputs: Inputs,
-    hints: Hints,
-    *,
-    by: str | None = None,
-    filter: str | None = None,
-    top: int | None = None,
-    sort: str | None = None,
-    ops: bool = False,
-    with_charts: bool = False,
-) -> Summarized:
-    grouping = None if by is None else choose(By, by, "by")
-    query = Query(filter=compile_filter(filter), by=grouping, ops=ops)
-    order = ordering.Order.of(sort, top, ordering.SUMMARY_COLUMNS)
-    inputs = replace(inputs, sources=[inputs.merged()])
-    timeline = inputs.load()
-    gathering = Gathering(query.filter) if with_charts else None
-    summary, short = summarize(timeline, query, hints, gathering.questions if gathering else ())
-    report = summary_page.report(summary, short, inputs.title, order)
-    return Summarized(report, inputs, timeline, query, hints, gathering.data() if gathering else None)
+def run(inputs: Inputs, hints: Hints, request: Request) -> Report:
+    timeline, summary = inferred_steps.added(inputs.load()), Summarizing(request.query)
+    ask(summary.questions, timeline, hints)
+    return request.report(summary, timeline, inputs.title)

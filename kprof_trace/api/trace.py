@@ -154,7 +154,7 @@ def summarize(
 
     checked = hints.checked_hints(comm, peak_bytes_per_s, peak_flops)
     inputs = _in_window(_inputs(trace), window)
-    return summarizing.run(inputs, checked, by=by, filter=filter, top=top, sort=sort, ops=ops).report
+    return summarizing.run(inputs, checked, summarizing.Request.of(by, filter, top, sort, ops))
 
 
 def compare(

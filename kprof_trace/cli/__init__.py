@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from kprof_trace import _native
 from kprof_trace.errors import TraceError
+from kprof_trace.util import parallel
 
 
 def main() -> None:
@@ -43,6 +44,7 @@ def _tune_process(starts_jobs: bool) -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     _native.keep_freed_memory()
+    parallel.may_fork = True
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed

@@ -52,7 +52,9 @@ def _with_hints(command: shared.Command) -> shared.Command:
 @option("--ops", is_flag=True, help="List every operator, with the kernels that it launched.")
 @_with_hints
 @with_filters("steps", "window", "ranks", "devices", clip=True)
-def summary(inputs: Sequence[Path], filters: Filters, as_json: bool, html: Path | None, **options: Any) -> None:
+def summary(
+    inputs: Sequence[Path], filters: Filters, as_json: bool, html: Path | None, hints: Any, **options: Any
+) -> None:
     """Say where the time went: by kernel or owner, device, collective, step and rank.
 
     Each IN is a trace, or a folder of traces.
@@ -61,12 +63,15 @@ def summary(inputs: Sequence[Path], filters: Filters, as_json: bool, html: Path 
 
     outputs.check(inputs, html=html)
     with progress_bar():
-        summarized = summarizing.run(Inputs.of(inputs, filters), with_charts=html is not None, **options)
+        request = summarizing.Request.of(**options)
         if html:
             from kprof_trace.api import reporting
 
-            _write_html(html, reporting.of_summary(summarized))
-    shared.show(summarized.report, as_json)
+            report, page = reporting.with_summary(Inputs.of(inputs, filters), hints, request)
+            _write_html(html, page)
+        else:
+            report = summarizing.run(Inputs.of(inputs, filters), hints, request)
+    shared.show(report, as_json)
 
 
 @command()
@@ -104,15 +109,20 @@ def explain(
     output = shared.in_folder(out, Path("explained.pftrace")) if out else None
     outputs.check(inputs, output, html)
     with shared.cluster(scheduler) as executor, progress_bar():
-        explained = explaining.run(Inputs.of(inputs, filters, executor), what_if=factors, **options)
+        if html:
+            from kprof_trace.api import reporting
+
+            explained, page = reporting.with_explanation(
+                Inputs.of(inputs, filters, executor), what_if=factors, **options
+            )
+        else:
+            explained = explaining.run(Inputs.of(inputs, filters, executor), what_if=factors, **options)
         if explained.of_all_runs and (output or html):
             tell(f"these are several runs, so only the last is written: {explained.title}")
         if output:
             tell(shared.save(explained.drawn(), output, executor))
         if html:
-            from kprof_trace.api import reporting
-
-            _write_html(html, reporting.of_explanation(explained))
+            _write_html(html, page)
     shared.show(explained.of_all_runs or explained.report, as_json)
 
 

@@ -58,7 +58,7 @@ _SOFTMAX = re.compile(r"(?<!log)(?<!log_)(?<!topk)(?<!gating)(?<!topk_)soft_?max
 _CHANGES_LAYOUT = re.compile("nchwtonhwc|nhwctonchw|batched_transpose|nchw2cnhw|cnhw2nchw|converttensor")
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1 << 15)
 def category_of(operator: str, kernel: str) -> Category:
     """On a CPU, the operator is its own kernel. Communication and copies between devices are known by other means."""
     if (base := operators.base_name(operator)) and (found := _of_aten(base)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from typing import Any, NamedTuple
@@ -92,10 +93,11 @@ def parse_inputs(dims: Any, types: Any, strides: Any) -> list[Input]:
     return [_input(*described) for described in zip(dims, types, strides, strict=True)]
 
 
-def shapes_in(listed: str) -> list[tuple[int, ...]]:
+@functools.lru_cache(1 << 15)  # ranks repeat each other's shapes
+def shapes_in(listed: str) -> tuple[tuple[int, ...], ...]:
     """Parse an operator's recorded shapes. An input that is no tensor has an empty one."""
     dims = parse_json(listed or "null")
-    return [_shape(sizes) or () for sizes in dims] if isinstance(dims, list) else []
+    return tuple(_shape(sizes) or () for sizes in dims) if isinstance(dims, list) else ()
 
 
 def format_inputs(dims: Any, types: Any) -> str | None:

@@ -183,9 +183,14 @@ def group_ids(*columns: Column) -> tuple[Ids, Rows]:
 
 def map_rows(function: Callable[..., Any], dtype: type, *columns: Column) -> Column:
     """Apply a function to the rows of some columns of integers, once for each distinct row."""
+    numbers, cells = distinct_rows(*columns)
+    return np.fromiter(map(function, *cells), dtype, len(cells[0])).take(numbers)
+
+
+def distinct_rows(*columns: Column) -> tuple[Ids, list[list[int]]]:
+    """Number the distinct rows of some columns of integers. Return each row's number, and the columns of those."""
     numbers, firsts = _native.number_rows([np.ascontiguousarray(cells, np.int64) for cells in columns])
-    results = map(function, *(cells[firsts].tolist() for cells in columns))
-    return np.fromiter(results, dtype, len(firsts)).take(numbers)
+    return numbers, [cells[firsts].tolist() for cells in columns]
 
 
 def number_by_first_use(ids: Ids) -> tuple[Ids, Ids]:

@@ -25,6 +25,7 @@ from kprof_trace.model.columns import (
     Table,
     Times,
     distinct,
+    distinct_rows,
     gather,
     map_rows,
     marked,
@@ -171,8 +172,7 @@ class Part:
         """Apply a function to a column of text ids, once for each distinct text."""
         used = distinct(ids)
         results: Column = np.zeros(used[-1] + 1 if used else 0, dtype)
-        for text in used:
-            results[text] = function(self.pool.text(text))
+        results[used] = np.fromiter(map(function, map(self.pool.text, used)), dtype, len(used))
         return gather(results, ids)
 
     def hash_texts(self, ids: Ids) -> Ids:
@@ -181,8 +181,9 @@ class Part:
 
     def convert_texts(self, function: Callable[..., str], *ids: Ids) -> Ids:
         """Apply a function to each distinct row of some columns of text ids, and return the ids of its results."""
-        pool = self.pool
-        return map_rows(lambda *row: pool.intern(function(*map(pool.text, row))), np.int64, *ids)
+        numbers, columns = distinct_rows(*ids)
+        results = map(function, *(map(self.pool.text, cells) for cells in columns))
+        return np.fromiter(map(self.pool.intern, results), np.int64, len(columns[0])).take(numbers)
 
     def full_names(self, rows: Rows) -> Ids:
         """Return the names that these events had before kernels' names were shortened, if they were."""

@@ -103,5 +103,5 @@ def _column(heading: Heading[Any], rows: Sequence[Any]) -> dict[str, Any]:
     """Describe a column. Numbers are sorted by value, and texts as they are shown."""
     values = list(map(heading.value, rows))
     is_numeric = all(value is None or isinstance(value, int | float) for value in values)
-    cells = [printable(clipped(heading.cell(row), _LONGEST_CELL)) for row in rows]
+    cells = [printable(clipped(heading.shown(value), _LONGEST_CELL)) for value in values]
     return {"title": heading.title, "isText": heading.is_text, "cells": cells, "keys": values if is_numeric else None}

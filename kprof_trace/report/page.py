@@ -36,7 +36,9 @@ class Heading(Generic[_Row]):
     dispensable: int = 0  # on a narrow terminal, the columns with the highest values are dropped first
 
     def cell(self, row: _Row) -> str:
-        value = self.value(row)
+        return self.shown(self.value(row))
+
+    def shown(self, value: Any) -> str:
         return UNKNOWN if value is None else self.format(value)
 
 

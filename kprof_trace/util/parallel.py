@@ -1,17 +1,26 @@
-"""Runs per-rank work on threads or on a user's executor, with only a few results in memory."""
+"""Runs per-rank work on threads, on forked processes or on a user's executor, with only a few results in memory."""
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import os
+import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
+from kprof_trace.errors import TraceError
+
 _Result = TypeVar("_Result")
-_MAX_THREADS = 4
+_MAX_WORKERS = 4
+_FEWEST_FORKED_JOBS = 8
+_PR_SET_PDEATHSIG = 1
 _MAX_PENDING = 64  # jobs on a user's executor at once
+
+may_fork = False  # the command line sets this. A user's process may have threads and a GPU, which a fork would break
+_inherited: tuple[Callable[..., Any], Sequence[tuple[Any, ...]]]  # in a forked worker, the function and all its jobs
 
 
 class Executor(Protocol):
@@ -43,9 +52,48 @@ def map_in_order(
     else:
         from concurrent.futures import ThreadPoolExecutor
 
-        threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        with ThreadPoolExecutor(threads) as pool:
-            yield from _windowed(function, jobs, pool, threads + 1)
+        with ThreadPoolExecutor(workers()) as pool:
+            yield from _windowed(function, jobs, pool, workers() + 1)
+
+
+def map_ranks(
+    function: Callable[..., _Result], jobs: Sequence[tuple[Any, ...]], executor: Executor | None
+) -> Iterator[_Result]:
+    """Do as `map_in_order`, but on processes if there are many jobs. Small ranks spend their time under the GIL."""
+    if executor or not may_fork or len(jobs) < _FEWEST_FORKED_JOBS or workers() == 1:
+        yield from map_in_order(function, jobs, executor)
+        return
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+    try:
+        pool = ProcessPoolExecutor(workers(), multiprocessing.get_context("fork"), _become_worker, (function, jobs))
+    except OSError:  # its locks need /dev/shm, which some containers lack
+        yield from map_in_order(function, jobs, None)
+        return
+    try:
+        with pool:
+            yield from _windowed(_run_inherited, zip(range(len(jobs))), pool, 2 * workers())
+    except BrokenProcessPool:
+        raise TraceError("a process that worked on the ranks was killed; the machine may be out of memory") from None
+
+
+def workers() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+
+
+def _become_worker(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> None:
+    import ctypes
+
+    global _inherited
+    _inherited = function, jobs
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers it
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _run_inherited(index: int) -> Any:
+    function, jobs = _inherited
+    return contextvars.Context().run(function, *jobs[index])  # as on a thread, with no progress bar
 
 
 def _windowed(

@@ -16,7 +16,8 @@ _UNITS = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 *
 
 def printable(text: object) -> str:
     """Escape control characters, so that a name cannot drive the terminal."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    text = str(text)
+    return text if text.isprintable() else _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def valid_unicode(text: str) -> str:

@@ -302,3 +302,15 @@ def test_even_all_to_alls_are_evidence(tmp_path):
     ends, even = irregular_ends(9), {"Collective name": "all_to_allv", "In split size": "[]", "Out split size": "[]"}
     found = alignment([rank_file(tmp_path, rank, ends, 90 * rank, args=lambda _: even) for rank in (0, 1)])[1]
     assert (found["shift_ns"], found["uncertainty_ns"]) == (-90_000, 10_000)
+
+
+def test_the_commands_give_the_same_on_processes_as_the_library_on_threads(tmp_path):
+    (folder := tmp_path / "ranks").mkdir()
+    files = [rank_file(folder, rank, ENDS, 321 * rank) for rank in range(9)]
+    kprof("merge", folder, "-o", tmp_path / "command.pftrace")
+    assert (tmp_path / "command.pftrace").read_bytes() == kp.merge(folder).save(tmp_path / "own.pftrace").read_bytes()
+    for flags in ([], ["--html", tmp_path / "page.html"]):
+        assert json.loads(kprof("explain", folder, "--json", *flags).stdout) == kp.explain(folder).to_dict()
+        assert json.loads(kprof("summary", folder, "--json", *flags).stdout) == kp.summarize(folder).to_dict()
+    files[5].write_text("no trace")
+    assert "rank5.json" in kprof("merge", *files, "-o", tmp_path / "bad.pftrace", status=2).stderr

@@ -21,13 +21,14 @@ from kprof_trace.analysis.explain.verdict import Verdict
 from kprof_trace.analysis.explain.what_if import Scaling
 from kprof_trace.analysis.hints import Hints
 from kprof_trace.analysis.roofline import Sums
+from kprof_trace.analysis.summary.question import Question, ask
 from kprof_trace.errors import TraceError
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.model.activity import Activity
 from kprof_trace.model.columns import Times, exact_sum, group_ids, groups, reduce_by
 from kprof_trace.model.timeline import Timeline
 from kprof_trace.util import progress
-from kprof_trace.util.parallel import Executor, map_in_order
+from kprof_trace.util.parallel import Executor, map_ranks
 from kprof_trace.util.text import natural_order
 
 _NAMES_OF_A_STEP = 10
@@ -156,8 +157,17 @@ class Answers:
     what_if: WhatIf | None
 
 
-def answer(timeline: Timeline, hints: Hints, scalings: Sequence[Scaling], executor: Executor | None) -> Answers:
-    subgraphs = _subgraphs(timeline, hints, scalings, executor)
+def answer(
+    timeline: Timeline,
+    hints: Hints,
+    scalings: Sequence[Scaling],
+    executor: Executor | None,
+    questions: Sequence[Question] = (),
+) -> Answers:
+    """`questions` are asked as well, in the same pass unless that runs on an executor."""
+    if executor and questions:
+        ask(questions, timeline, hints)
+    subgraphs = _subgraphs(timeline, hints, scalings, executor, () if executor else questions)
     if narrowed := shared_steps.narrowed(timeline, [own for parts in subgraphs for own in parts]):
         timeline, subgraphs = narrowed, _subgraphs(narrowed, hints, scalings, executor)
     context = Context(JobGraph(timeline.ranks, subgraphs), timeline.notes)
@@ -166,11 +176,17 @@ def answer(timeline: Timeline, hints: Hints, scalings: Sequence[Scaling], execut
 
 
 def _subgraphs(
-    timeline: Timeline, hints: Hints, scalings: Sequence[Scaling], executor: Executor | None
+    timeline: Timeline,
+    hints: Hints,
+    scalings: Sequence[Scaling],
+    executor: Executor | None,
+    questions: Sequence[Question] = (),
 ) -> list[list[Subgraph]]:
     subgraphs: list[list[Subgraph]] = []
-    tasks = ((rank, hints, scalings, findings.RULES, timeline.notes, timeline.origin) for rank in timeline.ranks)
-    for found in map_in_order(of_rank, tasks, executor):
+    tasks = [(rank, hints, scalings, findings.RULES, timeline.notes, timeline.origin) for rank in timeline.ranks]
+    # Questions take the ranks one after another.
+    results = (of_rank(*task, questions) for task in tasks) if questions else map_ranks(of_rank, tasks, executor)
+    for found in results:
         subgraphs.append(found)
         progress.report("Explaining", len(subgraphs), len(timeline.ranks))
     if not any(subgraphs):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,7 +23,7 @@ from kprof_trace.analysis.roofline import Sums, sums_by
 from kprof_trace.analysis.sharing import GpuWork
 from kprof_trace.analysis.summary.memory import DeviceMemory, Memory
 from kprof_trace.analysis.summary.pipelines import PartMessages
-from kprof_trace.analysis.summary.question import Query
+from kprof_trace.analysis.summary.question import Query, Question, asking
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.knowledge.kernel_names import kernels_in
 from kprof_trace.model import activity
@@ -101,14 +101,18 @@ def of_rank(
     rules: Sequence[Rule[Any]],
     notes: Sequence[Note],
     origin: Origin,
+    questions: Collection[Question] = (),
 ) -> list[Subgraph]:
+    """`questions` are asked in the same pass."""
     if len(rank.parts) == 1:  # so that it is loaded only once
         rank = replace(rank, parts=tuple(map(held, rank.load())))
     survey = Survey.of(rank, rank.load(), Diagnostics(notes), origin is Origin.SLOW_STEP)
     subgraphs, previous_end, last_ends = list[Subgraph](), -FOREVER, dict[str, int]()
     memory = Memory(Query(), with_what_if=True)
-    for part in map(batches.with_gaps_in_steps, rank.load()):
-        memory.add(index := Index(rank, part, hints))
+    for index in asking(questions, rank, hints):
+        if (part := batches.with_gaps_in_steps(index.part)) is not index.part:
+            index = Index(rank, part, hints)
+        memory.add(index)
         # The tracks that an earlier explanation drew are not part of the job.
         drawn = part.map_tracks(lambda track: track.role == Role.EXPLANATION, bool)[part.events.track]
         rows = np.flatnonzero(~part.events.instant & ~part.events.have(Trait.IMPLAUSIBLE | Trait.ASIDE) & ~drawn)

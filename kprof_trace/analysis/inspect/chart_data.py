@@ -12,6 +12,7 @@ from kprof_trace.analysis.index import Index, WorkKind
 from kprof_trace.analysis.summary.groups import GroupRow, Groups, no_owner
 from kprof_trace.analysis.summary.memory import DeviceMemory, Memory
 from kprof_trace.analysis.summary.question import Query, Question
+from kprof_trace.analysis.summary.summary import Summarizing
 from kprof_trace.model import activity, paths
 from kprof_trace.model.activity import Activity, ActivityIntervals
 from kprof_trace.model.columns import FOREVER, Column, Times, group_ids, reduce_by
@@ -68,11 +69,14 @@ class ChartData:
 
 
 class Gathering:
-    def __init__(self, wanted: re.Pattern[str]) -> None:
-        self._filter, self._owners = wanted.pattern, _OwnerTree(wanted)
-        self._shapes, self._memory = Groups(Query(filter=wanted, by=By.SHAPE)), Memory(Query(), with_owners=False)
+    """The questions of a summary, and those of its charts."""
+
+    def __init__(self, query: Query) -> None:
+        self.summary = Summarizing(query)
+        self._filter, self._owners = query.filter.pattern, _OwnerTree(query.filter)
+        self._shapes, self._memory = Groups(Query(filter=query.filter, by=By.SHAPE)), self.summary.question(Memory)
         self._steps, self._machine = _RankSteps(), _Machine()
-        self.questions = [self._owners, self._shapes, self._memory, self._steps, self._machine]
+        self.questions = [*self.summary.questions, self._owners, self._shapes, self._steps, self._machine]
 
     def data(self) -> ChartData:
         """Call this once the questions have been asked."""

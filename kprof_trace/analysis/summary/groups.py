@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kprof_trace.analysis.index import Index, WorkRuns
-from kprof_trace.analysis.roofline import Sums, sums_by
+from kprof_trace.analysis.roofline import Sums, Tally
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.model import paths
 from kprof_trace.model.columns import Ids, exact_sum, marked, number_by_first_use
@@ -79,7 +79,7 @@ def operator_calls(work: WorkRuns) -> Ids:
 class Groups(Question):
     def __init__(self, query: Query) -> None:
         self._by, self._wanted = query.by or By.KERNEL, query.filter
-        self._own: dict[str, Sums] = defaultdict(Sums)
+        self._tally = Tally()
         self._backward_ns: Counter[str] = Counter()
         self._calls: Counter[str] = Counter()
         self._all_work_ns = 0
@@ -91,15 +91,14 @@ class Groups(Question):
         work = index.kernels_matching(self._wanted, also=by.value if by in (By.RANGE, By.SHAPE, By.CATEGORY) else None)
         owner = owner_of(index, by, work)
         number, owners = number_by_first_use(owner)
-        sums = sums_by(index, work, number, len(owners), whole_calls=by is not By.KERNEL)
+        self._tally.add(index, work, owner, whole_calls=by is not By.KERNEL)
         is_backward = index.call_site("backward", work) & ~work.implausible
         backward = np.bincount(number, work.duration * is_backward, len(owners))
         firsts = slice(None) if by is By.KERNEL else np.unique(operator_calls(work), return_index=True)[1]
         # In a tree, the calls are those of the module or range, and are counted below.
         calls = np.zeros(len(owners), int) if by.is_tree else np.bincount(number[firsts], minlength=len(owners))
         names = map(text, owners.tolist())
-        for path, own, backward_ns, count in zip(names, sums, backward.tolist(), calls.tolist(), strict=True):
-            self._own[path] = self._own[path].plus(own)
+        for path, backward_ns, count in zip(names, backward.tolist(), calls.tolist(), strict=True):
             self._backward_ns[path] += round(backward_ns)
             self._calls[path] += count
         if by.is_tree:
@@ -111,14 +110,18 @@ class Groups(Question):
         """Return the longest first. In a tree each group is followed by those inside it."""
         totals: dict[str, Sums] = defaultdict(Sums)
         backward_ns: Counter[str] = Counter()
-        for path, own in self._own.items():
+        own_sums = self._tally.sums()
+        for path, own in own_sums.items():
             for above in self._lineage(path):
                 totals[above] = totals[above].plus(own)
                 backward_ns[above] += self._backward_ns[path]
         by = self._by
         names = unique_names(totals, by) if by.is_tree else {key: key or no_owner(by) for key in totals}
         in_order = sorted(totals, key=lambda path: [(-totals[one].total_ns, one) for one in self._lineage(path)[::-1]])
-        return [self._row(path, names[path], totals[path], backward_ns[path]) for path in in_order]
+        return [
+            self._row(path, names[path], totals[path], own_sums.get(path, Sums()), backward_ns[path])
+            for path in in_order
+        ]
 
     def _lineage(self, path: str) -> list[str]:
         return paths.with_ancestors(path) if path and self._by.is_tree else [path]
@@ -135,13 +138,13 @@ class Groups(Question):
         is_explained = marked(index.part.replayed.row, len(events))[unowned.row]
         coverage.replayed_ns += exact_sum(unowned.duration[is_replayed & ~is_explained])
 
-    def _row(self, path: str, name: str, sums: Sums, backward_ns: int) -> GroupRow:
+    def _row(self, path: str, name: str, sums: Sums, own: Sums, backward_ns: int) -> GroupRow:
         is_judged, has_bytes = (time >= _LEAST_KNOWN_SHARE * sums.total_ns for time in (sums.judged_ns, sums.bytes_ns))
         return GroupRow(
             name=name,
             calls=self._calls[path] or None,
             total_ns=sums.total_ns,
-            self_ns=self._own[path].total_ns if path in self._own else 0,
+            self_ns=own.total_ns,
             bytes=sums.known_bytes,
             flops=sums.known_flops,
             percent_of_peak=sums.percent_of_peak if is_judged else None,

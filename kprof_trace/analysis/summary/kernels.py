@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from kprof_trace.analysis.index import Index, WorkKind
-from kprof_trace.analysis.roofline import Sums, sums_by
+from kprof_trace.analysis.roofline import Sums, Tally
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.knowledge.kernel_names import kernels_in
 from kprof_trace.model import paths
-from kprof_trace.model.columns import Times, exact_sum, group_ids, groups, number_by_first_use, reduce_by
+from kprof_trace.model.columns import Ids, Times, distinct, exact_sum, group_ids, reduce_by, run_starts
+from kprof_trace.model.part import Part
 
 _LONG_SHARE, _FAR_PERCENT = 0.05, 30  # a kernel with this share of the time is flagged below this percent of the peak
 _OWNERS = ("operator", "module", "line")
@@ -49,61 +50,95 @@ class KernelRow:
     modules: int
 
 
-@dataclass
-class _Kernel:
-    kind: WorkKind = WorkKind.COMPUTE
-    durations: list[Times] = field(default_factory=list)
-    sums: Sums = field(default_factory=Sums)
-    owners: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+class _Owners:
+    """Each kernel's time by one type of owner."""
 
-    def main_owner(self, grouping: str) -> str | None:
-        times = self.owners[grouping]
-        return paths.last(min(times, key=lambda name: (-times[name], name), default="")) or None
+    def __init__(self) -> None:
+        self._times = Counter[tuple[int, str]]()
+
+    def add(self, part: Part, kernel: Ids, owner: Ids, duration: Times) -> None:
+        owned = np.flatnonzero(owner)
+        pair, firsts = group_ids(kernel[owned], owner[owned])
+        pairs = zip(kernel[owned[firsts]].tolist(), map(part.pool.text, owner[owned[firsts]].tolist()), strict=True)
+        for key, time in zip(pairs, reduce_by(np.add, pair, duration[owned], len(firsts)).tolist(), strict=True):
+            self._times[key] += time
+
+    def by_kernel(self) -> dict[int, list[str]]:
+        """Return each kernel's owners, with the largest first."""
+        found = defaultdict(list)
+        for kernel, name in sorted(self._times, key=lambda pair: (-self._times[pair], pair[1])):
+            found[kernel].append(name)
+        return found
+
+
+class _Durations:
+    """The duration of every run, grouped by kernel."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Ids, Ids, Times]] = []  # some kernels, each one's count of runs, and their durations
+
+    def add(self, kernel: Ids, duration: Times) -> None:
+        order = np.argsort(kernel, kind="stable")
+        firsts = np.flatnonzero(run_starts(kernel[order]))
+        self._parts.append((kernel[order[firsts]], np.diff(firsts, append=len(order)), duration[order]))
+
+    def medians(self, kernel_count: int) -> list[int | None]:
+        runs = np.zeros(kernel_count, np.int64)
+        for kernels, counts, _ in self._parts:
+            runs[kernels] += counts
+        ends = np.cumsum(runs)
+        joined, filled = np.empty(runs.sum(), np.int64), ends - runs
+        for kernels, counts, duration in self._parts:
+            joined[np.arange(len(duration)) + np.repeat(filled[kernels] - np.cumsum(counts) + counts, counts)] = (
+                duration
+            )
+            filled[kernels] += counts
+        return [round(float(np.median(own))) if len(own) else None for own in np.split(joined, ends[:-1])]
 
 
 class Kernels(Question):
     def __init__(self, query: Query) -> None:
-        self._wanted = query.filter
-        self._kernels: dict[str, _Kernel] = defaultdict(_Kernel)
+        self._wanted, self._tally = query.filter, Tally()
+        self._owners = {grouping: _Owners() for grouping in _OWNERS}
+        self._kinds: dict[WorkKind, set[int]] = defaultdict(set)
+        self._durations = _Durations()
         self.names: set[str] = set()  # of all the kernels, whatever the filter
         self._all_work_ns = 0  # a share is of all the work, whatever the filter
 
     def add(self, index: Index) -> None:
         self.names |= kernels_in(index.part)
         self._all_work_ns += exact_sum(index.work.trusted.duration)
-        work, text = index.kernels_matching(self._wanted), index.part.pool.text
-        number, names = number_by_first_use(work.name)
-        kernels, duration = [self._kernels[text(name)] for name in names.tolist()], work.duration
-        sums = sums_by(index, work, number, len(names))
-        for place, members in groups(number):
-            kernel = kernels[place]
-            kernel.kind = max(kernel.kind, WorkKind(work.kind[members].max()))
-            kernel.durations.append(duration[members[~work.implausible[members]]])
-            kernel.sums = kernel.sums.plus(sums[place])
-        for grouping in _OWNERS:
-            owner = index.call_site(grouping, work)
-            owned = np.flatnonzero(owner)
-            pair, firsts = group_ids(number[owned], owner[owned])
-            times = reduce_by(np.add, pair, duration[owned], len(firsts)).tolist()
-            for first, time in zip(owned[firsts].tolist(), times, strict=True):
-                kernels[number[first]].owners[grouping][text(owner[first])] += time
+        work = index.kernels_matching(self._wanted)
+        kernel, duration = self._tally.add(index, work, work.name), work.duration
+        for kind in (WorkKind.COMMUNICATION, WorkKind.COPY):
+            self._kinds[kind].update(distinct(kernel[work.kind == kind]))
+        self._durations.add(kernel[~work.implausible], duration[~work.implausible])
+        for grouping, owners in self._owners.items():
+            owners.add(index.part, kernel, index.call_site(grouping, work), duration)
 
     def rows(self) -> list[KernelRow]:
-        rows = [_row(name, kernel, self._all_work_ns) for name, kernel in self._kernels.items()]
+        kinds = {kernel: kind for kind in sorted(self._kinds) for kernel in self._kinds[kind]}
+        owners = {grouping: found.by_kernel() for grouping, found in self._owners.items()}
+        medians, rows = self._durations.medians(len(self._tally.numbers)), []
+        for kernel, (name, sums) in enumerate(self._tally.sums().items()):
+            own = {grouping: found.get(kernel, []) for grouping, found in owners.items()}
+            rows.append(_row(name, kinds.get(kernel, WorkKind.COMPUTE), sums, medians[kernel], own, self._all_work_ns))
         return sorted(rows, key=lambda row: (-row.total_ns, row.name))
 
 
-def _row(name: str, kernel: _Kernel, all_work_ns: int) -> KernelRow:
-    durations, sums = np.concatenate(kernel.durations), kernel.sums
-    share = sums.total_ns / all_work_ns if all_work_ns and len(durations) else None
+def _row(
+    name: str, kind: WorkKind, sums: Sums, median_ns: int | None, owners: dict[str, list[str]], all_work_ns: int
+) -> KernelRow:
+    main = {grouping: paths.last(names[0]) or None if names else None for grouping, names in owners.items()}
+    share = sums.total_ns / all_work_ns if all_work_ns and median_ns is not None else None
     percent = sums.percent_of_peak
-    can_be_judged = percent is not None and sums.fully_judged_ns == sums.judged_ns and kernel.kind == WorkKind.COMPUTE
+    can_be_judged = percent is not None and sums.fully_judged_ns == sums.judged_ns and kind == WorkKind.COMPUTE
     return KernelRow(
         name=name,
-        kind=kernel.kind.name.lower(),
+        kind=kind.name.lower(),
         calls=sums.runs,
         total_ns=sums.total_ns,
-        typical_ns=round(float(np.median(durations))) if len(durations) else None,
+        typical_ns=median_ns,
         share=share,
         # With some calls unknown there is no total, though the known ones still give a rate.
         bytes=sums.bytes if sums.bytes_runs == sums.runs else None,
@@ -119,9 +154,9 @@ def _row(name: str, kernel: _Kernel, all_work_ns: int) -> KernelRow:
         implausible_ns=sums.implausible_ns,
         useful_flops=sums.known_useful_flops,
         above_peak=sums.above_peak,
-        operator=kernel.main_owner("operator"),
-        module=kernel.main_owner("module"),
-        line=kernel.main_owner("line"),
-        modules=len(kernel.owners["module"]),
-        operators=len(kernel.owners["operator"]),
+        operator=main["operator"],
+        module=main["module"],
+        line=main["line"],
+        modules=len(owners["module"]),
+        operators=len(owners["operator"]),
     )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar, cast
 
-from kprof_trace.analysis.hints import Hints
 from kprof_trace.analysis.operator_log import LogEntry
 from kprof_trace.analysis.rows import NoteRow, note_rows
 from kprof_trace.analysis.summary.collectives import CollectiveRow, CollectiveTimes
@@ -20,13 +19,12 @@ from kprof_trace.analysis.summary.memory.rows import ActivationRow, MemoryOwnerR
 from kprof_trace.analysis.summary.mirror import MirroredOperators, MirrorRow
 from kprof_trace.analysis.summary.operators import OperatorLog
 from kprof_trace.analysis.summary.phases import PhaseRow, Phases
-from kprof_trace.analysis.summary.question import Query, Question, ask
+from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.analysis.summary.slices import SliceRow, Slices
 from kprof_trace.analysis.summary.stragglers import StragglerRow, Stragglers
 from kprof_trace.analysis.summary.totals import GraphRow, StepRow, Total, Totals
 from kprof_trace.knowledge.kernel_names import ShortNames
-from kprof_trace.model.timeline import Timeline
-from kprof_trace.passes.enrich import inferred_steps
+from kprof_trace.model.notes import Note
 
 _Question = TypeVar("_Question", bound=Question)
 _Rows = TypeVar("_Rows")
@@ -75,19 +73,27 @@ class Summary:
     slices: list[SliceRow] | None = _table(Slices, Slices.rows)
 
 
-def summarize(
-    timeline: Timeline, query: Query, hints: Hints, others: Sequence[Question] = ()
-) -> tuple[Summary, ShortNames]:
-    """`others` are further questions, which are asked in the same pass."""
-    timeline = inferred_steps.added(timeline)
-    tables = {table.name: table.metadata for table in fields(Summary) if table.metadata}
-    wanted = {key: table for key, table in tables.items() if not table["needs"] or getattr(query, table["needs"])}
-    questions = {table["question"]: table["question"](query) for table in wanted.values()}
-    ask([*questions.values(), *others], timeline, hints)
-    answers: dict[str, Any] = dict.fromkeys(tables)
-    answers |= {key: table["rows"](questions[table["question"]]) for key, table in wanted.items()}
-    short = ShortNames(questions[Kernels].names)
-    for entry in answers["ops"] or ():
-        if not entry.is_lone_kernel:
-            entry.kernels[:] = [replace(kernel, name=short(kernel.name)) for kernel in entry.kernels]
-    return Summary(notes=note_rows(timeline.notes), **answers), short
+class Summarizing:
+    """The questions that make a summary. Whoever passes over the parts asks them."""
+
+    def __init__(self, query: Query) -> None:
+        tables = {table.name: table.metadata for table in fields(Summary) if table.metadata}
+        self._tables = {key: own for key, own in tables.items() if not own["needs"] or getattr(query, own["needs"])}
+        self._unwanted = tables.keys() - self._tables.keys()
+        self._questions = {table["question"]: table["question"](query) for table in self._tables.values()}
+
+    @property
+    def questions(self) -> list[Question]:
+        return list(self._questions.values())
+
+    def question(self, kind: type[_Question]) -> _Question:
+        return cast(_Question, self._questions[kind])
+
+    def result(self, notes: Sequence[Note]) -> tuple[Summary, ShortNames]:
+        answers: dict[str, Any] = dict.fromkeys(self._unwanted)
+        answers |= {key: table["rows"](self.question(table["question"])) for key, table in self._tables.items()}
+        short = ShortNames(self.question(Kernels).names)
+        for entry in answers["ops"] or ():
+            if not entry.is_lone_kernel:
+                entry.kernels[:] = [replace(kernel, name=short(kernel.name)) for kernel in entry.kernels]
+        return Summary(notes=note_rows(notes), **answers), short

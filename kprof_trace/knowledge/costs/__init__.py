@@ -71,7 +71,7 @@ def precision_on_device(kernel_name: str) -> str:
     return UNKNOWN_PRECISION if "triton" in kernel_name else "tf32" if _TF32_KERNEL.search(kernel_name) else "fp32"
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1 << 15)
 def precision_in_name(kernel_name: str) -> str:
     """Return the precision of a library's matmul or convolution as its name gives it, or the empty text.
 

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def of_operators(part: Part, rows: Rows, kernel_names: Ids | None = None) -> Est
     kernels = np.where(takes_lists, 0 if kernel_names is None else kernel_names, 0)
     item_sizes = part.map_texts(kernels, tensors.item_size_in_kernel, np.int64)
     updated = part.field(Field.UPDATED_INPUTS, rows).text_ids()
-    call_columns = (names, shapes, dtypes, strides, values, item_sizes, _result_views(part, rows), updated)
+    call_columns = (item_sizes, names, shapes, dtypes, strides, values, _result_views(part, rows), updated)
     _, firsts, call = np.unique(hash_together(*call_columns), return_index=True, return_inverse=True)
     found = [reader.estimate(*cells) for cells in zip(*(cells[firsts].tolist() for cells in call_columns), strict=True)]
     return Estimates.of(*zip(*found, strict=True)).take(call)
@@ -60,34 +60,56 @@ def _result_views(part: Part, rows: Rows) -> Ids:
     return np.maximum(spread(part.holding(rows[indexing], views), values, len(part.events))[rows], 0)
 
 
+class _Estimate(NamedTuple):
+    bytes: int
+    flops: int
+    masked_flops: int
+    precision: str
+    is_dense: bool
+    first_list: TensorList | None  # its first input, if that is a list
+
+
+@functools.lru_cache(1 << 15)  # ranks and parts repeat each other's calls
+def _estimate(
+    name: str, shapes: str, dtypes: str, strides: str, values: str, view: str, updated: str, item_size: int
+) -> _Estimate:
+    inputs = tensors.parse_inputs(*map(_parsed, (shapes, dtypes, strides)))
+    indices = [int(index) for index in re.findall(r"[0-9]{1,6}", updated)]
+    cost = formulas.cost(formulas.Call(name, inputs, _texts(values), item_size, _view_size(view), indices))
+    masked = 0 if cost.flops is None or cost.useful_flops is None else cost.flops - cost.useful_flops
+    size, flops = (-1 if amount is None else amount for amount in (cost.bytes, cost.flops))
+    is_dense = all(tensor.strided for tensor in inputs if isinstance(tensor, Tensor))
+    first_list = inputs[0] if inputs and isinstance(inputs[0], TensorList) else None
+    return _Estimate(size, flops, masked, cost.precision, is_dense, first_list)
+
+
+def _parsed(text: str) -> Any:
+    return parse_json(text) if text else None
+
+
+def _texts(values: str) -> list[str]:
+    found = _parsed(values)
+    return list(map(str, found)) if isinstance(found, list) else []
+
+
+def _view_size(values: str) -> int | None:
+    shape: Any = formulas.Call("", [], _texts(values)).value(1)
+    is_shape = isinstance(shape, list) and len(shape) <= 64 and all(type(size) is int for size in shape)
+    return math.prod(shape) if is_shape else None
+
+
 class _InputReader:
     def __init__(self, part: Part) -> None:
         self._part = part
-        self._parsed = functools.cache(lambda text: parse_json(part.pool.text(text) or "null"))
 
-    def estimate(
-        self, name: int, shapes: int, dtypes: int, strides: int, values: int, item_size: int, view: int, updated: int
-    ) -> tuple[int, int, int, int, bool]:
+    def estimate(self, item_size: int, *described: int) -> tuple[int, int, int, int, bool]:
+        """`described` has the ids of the texts that `_estimate` takes."""
         pool = self._part.pool
-        inputs = tensors.parse_inputs(*map(self._parsed, (shapes, dtypes, strides)))
-        if not item_size and inputs and isinstance(inputs[0], TensorList):
-            item_size = self._item_size_by_shape(inputs[0])
-        indices = [int(index) for index in re.findall(r"[0-9]{1,6}", pool.text(updated))]
-        call = formulas.Call(pool.text(name), inputs, self._texts(values), item_size, self._view_size(view), indices)
-        cost = formulas.cost(call)
-        masked = 0 if cost.flops is None or cost.useful_flops is None else cost.flops - cost.useful_flops
-        size, flops = (-1 if amount is None else amount for amount in (cost.bytes, cost.flops))
-        is_dense = all(tensor.strided for tensor in inputs if isinstance(tensor, Tensor))
-        return size, flops, masked, pool.intern(cost.precision), is_dense
-
-    def _texts(self, values: int) -> list[str]:
-        found = self._parsed(values)
-        return list(map(str, found)) if isinstance(found, list) else []
-
-    def _view_size(self, values: int) -> int | None:
-        shape: Any = formulas.Call("", [], self._texts(values)).value(1)
-        is_shape = isinstance(shape, list) and len(shape) <= 64 and all(type(size) is int for size in shape)
-        return math.prod(shape) if is_shape else None
+        texts = list(map(pool.text, described))
+        found = _estimate(*texts, item_size)
+        if not item_size and found.first_list:
+            found = _estimate(*texts, self._item_size_by_shape(found.first_list))
+        return found.bytes, found.flops, found.masked_flops, pool.intern(found.precision), found.is_dense
 
     def _item_size_by_shape(self, tensor_list: TensorList) -> int:
         """Infer a list's item size from the part's other tensors of the same shapes. Return 0 if they disagree."""
@@ -101,7 +123,9 @@ class _InputReader:
         shapes, dtypes = (part.field(field, rows).text_ids() for field in (Field.INPUT_SHAPES, Field.INPUT_DTYPES))
         firsts = np.unique(hash_together(shapes, dtypes), return_index=True)[1]
         for texts in zip(shapes[firsts].tolist(), dtypes[firsts].tolist(), strict=True):
-            for tensor in tensors.parse_inputs(self._parsed(texts[0]), self._parsed(texts[1]), None):
+            for tensor in tensors.parse_inputs(
+                _parsed(part.pool.text(texts[0])), _parsed(part.pool.text(texts[1])), None
+            ):
                 if isinstance(tensor, Tensor) and tensor.shape:
                     sizes.setdefault(tensor.shape, set()).add(tensor.item_size)
         return sizes

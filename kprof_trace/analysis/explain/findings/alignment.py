@@ -32,8 +32,11 @@ class AlignmentRule(Rule[Misaligned]):
     def detect(self, graph: PartGraph) -> Iterator[Candidate[Misaligned]]:
         index, part, work = graph.host.index, graph.host.part, graph.work
         chosen = np.flatnonzero((work.category == Category.MATMUL) & (work.task >= 0) & (work.time >= _MIN_KERNEL_NS))
+        precision = work.precision[chosen]
+        unknown = precision == 0
+        precision[unknown] = part.convert_texts(costs.precision_in_name, work.name[chosen[unknown]])
+        chosen = chosen[np.isin(precision, [part.pool.intern("fp16"), part.pool.intern("bf16")])]
         work = work.take(chosen)
-        precision = np.where(work.precision > 0, work.precision, part.convert_texts(costs.precision_in_name, work.name))
         shapes = work.field(part, Field.INPUT_SHAPES)
         odd = part.map_texts(shapes, _odd_size, np.int64)
         peak = np.zeros(len(work))
@@ -45,7 +48,6 @@ class AlignmentRule(Rule[Misaligned]):
         factor = np.where(is_modelled, np.minimum(least / _SHARE_OF_PEAK / work.time, 1), 0)
         # An odd size counts only if the kernel is slow too, since some libraries cope with one.
         is_slow = part.map_texts(work.name, costs.is_misaligned, bool) | ((odd > 0) & is_modelled & (factor < 0.5))
-        is_slow &= np.isin(precision, [part.pool.intern("fp16"), part.pool.intern("bf16")])
         if is_slow.any():
             worst = int(odd[is_slow][work.time[is_slow].argmax()])
             seen = Misaligned(modelled_ns=int(work.time[is_slow & is_modelled].sum()), size=str(worst or ""))

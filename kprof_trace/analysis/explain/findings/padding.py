@@ -48,6 +48,6 @@ class PaddingRule(Rule[Batches]):
         )
 
 
-def _shapes(part: Part, rows: Rows) -> Iterator[list[tuple[int, ...]]]:
+def _shapes(part: Part, rows: Rows) -> Iterator[tuple[tuple[int, ...], ...]]:
     """Yield each distinct list of input shapes of these operators."""
     return map(tensors.shapes_in, map(part.pool.text, distinct(part.field(Field.INPUT_SHAPES, rows).text_ids())))
