@@ -131,12 +131,17 @@ def _section(
         Heading("± noise ms", lambda row: row.noise_ns, milliseconds, on_terminal=False),
         Heading("calls", lambda row: "→".join(dict.fromkeys([digits(row.before_calls), digits(row.after_calls)]))),
         Heading("per call", _change_per_call, _signed_percent, dispensable=4 if has_long_names else 0),
-        Heading("verdict", lambda row: f"{row.verdict}?" if row.implausible else row.verdict),
+        Heading("verdict", _verdict_of_row),
     ]
     legends = ["? an implausible duration is left out."] if any(row.implausible for row in rows) else []
     if any(row.verdict == "unconfirmed" for row in rows):
         legends.append("unconfirmed: it changed, but that may come from how processes vary, or from different work.")
     return Section(f"By {noun}", headings, rows, terminal_rows, " ".join(legends), _has_grown)
+
+
+def _verdict_of_row(row: ChangeRow) -> str:
+    is_noisy = row.verdict == "same" and abs(row.change_percent or 0) > DEFAULT_THRESHOLD
+    return ("within noise" if is_noisy else row.verdict) + "?" * row.implausible
 
 
 def _has_grown(row: ChangeRow) -> bool:

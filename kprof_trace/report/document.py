@@ -37,6 +37,7 @@ def of_job(title: str, explanation: Report | str, summary: Report, data: ChartDa
         page = replace(page, verdict=explained.verdict, items=why.items, sections=[*page.sections, *why.sections])
         headlines = list(dict.fromkeys([*why.headlines[1:], *summary_page.headlines(result, with_times=False)]))
         figures = {"tiles": list(first_screen.tiles(explained)), "categories": first_screen.categories(explained)}
+        figures["category_title"] = "The GPU's time" if explained.gpus else "The operators' time"
         charts += steps.paths(explained, why.short)
     if data.filter:
         headlines.insert(0, f"Kernels are filtered by {data.filter!r}. The verdict and the steps are of the whole job.")

@@ -23,6 +23,7 @@ from kprof_trace.analysis.explain.explanation import (
     StepPathRow,
     WhatIf,
 )
+from kprof_trace.analysis.explain.findings.cpu_contention import CpuContentionRule
 from kprof_trace.analysis.explain.findings.hang import Hang
 from kprof_trace.analysis.explain.findings.slow_step import SlowStep
 from kprof_trace.analysis.explain.graph.causes import KINDS, name_of_kind
@@ -54,6 +55,7 @@ ASSUMPTIONS = (
     "This is a simulation in which only the matched events change. Every thread and stream keeps its order, and "
     "kernels that come to overlap are assumed not to slow each other."
 )
+_CROWDED = "That time includes waiting for a core, so on a quiet machine the fix saves less."
 _GUARDED = "The CPU may wait for the GPU in a way that the trace does not show. A faster GPU would then gain more."
 
 
@@ -120,8 +122,10 @@ def report(answers: Answers, title: str, details: bool) -> Report:
         verdict=f"{headline}." if headline else limit,
         bound=answers.verdict.bound,
         span_ns=job.measured.span_ns,
-        step_ns=None if job.measured.step_ns is None else round(job.measured.step_ns),
-        unprofiled_step_ns=round(unprofiled) if unprofiled is not None and job.cost_error is not None else None,
+        step_ns=None if job.measured.step_ns is None else round(job.quoted(job.measured.step_ns)),
+        unprofiled_step_ns=round(job.quoted(unprofiled))
+        if unprofiled is not None and job.cost_error is not None
+        else None,
         profiler_cost=None if job.cost_error is None else "measured" if job.is_cost_measured else "estimated",
         alternative_bound=answers.verdict.alternative,
         gpus=explanation.gpu_rows(context),
@@ -155,7 +159,7 @@ def report(answers: Answers, title: str, details: bool) -> Report:
         ),
         _path(result, short),
         _steps(steps),
-        _idle(result.idle),
+        _idle(result.idle, bool(result.gpus)),
         _gaps(result.gaps, job.start, short),
     ]
     items = [*_what_if(result, context), *_findings(result, topics, context)]
@@ -171,6 +175,7 @@ def report(answers: Answers, title: str, details: bool) -> Report:
 
 
 def _findings(result: Explanation, topics: list[Topic], context: Context) -> Iterator[Item]:
+    is_crowded = any(found.id == CpuContentionRule.id for found in result.findings)
     for number, (found, topic) in enumerate(zip(result.findings, topics, strict=True), 1):
         if topic is Topic.WARNING:
             text = " ".join(filter(None, [found.evidence, found.advice, found.caveat]))
@@ -184,12 +189,13 @@ def _findings(result: Explanation, topics: list[Topic], context: Context) -> Ite
                 found.code and f"Write: {found.code}",
                 saving,
                 found.caveat,
+                _CROWDED if is_crowded and topic is Topic.SPEED and found.saving_ns else None,
             ]
             gist = f". {saving.partition(', if ')[0].removesuffix('.')}." if saving and found.saving_ns else "."
             yield Item(f"{number}. {found.title}", list(filter(None, lines)), gist=gist, manual=found.manual)
     if sum(found.saving_ns is not None for found in result.findings) > 1 and result.combined_saving_ns:
-        if (per_step := result.combined_saving_ns_per_step) and (step := context.job.baseline.step_ns):
-            saving = f"{duration(per_step)} of each {_step_noun(result.steps)} ({percent(per_step / step)})"
+        if (per_step := result.combined_saving_ns_per_step) and (step := verdict.step_that_savings_are_of(context)):
+            saving = f"{duration(per_step)} of each {_step_noun(result.steps)} ({percent(min(per_step / step, 1))})"
         else:
             share = percent(result.combined_saving_ns / max(context.length_ns, 1))
             saving = f"{duration(result.combined_saving_ns)} ({share} of the run)"
@@ -207,13 +213,15 @@ def _saving(found: FindingRow, result: Explanation, context: Context) -> str:
     """Give one figure: that of a step if the saving recurs, and otherwise that of the run."""
     if found.saving_ns is None:
         return "Saves: an amount that this trace cannot show."
-    if found.saving_ns_per_step and (step := context.job.baseline.step_ns):
+    if found.saving_ns_per_step and (step := verdict.step_that_savings_are_of(context)):
         steps = context.job.baseline.steps
         usual = stalls.without_rare(steps)
-        once = min(found.saving_ns - found.saving_ns_per_step * len(steps), (step - usual.mean()) * len(steps))
-        step -= max(once, 0) / len(steps)
-        saving = f"Saves: {duration(found.saving_ns_per_step)} of each {duration(step)} {_step_noun(result.steps)}"
-        saving += f" ({percent(found.saving_ns_per_step / step)})"
+        once = min(found.saving_ns - found.saving_ns_per_step * len(steps), (steps.mean() - usual.mean()) * len(steps))
+        noun = _step_noun(result.steps)
+        if once / len(steps) > (1 - _NOTICEABLE) * step:
+            step, noun = step - once / len(steps), f"{noun} without a stall"
+        saving = f"Saves: {duration(found.saving_ns_per_step)} of each {duration(step)} {noun}"
+        saving += f" ({percent(min(found.saving_ns_per_step / step, 1))})"
         if once > _WORTH_NAMING * found.saving_ns:
             saving += f", and {duration(once)} once"
     else:
@@ -237,13 +245,15 @@ def _what_if(result: Explanation, context: Context) -> Iterator[Item]:
     title = f"What if: the span goes {moves(found.before_ns, found.after_ns)}"
     if found.step_before_ns is not None and found.step_after_ns is not None:
         title += f", and a step {moves(found.step_before_ns, found.step_after_ns)}"
+        if duration(found.step_before_ns) != duration(result.step_ns or 0):
+            title += ", counting what the first step loses to the profiler's start"
     lines = [
         f"{match.pattern!r} × {match.factor:g} matches {counted(match.events, 'event')}: "
         + name_listing(list(map(context.short_names, match.names)), 3)
         for match in found.matches
     ]
     before, after = result.unprofiled_step_ns, found.unprofiled_step_after_ns
-    if before and after is not None and before < _NOTICEABLE * (found.step_before_ns or 0):
+    if before and after is not None and before < _NOTICEABLE * (result.step_ns or 0):
         lines.append(
             f"Without the profiler's cost and any time that is left out, a step would go {moves(before, after)}."
         )
@@ -285,6 +295,8 @@ def _path(result: Explanation, short: ShortNames) -> Section[PathRow]:
     ]
     kinds = ", ".join(f"{name_of_kind(row.kind)} {percent(row.share)}" for row in result.kinds if row.share >= 0.001)
     legend = f"The chain of work that set the run's length. By kind: {kinds}."
+    if result.profiler_cost:
+        legend += " These shares include the profiler's cost, which the verdict leaves out."
     if result.inferred_ns:
         legend += f" {percent(result.inferred_ns / result.span_ns)} of it relies on waits inferred from timing."
     return Section(f"Critical path, {duration(result.span_ns)}", headings, result.path, 10, legend)
@@ -304,10 +316,11 @@ def _steps(rows: list[ExplainedStep]) -> Section[ExplainedStep]:
     return Section(f"Each {_step_noun(rows)}'s path", [*headings, *_time_columns(KINDS, rows)], rows, 8)
 
 
-def _idle(rows: list[IdleRow]) -> Section[IdleRow]:
+def _idle(rows: list[IdleRow], has_gpus: bool) -> Section[IdleRow]:
     headings = [RANK, DEVICE, *_time_columns(("idle", "queued", "unknown", "host", *idle.HOST_CAUSES.values()), rows)]
     legends = [legend for name, legend in _IDLE_LEGENDS.items() if any(getattr(row, f"{name}_ns") for row in rows)]
-    return Section("Idle ms", headings, [row for row in rows if row.idle_ns], 8, " ".join(legends))
+    legend = " ".join(legends) if has_gpus else "Time in which no operator computed, by what the job was doing."
+    return Section("Idle ms", headings, [row for row in rows if row.idle_ns], 8, legend)
 
 
 def _gaps(rows: list[GapRow], start: int, short: ShortNames) -> Section[GapRow]:

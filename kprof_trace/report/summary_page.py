@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from kprof_trace.analysis.index import CPU
+from kprof_trace.analysis.rows import NoteRow
 from kprof_trace.analysis.summary.devices import DeviceRow
 from kprof_trace.analysis.summary.kernels import KernelRow
 from kprof_trace.analysis.summary.slices import SliceRow
@@ -47,7 +48,7 @@ def _page(summary: Summary, short: ShortNames, title: str, order: Order) -> Page
         if by
         else _kernels(summary.kernels, short, order.top or 15),
         *inside_page.sections(summary, order.top),
-        Section("Slices", _SLICES, summary.slices or [], order.top or 15),
+        Section("Slices", _SLICES, [] if _has_only_memory(summary.notes) else summary.slices or [], order.top or 15),
         marked_section("Devices", _DEVICES, summary.devices, 16, _warning_marks),
         Section("Stragglers", _STRAGGLERS, [_named(row, short) for row in summary.stragglers], 4),
         *resources_page.sections(summary, order.top),
@@ -180,7 +181,7 @@ def _steps(rows: list[StepRow]) -> Section[StepRow]:
 
 
 def headlines(summary: Summary, *, with_times: bool = True) -> Iterator[str]:
-    """The step's time and the idle time are left out beside an explanation, which has its own."""
+    """The step's time, the idle time and the straggler are left out beside an explanation, which has its own."""
     yield _work_headline(summary)
     if opaque := [graph for graph in summary.graphs if graph.total_ns and not graph.kernels]:
         replays = counted(sum(graph.calls for graph in opaque), "graph replay")
@@ -203,7 +204,7 @@ def headlines(summary: Summary, *, with_times: bool = True) -> Iterator[str]:
     if with_times and summary.steps and len(summary.steps) != sum(phase.steps for phase in summary.phases):
         is_clipped = any(note.reason == Reason.CLIPPED_TO_WINDOW.code for note in summary.notes)
         yield _step_headline(summary.steps, is_clipped)
-    for late in summary.stragglers[:1]:
+    for late in summary.stragglers[:1] if with_times else ():
         cost = f"{duration(late.wait_ns_per_step)} a step" if late.wait_ns_per_step else duration(late.wait_ns)
         sentence = f"The other ranks wait {cost} for rank {_straggler_name(late)}."
         if late.cause and late.cause_ns:
@@ -214,18 +215,24 @@ def headlines(summary: Summary, *, with_times: bool = True) -> Iterator[str]:
     yield from inside_page.headlines(summary)
 
 
+def _has_only_memory(notes: Sequence[NoteRow]) -> bool:
+    return any(note.reason == Reason.ONLY_MEMORY.code for note in notes)
+
+
 def _work_headline(summary: Summary) -> str:
     totals, is_filtered = summary.totals, summary.matched_by_owner_ns is not None
+    if _has_only_memory(summary.notes) and not totals.kernels:
+        return "This is a snapshot of memory, which has no kernels and no times."
     if summary.slices:
-        return "The trace has no kernels or copies that we recognise, so this is its time by the names of its slices."
+        return "No kernels or copies were recognised in this trace, so its time is given by the names of its slices."
     if not totals.kernels:
         return "No kernel matches the filter." if is_filtered else "The trace has no kernels or copies."
-    amounts = [size(totals.bytes)] if totals.bytes is not None else []
-    amounts += [f"{giga(totals.flops)} GFLOP"] if totals.flops is not None else []
-    known = f", with {' and '.join(amounts)} known" if amounts else ""
+    amounts = [f"moved {size(totals.bytes)}"] if totals.bytes is not None else []
+    amounts += [f"computed {giga(totals.flops)} GFLOP"] if totals.flops is not None else []
+    known = f" Those whose sizes are known {' and '.join(amounts)}." if amounts else ""
     left_out = sum(kernel.implausible_ns for kernel in summary.kernels)
     caveat = f" That leaves out {duration(left_out)} of implausible durations." if totals.implausible else ""
-    return f"{counted(totals.kernels, 'kernel run')} took {duration(totals.total_ns)}{known}.{caveat}"
+    return f"{counted(totals.kernels, 'kernel run')} took {duration(totals.total_ns)}.{known}{caveat}"
 
 
 def _step_headline(all_steps: Sequence[StepRow], is_clipped: bool) -> str:

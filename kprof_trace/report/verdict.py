@@ -136,7 +136,7 @@ def figures(
 ) -> Iterator[str]:
     job, sentences = context.job, []
     if job.measured.step_ns is not None and job.baseline.step_ns is not None:
-        recorded, own = job.measured.step_ns, job.baseline.step_ns
+        recorded, own = job.quoted(job.measured.step_ns), job.quoted(job.baseline.step_ns)
         has_gaps = len(job.step_numbers) > 1 and any(own.survey.steps_are_batches for own in job.subgraphs)
         text = f"A mean {step_noun}{', with the gap until the next,' * has_gaps} takes {duration(recorded)}"
         if context.lacks_gpu and any(own.survey.gpu_times_steps for own in job.subgraphs):
@@ -166,6 +166,15 @@ def figures(
     shown = [(name, time) for name, time in excluded.most_common() if time > _NOTICEABLE * context.recorded_ns]
     if shown:
         yield "Left out: " + "; ".join(f"{duration(time)} of {_noun(name)}" for name, time in shown) + "."
+
+
+def step_that_savings_are_of(context: Context) -> float | None:
+    """Return the step without the profiler's cost if `figures` gives it, and otherwise the step as recorded."""
+    job = context.job
+    if job.measured.step_ns is None or job.baseline.step_ns is None:
+        return None
+    differs = job.baseline.step_ns < (1 - _NOTICEABLE) * job.measured.step_ns
+    return job.quoted(job.baseline.step_ns if differs else job.measured.step_ns)
 
 
 def _noun(name: str) -> str:

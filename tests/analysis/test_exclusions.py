@@ -166,7 +166,7 @@ def test_one_stall_is_told_from_the_same_cost_in_every_step(tmp_path, slow):
     assert (loading["saving_ns_per_step"], loading["saving_ns"]) == (3_000_000, 60_000_000 + 200_000_000 * len(slow))
     assert sync["saving_ns_per_step"] == pytest.approx(3_000_000, rel=0.05)
     text = " ".join(str(report).split())
-    assert f"3 ms of each 9.02 ms step (33.3%), and {200 * len(slow)} ms once" in text
+    assert f"3 ms of each 9.02 ms step without a stall (33.3%), and {200 * len(slow)} ms once" in text
     assert "the usual one takes 9.02 ms, and is GPU-bound" in text
 
 

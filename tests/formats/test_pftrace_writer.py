@@ -126,7 +126,8 @@ def test_packets_are_compressed_interned_and_all_known_to_perfetto(tmp_path):
     decoded = perfetto.Trace.FromString(raw)
     decoded.DiscardUnknownFields()
     assert decoded.ByteSize() == len(raw)
-    assert sum(packet.timestamp > 4000 for packet in decoded.packet) < 5  # deltas, but for the overview
+    slices = [packet for packet in decoded.packet if packet.track_event.debug_annotations]
+    assert len(slices) >= 20_000 and max(packet.timestamp for packet in slices[2:]) <= 4000  # deltas
 
 
 def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path):

@@ -109,6 +109,7 @@ def test_every_report_has_the_same_steps_and_marks_them(tmp_path):
         assert {(row["time_ns"], row["inferred"]) for row in found["steps"][:4]} == {(520_000, True)}
         assert "steps_inferred" in [note["reason"] for note in found["notes"]]
     assert "over 4 inferred steps" in str(summary) and "A mean inferred step" in str(explanation)
+    assert "Each inferred step's path" in str(kp.explain(path, details=True))
     assert "The steps are inferred" in str(comparison)
     kprof("export", path, "-o", tmp_path / "tables", "--format", "csv", "--tables", "steps")
     assert (tmp_path / "tables" / "steps.csv").read_text().count(",true\n") == 5

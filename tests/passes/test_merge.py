@@ -313,4 +313,4 @@ def test_the_commands_give_the_same_on_processes_as_the_library_on_threads(tmp_p
         assert json.loads(kprof("explain", folder, "--json", *flags).stdout) == kp.explain(folder).to_dict()
         assert json.loads(kprof("summary", folder, "--json", *flags).stdout) == kp.summarize(folder).to_dict()
     files[5].write_text("no trace")
-    assert "rank5.json" in kprof("merge", *files, "-o", tmp_path / "bad.pftrace", status=2).stderr
+    assert f"{files[5].name}: is not a trace" in kprof("merge", *files, "-o", tmp_path / "bad.pftrace", status=2).stderr

@@ -65,6 +65,7 @@ def test_each_run_is_explained_as_it_is_alone(tmp_path):
     assert report.table("path")["total_ns"].sum() == alone[0]["span_ns"]
     assert all(path.name in text for path in paths for text in (str(report), report._repr_html_()))
     assert [str(one).count("\n--details gives") for one in (report, kp.explain(paths[:3]))] == [1, 3]
+    assert str(kp.explain(paths[:3], details=True)).count("\nNotes\n") == 3
     assert "runs" not in kp.explain(kp.merge(paths)).to_dict()
 
 

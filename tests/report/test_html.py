@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import re
+import statistics
 import unicodedata
 from collections import defaultdict
 from time import sleep
@@ -14,7 +16,7 @@ import torch
 import kprof_trace as kp
 from kprof_trace.util.text import duration
 from tests.perfetto_tools import shot
-from tests.support import kernel, kprof, launch, need, public, span, step, write
+from tests.support import kernel, kprof, launch, need, public, python, span, step, write
 
 HOSTILE = '</script><b>x</b><a href="//a.example">&amp; $x$ %{y}'
 pytestmark = pytest.mark.xdist_group("report")
@@ -282,7 +284,14 @@ def test_a_step_has_one_time_and_a_kernel_one_label(opened):
     page, why = opened("explain", path)
     steps = [row["time_ns"] for row in kp.summarize(path).to_dict()["steps"]]
     assert [row["time_ns"] for row in why["steps"]] == steps
-    assert page.locator("#tiles strong").first.text_content() == duration(why["step_ns"])
+    assert (
+        page.locator("#tiles strong").first.text_content()
+        == duration(why["step_ns"])
+        == duration(statistics.mean(steps))
+    )
+    text, unprofiled = page.inner_text("body"), duration(why["unprofiled_step_ns"])
+    assert f"takes {duration(why['step_ns'])} in the trace, and about {unprofiled} without the profiler's" in text
+    assert set(re.findall(r"of each ([0-9.]+ ms)", text)) == {unprofiled}
     assert page.evaluate("document.querySelectorAll('table.cards').length") == 0
 
     page, _ = opened("explain", public("foreign/nsys/nccl_2gpu_2026_2.sqlite.gz"))
@@ -303,3 +312,55 @@ def test_a_recording_shows_the_machine_and_the_classes_of_its_layers(opened, tmp
     assert "CPU of this process" in page.locator("#machine .legend button").all_text_contents()
     page.click("#flame td button >> text=Sequential")
     assert sorted(page.locator("#flame td button").all_text_contents()) == ["0 (Linear)", "1 (ReLU)"]
+
+
+def test_the_roofline_names_the_point_under_the_pointer_and_zooms(opened):
+    page, _ = opened("summary", public("real/tracelens/qwen_h100.json.gz"))
+    centres = drawn(page, "roofline")[-1]
+    marks = page.locator("#roofline .scatterlayer .trace").last.locator("path.point")
+    places = [tuple(round(mark.bounding_box()[key] / 3) for key in "xy") for mark in marks.all()]
+    apart = [at for at, (x, y) in enumerate(places) if sum(abs(x - u) + abs(y - v) <= 1 for u, v in places) == 1]
+    assert len(apart) >= 3
+    for at in apart[:3]:
+        point_at(page, marks.nth(at))
+        wanted = re.sub("<.*?>|\u200b", "", centres["hovertext"][at])
+        until(page, f"document.querySelector('#roofline .tip').textContent === {json.dumps(wanted)}")
+
+    width = "(([low, high]) => high - low)(document.querySelector('#roofline .plot').layout.xaxis.range)"
+    before, box = page.evaluate(width), page.locator("#roofline .nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 4, box["y"] + box["height"] / 4), page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=4), page.mouse.up()
+    until(page, f"Math.abs({width} / {before} - 0.25) < 0.02")
+
+
+def test_a_comparison_of_ranks_draws_their_mean_and_sorts_calls_as_numbers(opened, tmp_path):
+    for side, counts in (("before", (96, 24, 220, 7)), ("after", (96, 49, 220, 7))):
+        (tmp_path / side).mkdir()
+        for rank in (0, 1):
+            events, length = [], 1000 * (rank + 1)
+            for number in range(3):
+                events.append(step(number, 3000 * number, length))
+                for at, name in enumerate(
+                    name for name, count in zip("abcd", counts, strict=True) for _ in range(count)
+                ):
+                    start, call = 3000 * number + 2 * at, 1000 * number + at + 1
+                    events += [launch(start, call) | {"dur": 1}, kernel(name, start + 1, 1, call)]
+            write(tmp_path / side / f"rank{rank}.json", events, distributedInfo={"rank": rank})
+    page, _ = opened("compare", tmp_path / "before", tmp_path / "after")
+    assert [(line["x"], line["y"]) for line in drawn(page, "steps")][:2] == [([0, 1, 2], [1.5] * 3)] * 2
+    table = page.get_by_label("By kernel", exact=True)
+    table.get_by_role("button", name="calls").click()
+    assert table.locator("tbody td:first-child").all_text_contents() == ["c", "a", "b", "d"]
+
+
+def test_the_page_says_how_a_job_ended_and_has_a_servers_phases(opened, tmp_path):
+    source = """
+        import torch, kprof_trace as kp
+        with kp.record("died.pftrace"):
+            torch.ones(2).sin(), kp.step(), 1 / 0
+    """
+    python(tmp_path, source, status=1)
+    page, _ = opened("explain", tmp_path / "died.pftrace")
+    assert "ZeroDivisionError" in page.inner_text("#verdict")
+    page, summary = opened("summary", public("../cases/public/sglang_prefill.json.gz"))
+    assert f"{summary['phases'][0]['tokens_per_s']:,.0f} tokens a second" in page.inner_text("body")

@@ -142,7 +142,7 @@ class Match:
 class WhatIf:
     before_ns: int
     after_ns: int
-    step_before_ns: int | None  # the mean
+    step_before_ns: int | None  # the mean, with any wait of the first step for the GPU's queue to fill or drain
     step_after_ns: int | None  # in the long run
     unprofiled_step_after_ns: int | None
     matches: list[Match]
@@ -207,14 +207,13 @@ def _what_if(job: JobGraph, scalings: Sequence[Scaling]) -> WhatIf:
         matches.append(Match(pattern.pattern, factor, names.total(), [name for name, _ in names.most_common(5)]))
     as_recorded, unprofiled = (job.change(enumerate(own.what_if[side] for own in job.subgraphs)) for side in (0, 1))
     before, after = job.measured, job.simulate_as_recorded(as_recorded)
+    unprofiled_after = None if job.cost_error is None else _step_after(job.baseline, job.simulate(unprofiled))
     return WhatIf(
         before_ns=before.span_ns,
         after_ns=after.span_ns,
         step_before_ns=_step_after(before, before),
         step_after_ns=_step_after(before, after),
-        unprofiled_step_after_ns=None
-        if job.cost_error is None
-        else _step_after(job.baseline, job.simulate(unprofiled)),
+        unprofiled_step_after_ns=unprofiled_after and round(job.quoted(unprofiled_after)),
         matches=matches,
         inferred_waits=int(job.edges.inferred.sum()),
     )

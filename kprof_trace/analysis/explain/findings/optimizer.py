@@ -67,7 +67,7 @@ class OptimizerRule(Rule[Updates]):
         noun = "kernel" if context.gpus else "operator"
         return Text(
             f"{name if seen.step_name else 'The optimizer'} is not fused",
-            f"{seen.took(noun)}, and the CPU {duration(seen.around_ns)} around them.",
+            f"{seen.took(noun)}, and calling them took the CPU another {duration(seen.around_ns)}.",
             "Pass fused=True, which updates each parameter in one pass.",
             assumes="each tensor is read and written once, with few calls",
             code=f"optimizer = torch.optim.{name}(model.parameters(), ..., fused=True)",

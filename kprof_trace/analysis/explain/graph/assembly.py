@@ -72,8 +72,8 @@ class JobGraph:
             edges.append(replace(own, source=own.source + first, target=own.target + first, label=labels[own.label]))
             for (step, *done), on_host in zip(subgraph.steps, subgraph.host_steps.tolist(), strict=True):
                 if not step.cut_short and step.start >= subgraph.survey.warm_up_end:
-                    steps.append([step.number, *(node + first for node in (*done, *on_host))])
-        numbers, *self._step_nodes = np.array(steps, np.int64).reshape(-1, 5).T
+                    steps.append([step.number, *(node + first for node in (*done, *on_host)), step.time])
+        numbers, *self._step_nodes, self._step_times = np.array(steps, np.int64).reshape(-1, 6).T
         self.step_numbers, self._step = np.unique(numbers, return_inverse=True)  # of the steady steps
         time = np.concatenate([[self.start, self.end], *(subgraph.time for subgraph in self.subgraphs)])
         self.time, across_ranks = self._across_ranks(time)
@@ -144,6 +144,14 @@ class JobGraph:
     @cached_property
     def baseline(self) -> Prediction:
         return self.simulate(Change.of())
+
+    def quoted(self, step_ns: float) -> float:
+        """Turn a simulated mean step into the figure to give, so that the recorded job's is the mean of its steps.
+
+        In the graph, the first step also waits for work that was queued before the trace began.
+        """
+        start, end = self.time[self._step_nodes[0]], self.time[self._step_nodes[1]]
+        return step_ns * float(np.minimum(end - start, self._step_times).sum() / max((end - start).sum(), 1))
 
     def simulate(self, change: Change) -> Prediction:
         return self.simulate_as_recorded(Change.concat([self._to_baseline, change]))
