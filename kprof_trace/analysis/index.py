@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -80,6 +81,16 @@ class Index:
     def __init__(self, rank: Rank, part: Part, hints: Hints = NO_HINTS) -> None:
         self.rank, self.part, self.hints = rank, collectives.add_users(part, hints.communication), hints
         self._call_sites: dict[str, Column] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What the finder has found is kept elsewhere, and its own tables are large."""
+        return {name: value for name, value in vars(self).items() if name != "finder"}
+
+    def with_call_sites(self) -> Index:
+        """Work out now what most summaries ask for."""
+        for name in ("module", "line", "shape", "backward"):
+            self.call_site(name, self.work)
+        return self
 
     def positions_in(self, rows: Rows) -> Rows:
         """Return each event's position among these rows, or -1."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,21 +87,25 @@ class Tally:
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
-        self._cells: Column = np.zeros((len(Sums._fields), 0), object)  # Python's integers, which cannot overflow
+        self._cells: list[Column] = [np.zeros(0, np.int64) for _ in Sums._fields]
 
     def add(self, index: Index, work: WorkRuns, names: Ids, whole_calls: bool = False) -> Ids:
         """Add work, with the id of each run's group's name. Return the number of each run's group."""
         group, used = number_by_first_use(names)
         known, texts = self.numbers, map(index.part.pool.text, used.tolist())
         numbers = np.array([known.setdefault(name, len(known)) for name in texts], np.int64)
-        if len(known) > self._cells.shape[1]:
-            self._cells = np.hstack([self._cells, np.zeros((len(Sums._fields), len(known)), object)])
-        self._cells[:, numbers] += np.array(_columns(index, work, group, len(used), whole_calls), object)
+        if len(known) > len(self._cells[0]):
+            self._cells = [np.append(cells, np.zeros(len(known), cells.dtype)) for cells in self._cells]
+        for field, added in enumerate(_columns(index, work, group, len(used), whole_calls)):
+            sums = self._cells[field][numbers] + added
+            dtype = object if sums.dtype == np.int64 and sums.max(initial=0) >= 2**62 else sums.dtype
+            self._cells[field] = self._cells[field].astype(dtype, copy=False)  # Python's integers cannot overflow
+            self._cells[field][numbers] = sums
         return numbers[group]
 
     def sums(self) -> dict[str, Sums]:
         """The groups come in the order of their numbers."""
-        return dict(zip(self.numbers, map(Sums._make, self._cells.T.tolist()), strict=False))
+        return dict(zip(self.numbers, _rows(self._cells), strict=False))
 
 
 def sums_by(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: bool = False) -> list[Sums]:
@@ -109,10 +113,14 @@ def sums_by(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: b
 
     With `whole_calls`, an operator's memsets and copies add their time but no bytes, since its estimate covers those.
     """
-    return list(map(Sums._make, zip(*_columns(index, work, group, count, whole_calls), strict=True)))
+    return _rows(_columns(index, work, group, count, whole_calls))
 
 
-def _columns(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: bool) -> list[list[Any]]:
+def _rows(columns: list[Column]) -> list[Sums]:
+    return list(map(Sums._make, zip(*(cells.tolist() for cells in columns), strict=True)))
+
+
+def _columns(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: bool) -> list[Column]:
     """Return each field of `Sums`, for every group."""
     trusted = ~work.implausible
     duration = np.where(trusted, work.duration, 0)
@@ -131,13 +139,13 @@ def _columns(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: 
     judged = ~np.isnan(np.where(multiplies, least_flops, least_bytes)) & (duration > 0)
     least = np.nan_to_num(np.fmax(least_bytes, least_flops))
 
-    def exact_sums(amounts: Amounts | Mask) -> list[int]:
+    def exact_sums(amounts: Amounts | Mask) -> Column:
         """Sum by group. The upper and lower bits are summed apart, because a long run's FLOPs exceed 2^63."""
         amounts = np.maximum(amounts, 0).astype(np.int64, copy=False)
         if amounts.sum(dtype=float) < 2**52:
-            return list(np.bincount(group, amounts, count).astype(np.int64).tolist())
+            return np.bincount(group, amounts, count).astype(np.int64)
         upper, lower = (reduce_by(np.add, group, bits, count).tolist() for bits in (amounts >> 31, amounts & 2**31 - 1))
-        return [(high << 31) + low for high, low in zip(upper, lower, strict=True)]
+        return np.array([(high << 31) + low for high, low in zip(upper, lower, strict=True)], object)
 
     counted = [np.ones(len(work), bool), ~trusted, work.duration - duration, duration, work.estimated & trusted]
     counted += [size, size >= 0, duration * (size >= 0), flops, flops >= 0, duration * (flops >= 0), useful]
@@ -145,7 +153,7 @@ def _columns(index: Index, work: WorkRuns, group: Ids, count: int, whole_calls: 
     timed = (least * judged, least_bytes, least_flops, np.maximum(least - duration, 0))
     return [
         *map(exact_sums, counted),
-        *(np.bincount(group, np.nan_to_num(times), count).tolist() for times in timed),
+        *(np.bincount(group, np.nan_to_num(times), count) for times in timed),
     ]
 
 

@@ -34,6 +34,8 @@ def note_rows(notes: Iterable[Note]) -> list[NoteRow]:
 
 def to_plain(value: Any) -> Any:
     """Return a copy in which every row is a dict."""
+    if value is None or isinstance(value, str | int | float):
+        return value
     if dataclasses.is_dataclass(value):
         return {name: to_plain(item) for name, item in vars(value).items()}
     if isinstance(value, list):

@@ -104,6 +104,7 @@ def is_softmax(name: str) -> bool:
     return _SOFTMAX.search(name) is not None and "logsoftmax" not in name
 
 
+@functools.lru_cache(maxsize=1 << 15)
 def selects(kernel: str) -> bool:
     """Return whether a kernel picks the largest values, as follows the softmax of a router or a classifier."""
     return re.search("topk|sort|argmax|multinomial", kernel.lower()) is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 _LIBRARY = re.compile(r"nccl|rccl|msccl|nvshmem|deep_ep|oneccl", re.IGNORECASE)
@@ -63,6 +64,7 @@ def before_templates(kernel_name: str) -> str:
     return kernel_name.partition("<")[0]
 
 
+@functools.lru_cache(1 << 15)
 def is_communication(kernel_name: str) -> bool:
     name = before_templates(kernel_name)
     if not any(map(name.lower().__contains__, _WORDS)) or _GENERATED.match(name) or _WITHIN_DEVICE.search(name):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,13 +47,16 @@ class Table:
     @classmethod
     def of(cls, *positional: Any, **named: Any) -> Self:
         """Build a table as long as its first column. A single value is repeated, and so is a column's default."""
-        fields = dataclasses.fields(cls)
-        given = dict(zip((field.name for field in fields), positional, strict=False)) | named
-        count = len(given.get(fields[0].name, ()))
+        declared = _declared(cast(type, cls))
+        given = dict(zip(declared, positional, strict=False)) | named
+        count = len(given.get(next(iter(declared)), ()))
         columns = []
-        for field in fields:
-            cells = np.asarray(given.get(field.name, field.metadata["default"]), field.metadata["dtype"])
-            columns.append(np.ascontiguousarray(cells) if cells.ndim else _filled(count, cells))
+        for name, (dtype, default) in declared.items():
+            if name in given:
+                cells: Column = np.asarray(given[name], dtype)
+                columns.append(np.ascontiguousarray(cells) if cells.ndim else _filled(count, cells, dtype))
+            else:
+                columns.append(_filled(count, default, dtype))
         return cls(*columns)
 
     @classmethod
@@ -100,9 +104,15 @@ class Table:
         return type(self)(**{name: cells[: len(self) - len(rows)] for name, cells in vars(self).items()})
 
 
-def _filled(count: int, value: Column) -> Column:
+@functools.cache
+def _declared(table: type) -> dict[str, tuple[type, float]]:
+    """Return each column's dtype and default."""
+    return {field.name: (field.metadata["dtype"], field.metadata["default"]) for field in dataclasses.fields(table)}
+
+
+def _filled(count: int, value: Column | float, dtype: type) -> Column:
     """Make a constant column. Zeros take no memory until they are written to."""
-    return np.full(count, value) if value else np.zeros(count, value.dtype)
+    return np.full(count, value, dtype) if value and count else np.zeros(count, dtype)
 
 
 def in_blocks(function: Callable[..., Column], *columns: Column) -> Column:

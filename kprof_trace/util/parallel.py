@@ -73,7 +73,7 @@ def map_ranks(
         return
     try:
         with pool:
-            yield from _windowed(_run_inherited, zip(range(len(jobs))), pool, 2 * workers())
+            yield from _windowed(_run_inherited, zip(range(len(jobs))), pool, workers() + 2)
     except BrokenProcessPool:
         raise TraceError("a process that worked on the ranks was killed; the machine may be out of memory") from None
 

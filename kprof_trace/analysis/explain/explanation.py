@@ -20,8 +20,9 @@ from kprof_trace.analysis.explain.subgraph import Subgraph, of_rank
 from kprof_trace.analysis.explain.verdict import Verdict
 from kprof_trace.analysis.explain.what_if import Scaling
 from kprof_trace.analysis.hints import Hints
+from kprof_trace.analysis.index import Index
 from kprof_trace.analysis.roofline import Sums
-from kprof_trace.analysis.summary.question import Question, ask
+from kprof_trace.analysis.summary.question import Question, ask_rank
 from kprof_trace.errors import TraceError
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.model.activity import Activity
@@ -164,10 +165,8 @@ def answer(
     executor: Executor | None,
     questions: Sequence[Question] = (),
 ) -> Answers:
-    """`questions` are asked as well, in the same pass unless that runs on an executor."""
-    if executor and questions:
-        ask(questions, timeline, hints)
-    subgraphs = _subgraphs(timeline, hints, scalings, executor, () if executor else questions)
+    """`questions` are asked as well, of each rank as its subgraphs arrive."""
+    subgraphs = _subgraphs(timeline, hints, scalings, executor, questions)
     if narrowed := shared_steps.narrowed(timeline, [own for parts in subgraphs for own in parts]):
         timeline, subgraphs = narrowed, _subgraphs(narrowed, hints, scalings, executor)
     context = Context(JobGraph(timeline.ranks, subgraphs), timeline.notes)
@@ -183,10 +182,11 @@ def _subgraphs(
     questions: Sequence[Question] = (),
 ) -> list[list[Subgraph]]:
     subgraphs: list[list[Subgraph]] = []
-    tasks = [(rank, hints, scalings, findings.RULES, timeline.notes, timeline.origin) for rank in timeline.ranks]
-    # Questions take the ranks one after another.
-    results = (of_rank(*task, questions) for task in tasks) if questions else map_ranks(of_rank, tasks, executor)
-    for found in results:
+    shared = hints, scalings, findings.RULES, timeline.notes, timeline.origin, bool(questions) and not executor
+    results = map_ranks(of_rank, [(rank, *shared) for rank in timeline.ranks], executor)
+    for rank, (found, index) in zip(timeline.ranks, results, strict=True):
+        if questions:
+            ask_rank(questions, rank, [index] if index else (Index(rank, part, hints) for part in rank.load()))
         subgraphs.append(found)
         progress.report("Explaining", len(subgraphs), len(timeline.ranks))
     if not any(subgraphs):

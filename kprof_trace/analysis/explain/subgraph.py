@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,7 +23,7 @@ from kprof_trace.analysis.roofline import Sums, sums_by
 from kprof_trace.analysis.sharing import GpuWork
 from kprof_trace.analysis.summary.memory import DeviceMemory, Memory
 from kprof_trace.analysis.summary.pipelines import PartMessages
-from kprof_trace.analysis.summary.question import Query, Question, asking
+from kprof_trace.analysis.summary.question import Query
 from kprof_trace.knowledge.categories import Category
 from kprof_trace.knowledge.kernel_names import kernels_in
 from kprof_trace.model import activity
@@ -101,15 +101,17 @@ def of_rank(
     rules: Sequence[Rule[Any]],
     notes: Sequence[Note],
     origin: Origin,
-    questions: Collection[Question] = (),
-) -> list[Subgraph]:
-    """`questions` are asked in the same pass."""
+    keeps_index: bool,
+) -> tuple[list[Subgraph], Index | None]:
+    """If the rank is one part, its index can be returned too, so that a summary need not load and derive it again."""
     if len(rank.parts) == 1:  # so that it is loaded only once
         rank = replace(rank, parts=tuple(map(held, rank.load())))
     survey = Survey.of(rank, rank.load(), Diagnostics(notes), origin is Origin.SLOW_STEP)
     subgraphs, previous_end, last_ends = list[Subgraph](), -FOREVER, dict[str, int]()
     memory = Memory(Query(), with_what_if=True)
-    for index in asking(questions, rank, hints):
+    kept = None
+    for index in (Index(rank, part, hints) for part in rank.load()):
+        kept = index.with_call_sites() if keeps_index and len(rank.parts) == 1 else None
         if (part := batches.with_gaps_in_steps(index.part)) is not index.part:
             index = Index(rank, part, hints)
         memory.add(index)
@@ -121,7 +123,7 @@ def of_rank(
             previous_end = int(subgraphs[-1].time[END])
             last_ends |= {name: device.last_end for name, device in subgraphs[-1].idle.items()}
     memory.finish_rank(rank)
-    return [*subgraphs[:-1], *(replace(last, memory=memory.devices) for last in subgraphs[-1:])]
+    return [*subgraphs[:-1], *(replace(last, memory=memory.devices) for last in subgraphs[-1:])], kept
 
 
 def _of_part(

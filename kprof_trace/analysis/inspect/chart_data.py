@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -120,9 +120,9 @@ class _OwnerTree(Question):
 
     def __init__(self, wanted: re.Pattern[str]) -> None:
         self._wanted = wanted
-        self._times = {by: Counter[_Leaf]() for by in _TREES}
+        self._sums = {by: defaultdict[_Leaf, list[int]](lambda: [0, 0]) for by in _TREES}  # time and runs
         self._classes: dict[str, str] = {}  # by the module's name
-        self._runs = {by: Counter[_Leaf]() for by in _TREES}
+        self._has_modules = False
 
     def add(self, index: Index) -> None:
         work, part = index.kernels_matching(self._wanted).trusted, index.part
@@ -131,21 +131,25 @@ class _OwnerTree(Question):
         classes = part.map_texts(part.field(Field.MODULE_CLASS, modules).text_ids(), str)
         self._classes.update(zip(part.map_names(modules, str), classes, strict=True))
         for by in _TREES:
+            if self._has_modules and by is not By.MODULE:
+                break
+            self._has_modules |= by is By.MODULE and bool(index.call_site(by.value, work).any())
             texts = index.call_site(by.value, work), work.operator, work.name
             group, firsts = group_ids(*texts, work.kind)
-            names = (index.part.map_texts(ids[firsts], str).tolist() for ids in texts)
+            names = (map(part.pool.text, ids[firsts].tolist()) for ids in texts)
             leaves = list(zip(*names, work.kind[firsts].tolist(), strict=True))
             times = reduce_by(np.add, group, work.duration, len(firsts)).tolist()
-            self._times[by].update(dict(zip(leaves, times, strict=True)))
-            self._runs[by].update(dict(zip(leaves, np.bincount(group).tolist(), strict=True)))
+            for leaf, time, runs in zip(leaves, times, np.bincount(group).tolist(), strict=True):
+                sums = self._sums[by][leaf]
+                sums[0] += time
+                sums[1] += runs
 
     def root(self) -> Owner:
         """Return the tree. If no modules were recorded, ranges take their place."""
-        recorded = [by for by in _TREES if any(leaf[0] for leaf in self._times[by])]
+        recorded = [by for by in _TREES if any(leaf[0] for leaf in self._sums[by])]
         by = recorded[0] if recorded else By.MODULE
         root = Owner("all", None)
-        for leaf, time in self._times[by].items():
-            path, operator, kernel, kind = leaf
+        for (path, operator, kernel, kind), (time, runs) in self._sums[by].items():
             chain = [(by, name) for name in paths.split(path or no_owner(by))] if recorded else []
             chain += [(By.OPERATOR, operator)] if operator not in ("", kernel) else []  # a CPU's kernel owns itself
             lineage = [root]
@@ -156,7 +160,7 @@ class _OwnerTree(Question):
             lineage[-1].kind = WorkKind(kind)
             for owner in lineage:
                 owner.total_ns += time
-                owner.runs += self._runs[by][leaf]
+                owner.runs += runs
         return root
 
 

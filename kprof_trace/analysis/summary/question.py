@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from kprof_trace.analysis.hints import NO_HINTS, Hints
@@ -35,16 +35,12 @@ class Question(ABC):
 def ask(questions: Collection[Question], timeline: Timeline, hints: Hints = NO_HINTS) -> None:
     """Load each part once, and give it to all the questions."""
     for rank in timeline.ranks:
-        for _ in asking(questions, rank, hints):
-            pass
+        ask_rank(questions, rank, (Index(rank, part, hints) for part in rank.load()))
 
 
-def asking(questions: Collection[Question], rank: Rank, hints: Hints) -> Iterator[Index]:
-    """Give each part of a rank to all the questions, and yield it for further use."""
-    for part in rank.load():
-        index = Index(rank, part, hints)
+def ask_rank(questions: Collection[Question], rank: Rank, indexes: Iterable[Index]) -> None:
+    for index in indexes:
         for question in questions:
             question.add(index)
-        yield index
     for question in questions:
         question.finish_rank(rank)

@@ -66,6 +66,7 @@ def cost(call: Call) -> Cost:
     return Cost(_as_int64(found.bytes), _as_int64(found.flops), found.precision, _as_int64(found.useful_flops))
 
 
+@functools.lru_cache(maxsize=1 << 15)
 def precision_on_device(kernel_name: str) -> str:
     """Return the precision that a float32 matmul ran in. A Triton kernel's name does not show it."""
     return UNKNOWN_PRECISION if "triton" in kernel_name else "tf32" if _TF32_KERNEL.search(kernel_name) else "fp32"

@@ -47,9 +47,7 @@ class GrowingWorkRule(Rule[Growth]):
         products = np.flatnonzero(is_product & (shapes > 0))
         if graph.host.survey.trains or not len(products):
             return
-        weight = part.convert_texts(
-            lambda listed: str([one for one in tensors.shapes_in(listed) if one][-1:]), shapes[products]
-        )
+        weight = part.map_texts(shapes[products], _hash_of_weight, np.int64)
         first = products[weight == weight[0]]
         step = np.cumsum(marked(first[run_starts(shapes[first])][1:], len(chosen)))
         work = work.take(chosen)
@@ -80,6 +78,10 @@ class GrowingWorkRule(Rule[Growth]):
             assumes="a step does only what it adds, at the cost that the steps' trend gives for that",
             code="model.generate(..., use_cache=True)",
         )
+
+
+def _hash_of_weight(listed: str) -> int:
+    return hash(next(filter(None, reversed(tensors.shapes_in(listed))), ()))
 
 
 def _keeps_its_batch(part: Part, *iterations: Ids) -> bool:

@@ -63,6 +63,10 @@ class JobGraph:
         self.labels_of = [
             np.array([*map(self.label_number, own.labels), ON_THREAD], np.int32) for own in self.subgraphs
         ]
+        self._is_removed = [  # for each subgraph's labels: whether the baseline lacks that time
+            np.array([cause is Cause.EXCLUDED and name not in _KEPT for cause, name in own.labels], bool)
+            for own in self.subgraphs
+        ]
         self.first_node = list(accumulate((len(own.time) for own in self.subgraphs), initial=2))
         self.first_edge = list(accumulate((len(own.edges) for own in self.subgraphs), initial=0))
 
@@ -119,10 +123,9 @@ class JobGraph:
     def baseline_times(self, index: int, cost_factor: float) -> Times:
         """Return the time of each of a subgraph's host intervals, if the profiler's cost is this multiple of ours."""
         subgraph = self.subgraphs[index]
-        is_removed = np.array([cause is Cause.EXCLUDED and name not in _KEPT for cause, name in subgraph.labels], bool)
         host = subgraph.on_threads
         own = np.maximum(host.duration - (cost_factor * host.overhead).astype(np.int64), 0)
-        return np.where(is_removed[host.label], 0, own)
+        return np.where(self._is_removed[index][host.label], 0, own)
 
     def without_overhead(self, cost_factor: float) -> Change:
         """Return the change from the job as recorded to the baseline."""
