@@ -192,6 +192,7 @@ NB_MODULE(_kprof_native, module) {
   kprof::bind_journals(module);
   kprof::bind_lines(module);
   kprof::bind_sampling(module);
+  kprof::bind_cupti(module);
   kprof::bind_imports(module);
   kprof::bind_kineto_log(module);
   kprof::bind_simulator(module);

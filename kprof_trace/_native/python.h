@@ -78,6 +78,7 @@ void bind_signals(nb::module_& module);
 void bind_journals(nb::module_& module);
 void bind_lines(nb::module_& module);
 void bind_sampling(nb::module_& module);
+void bind_cupti(nb::module_& module);
 void bind_imports(nb::module_& module);
 void bind_kineto_log(nb::module_& module);
 void bind_simulator(nb::module_& module);

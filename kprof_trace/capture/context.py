@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,7 @@ from kprof_trace.capture.pauses import Pauses
 from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.uncompiled import nothing
 from kprof_trace.capture.raw_files import RawFiles
+from kprof_trace.model import args
 from kprof_trace.model.event_costs import EventCosts
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.reasons import Reason
@@ -72,12 +73,22 @@ class Machine(NamedTuple):
         return self.may_delay_kineto(options) and options.asks_for_kineto and self.is_importing
 
 
+def recorded_by(device: Device, engine: str) -> Device:
+    """Say among a GPU's properties which engine timed its work."""
+    return replace(device, properties=args.to_json(_properties(device) | {"recorded by": engine}))
+
+
+def _properties(device: Device) -> dict[str, Any]:
+    return dict(args.parse_json(device.properties or "{}"))
+
+
 @dataclass
 class Context:
     options: RecordOptions
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     clock: HostClock = field(default_factory=HostClock)
     devices: dict[str, Device] = field(default_factory=dict)
+    gpus: tuple[Device, ...] = ()  # all that our collector of GPU work may record, whether the job uses them or not
     thread_names: dict[int, str] = field(default_factory=dict)  # by tid; the first name seen stays
     raw_files: RawFiles = field(default_factory=RawFiles)
     pauses: Pauses = field(default_factory=Pauses)
@@ -100,6 +111,18 @@ class Context:
 
     def children_cpu_ns(self) -> int:
         return workload.children_cpu_ns() - self.children_before
+
+    def register(self, device: Device) -> Device:
+        """Add to what other collectors have said of a device, and return the whole."""
+        known = self.devices.get(device.name, device)
+        properties = _properties(known) | _properties(device)
+        self.devices[device.name] = whole = replace(
+            device,
+            properties=args.to_json(properties) if properties else "",
+            peak_bytes_per_s=device.peak_bytes_per_s or known.peak_bytes_per_s,
+            fit=device.fit or known.fit,
+        )
+        return whole
 
     def add_costs(self, measured: EventCosts) -> None:
         self.event_costs = self.event_costs.updated(measured)

@@ -25,7 +25,8 @@ def doctor(as_json: bool) -> None:
         print(printable(", ".join(f"{name} {version}" for name, version in found.versions.items() if version)))
         for check in found.checks:
             print(f"{check.status.upper() if check.status == 'failed' else check.status:<8} {check.job}: {check.name}")
-            for line in filter(None, (check.cause and f"Cause: {check.cause}.", check.remedy)):
+            result = check.result and f"{check.result[0].upper()}{check.result[1:]}."
+            for line in filter(None, (result, check.cause and f"Cause: {check.cause}.", check.remedy)):
                 print(f"{'':<8}   {printable(line)}")
         print("All that could be checked works." if found.passed else "Recording will not work fully here.")
     if not found.passed:

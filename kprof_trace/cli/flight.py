@@ -53,6 +53,7 @@ def dump(pids: Sequence[int], out: str | None, steps: int | None, timeout: str) 
     if steps:
         found = outside.record_next_steps(jobs, steps, seconds)
     else:  # all are copied first, so that they show nearly one moment
+        outside.fetch_gpu_records(jobs)
         copies = [outside.take(job, is_running=True) for job in jobs]
         found = [excerpts.timeline_of(_shown(taken, is_running=True), ending=excerpts.DUMP) for taken in copies]
         # A parent that only waits for its ranks is no rank itself.

@@ -12,7 +12,7 @@ from kprof_trace.doctor.jobs import REPLAYS, RUN, SIZE
 from kprof_trace.util.text import duration
 
 Details = Mapping[str, Any]
-_CLOCK_SLACK_NS = 200_000
+CLOCK_SLACK_NS = 200_000
 REPORT_IT = "Report this as a bug, with the output of kprof doctor --json."
 _FIX_CUPTI = (
     "Run without nsys, ncu or DCGM profiling, since CUPTI serves one tool at a time. "
@@ -34,6 +34,7 @@ class Check:
     status: Status
     cause: str | None = None
     remedy: str | None = None
+    result: str | None = None  # what it found, if that is more than a yes
 
 
 class Inspection:
@@ -117,7 +118,7 @@ class Inspection:
         if not inner or not outer:
             return Check(self._job, name, Status.SKIPPED, "there is nothing to compare")
         error = max(max(outer[0]["start_ns"] - row["start_ns"], row["end_ns"] - outer[0]["end_ns"], 0) for row in inner)
-        return self._check(name, error <= _CLOCK_SLACK_NS, f"they disagree by {duration(error)}", _FIX_CLOCKS)
+        return self._check(name, error <= CLOCK_SLACK_NS, f"they disagree by {duration(error)}", _FIX_CLOCKS)
 
     def _check(self, name: str, holds: bool, cause: str, remedy: str = REPORT_IT) -> Check:
         if holds:
@@ -126,6 +127,10 @@ class Inspection:
         return Check(self._job, name, Status.FAILED, "; ".join([cause, *notes]), remedy)
 
     def _rows(self, table: str, **wanted: str) -> list[Details]:
-        columns = self._trace.table(table)
-        rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
-        return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
+        return rows_of(self._trace, table, **wanted)
+
+
+def rows_of(trace: Trace, table: str, **wanted: str) -> list[Details]:
+    columns = trace.table(table)
+    rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+    return [row for row in rows if all(row[key] == value for key, value in wanted.items())]

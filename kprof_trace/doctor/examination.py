@@ -20,8 +20,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kprof_trace.api.trace import load
+from kprof_trace.capture.collectors.cupti import trust
+from kprof_trace.doctor import engines
 from kprof_trace.doctor.checks import REPORT_IT, Check, Details, Inspection, Status
-from kprof_trace.doctor.jobs import RUN
+from kprof_trace.doctor.jobs import ENGINES, RUN
 from kprof_trace.errors import TraceError
 from kprof_trace.util.text import clipped
 
@@ -48,6 +50,15 @@ def examine() -> Examination:
             kinds = dict.fromkeys(device.partition(":")[0] for device in devices or ["cpu"])
             later = ["recorder", *(f"torch {device}" for device in devices), *(RUN + kind for kind in kinds)]
             results += pool.map(_run, later)
+            has_recorder = any(
+                check.job == "recorder" and check.status == Status.OK for own, _ in results for check in own
+            )
+            if (
+                has_recorder
+                and "cuda" in kinds
+                and any(details.get("versions", {}).get("cuda") for _, details in results)
+            ):
+                results.append(_run(ENGINES))  # by itself, since it times launches
     checks = [check for found, _ in results for check in found] + list(_not_checked(installed, devices))
     versions: dict[str, str | None] = {
         "python": platform.python_version(),
@@ -62,6 +73,9 @@ def examine() -> Examination:
 
 def _run(job: str) -> tuple[list[Check], Details]:
     def failed(cause: str, remedy: str) -> tuple[list[Check], Details]:
+        if job == ENGINES:
+            with contextlib.suppress(OSError):
+                trust.record(do_agree=False)
         return [Check(job, "recording", Status.FAILED, cause, remedy)], {}
 
     try:
@@ -71,7 +85,7 @@ def _run(job: str) -> tuple[list[Check], Details]:
             command = [sys.executable, *launcher, "-m", f"{__package__}.jobs", job, str(path)]
             done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS)
             if done.returncode or not done.stdout:
-                runtime = "torch" if launcher else job.split()[0]
+                runtime = "torch" if launcher or job == ENGINES else job.split()[0]
                 return failed(_why_it_died(done), f"Check that {runtime} runs without kprof_trace. If so: {REPORT_IT}")
             details = json.loads(done.stdout.splitlines()[-1])
             if "cannot_run" in details:
@@ -83,6 +97,8 @@ def _run(job: str) -> tuple[list[Check], Details]:
                 return [Check(job, "build", status, details["cannot_build"], remedy)], {}
             if not path.exists():
                 return failed(_last_line(done.stderr), "Check that the temporary folder (TMPDIR) has room.")
+            if job == ENGINES:
+                return list(engines.checks(path, details)), details
             return list(Inspection(job, load(path), details).checks()), details
     except subprocess.TimeoutExpired:
         return failed(f"it hung for {_TIMEOUT_SECONDS} s", "Check that the device answers, as with nvidia-smi.")

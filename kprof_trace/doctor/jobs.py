@@ -12,6 +12,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import kprof_trace as kp
@@ -19,6 +20,8 @@ import kprof_trace as kp
 SIZE, REPLAYS = 256, 2
 SLEEP_SECONDS = 0.01
 RUN = "kprof run on "  # and then a kind of device, in the name of a job
+ENGINES = "both engines"
+_LAUNCHES, _ROUNDS = 500, 5
 
 
 def host(path: str) -> dict[str, Any]:
@@ -61,6 +64,51 @@ def torch_on(device: str, path: str) -> dict[str, Any]:
 
     found = [f"{name}:{n}" for name in accelerators.available() for n in range(getattr(torch, name).device_count())]
     return {"versions": details, "devices": found}
+
+
+def kineto_path(path: str | Path) -> Path:
+    return Path(path).with_name("kineto.pftrace")
+
+
+def engines(path: str) -> dict[str, Any]:
+    """Ours records both before and after Kineto, since each must leave CUPTI fit for the other."""
+    import torch
+
+    on_host, side, graph = torch.ones(SIZE, SIZE), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    matrix, small = on_host.cuda(), torch.ones(8, device="cuda")
+    with torch.cuda.graph(graph):
+        matrix.sin().cos()
+
+    def work() -> None:
+        matrix.copy_(on_host)
+        product = torch.mm(matrix, matrix)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            product.relu_()
+        side.synchronize()
+        for _ in range(REPLAYS):
+            graph.replay()
+        torch.cuda._sleep(10**6)
+        product.sum().item()
+        torch.cuda.synchronize()
+
+    def launch_ns() -> float:
+        began = time.perf_counter_ns()
+        for _ in range(_LAUNCHES):
+            small.neg_()
+        took = time.perf_counter_ns() - began
+        torch.cuda.synchronize()
+        return took / _LAUNCHES
+
+    work()
+    costs = {"none": min(launch_ns() for _ in range(_ROUNDS))}
+    for engine in ("native", "kineto"):
+        with kp.record(engine=engine):
+            costs[engine] = min(launch_ns() for _ in range(_ROUNDS))
+    for engine, output in (("native", Path(path)), ("kineto", kineto_path(path))):
+        with kp.record(output, engine=engine), kp.annotate("work"):
+            work()
+    return {"launch_ns": costs}
 
 
 def script_on(device: str) -> dict[str, Any]:
@@ -109,6 +157,7 @@ if __name__ == "__main__":
     if job.startswith(RUN):
         print(f"\n{json.dumps(script_on(job.removeprefix(RUN)))}")
         sys.exit()
-    found = torch_on(job.removeprefix("torch "), path) if job.startswith("torch") else globals()[job](path)
+    function = globals().get(job.removeprefix("both "))
+    found = function(path) if function else torch_on(job.removeprefix("torch "), path)
     print(f"\n{json.dumps(found)}", flush=True)
     os._exit(0)  # unloading a runtime takes about as long as its job

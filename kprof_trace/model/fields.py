@@ -49,6 +49,7 @@ class Field(StrEnum):
 
     # Of a sync's record.
     STREAM = "stream"
+    UNFINISHED = "not finished"  # on a launch: the name of its work, which had not ended when the records were taken
     AWAITED_STREAM = "wait_on_stream"
     AWAITED_CALL = "wait_on_cuda_event_record_corr_id"  # the launch id of the call that recorded the event
 

@@ -307,9 +307,21 @@ class Reason(Enum):
     DEVICE_WORK_NOT_KEPT = (
         "warning",
         "a buffer keeps no kernels or copies, so operators' times are the CPU's alone",
-        "flush_every saves them as the job runs. With keep_last, kprof dump PID --steps N records them.",
+        "On an NVIDIA GPU, engine='native' keeps them. Otherwise flush_every saves them as the job runs, and "
+        "kprof dump PID --steps N records them.",
     )
     SLOW_STEP_UNSAVED = "info", "slow steps that have no file", "Only the ten slowest keep theirs."
+    CUPTI_UNUSABLE = (
+        "warning",
+        "our collector of GPU work could not use CUPTI",
+        "Kineto recorded torch's GPU work instead, except under keep_last. Run kprof doctor.",
+    )
+    CUPTI_DROPPED = "loss", "records that CUPTI dropped", "Memory was short."
+    GPU_RECORDS_LAG = (
+        "loss",
+        "CUPTI had not yet handed over the GPU's last records",
+        "The steps in that time lack kernels, and are left out of the figures. Dump a job before it is killed.",
+    )
     OPERATORS_LOST = (
         "loss",
         "operators that our recorder could not keep",

@@ -40,7 +40,7 @@ class ToyGpu(Collector):
     def on_step(self, step):
         at, correlation = step.start + 1000, 500 + step.number
         self._journal.write(Tag.RUNTIME_CALL, at, at + 1000, "cudaLaunchKernel", number=correlation)
-        self._journal.write(Tag.KERNEL, at + 2000, at + 5000, "toy", {"device": "GPU 0"}, number=correlation, stream=7)
+        self._journal.write(Tag.KERNEL, at + 2000, at + 5000, "toy", {"device": 0, "stream": 7}, number=correlation)
         self._journal.add_sample("watts", 70.5 + step.number)
 
 

@@ -185,7 +185,9 @@ void bind_layout(nb::module_& module) {
       {"PAUSE", Tag::kPause}, {"SAVE", Tag::kSave}, {"RUNTIME_CALL", Tag::kRuntimeCall}, {"KERNEL", Tag::kKernel},
       {"LINE", Tag::kLine}, {"IMPORT", Tag::kImport}, {"STACK", Tag::kStack}, {"READING", Tag::kReading},
       {"ENDING", Tag::kEnding}, {"ALLOCATION", Tag::kAllocation}, {"TOTALS", Tag::kTotals}, {"HELD", Tag::kHeld},
-      {"OUT_OF_MEMORY", Tag::kOutOfMemory}, {"CAPACITY", Tag::kCapacity}});
+      {"OUT_OF_MEMORY", Tag::kOutOfMemory}, {"CAPACITY", Tag::kCapacity}, {"COPY", Tag::kCopy},
+      {"MEMSET", Tag::kMemset}, {"UNFINISHED", Tag::kUnfinished}, {"WAIT", Tag::kWait}, {"CUDA_EVENT", Tag::kCudaEvent},
+      {"CUPTI_OVERHEAD", Tag::kCuptiOverhead}, {"DELIVERY", Tag::kDelivery}});
   module.attr("TOTALS_UNIT") = kTotalsUnit;
   bind_enum<WatchEvent>(module, "WatchEvent", {
       {"BEGIN", WatchEvent::kBegin}, {"END", WatchEvent::kEnd}, {"FAILURE", WatchEvent::kFailure}});

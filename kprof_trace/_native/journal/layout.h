@@ -37,8 +37,8 @@ enum class Tag : uint8_t {
   kDeviceStep,   // the same step, as a GPU timed it
   kPause,        // the time for which the recording blocked the job between two steps
   kSave,         // the time for which the previous part was being saved beside the job
-  kRuntimeCall,  // `number` is its correlation id
-  kKernel,       // `number` is the correlation id of its launch, and `stream` is where it ran
+  kRuntimeCall,  // the lower half of `number` is its correlation id. The upper is its thread, or 0 for its chunk's
+  kKernel,       // the lower half is the correlation id of its launch. The upper is added to its graph's node
   kValues,       // an operator's inputs or outputs. `number` is the id of its call
   kImport,       // a slow import of a module. `number` is its thread
   kStack,        // a sample of a Python stack, which is its name. `number` is its thread, and `stream` has StackFlags
@@ -50,6 +50,14 @@ enum class Tag : uint8_t {
   kHeld,         // a tensor has `number` bytes at the address `call`. The upper byte of `stream` is what it is for
   kOutOfMemory,  // `number` is the bytes that were asked for
   kCapacity,     // of a device, in its arguments
+  // These come from CUPTI. See cupti/translator.h.
+  kCopy,        // `number` is as for a kernel
+  kMemset,      // likewise
+  kUnfinished,  // likewise. Work that had no times yet, whose own tag is `stream`
+  kWait,        // `number` has a correlation id, and in its upper half the event that is waited for
+  kCudaEvent,   // likewise. The call recorded that event on a stream
+  kCuptiOverhead,
+  kDelivery,  // all calls from before the time `number` are in the journal. `call` counts records that were dropped
 };
 
 // The upper half of a kTotals' number is the memory that is reserved, and the lower half is the free part of the
@@ -70,7 +78,9 @@ struct Record {
 
   static constexpr uint16_t kInFragments = 1;  // as `description`: the records before this one hold it
 
-  // Any other record is of its chunk's thread.
+  bool is_of_gpu() const { return tag == Tag::kRuntimeCall || tag == Tag::kKernel || tag >= Tag::kCopy; }
+
+  // Any other record is of its chunk's thread, unless it is a runtime call that says otherwise.
   bool has_thread() const {
     return tag == Tag::kAnnotation || tag == Tag::kGc || tag == Tag::kLine || tag == Tag::kImport ||
            tag == Tag::kStack || tag == Tag::kEnding;
@@ -125,7 +135,9 @@ static_assert(sizeof(Record) == 32 && sizeof(Chunk) == 64);
   FIELD(metadata_slot)   /* which of the two copies of the metadata is the newer */                  \
   FIELD(asked_steps)     /* how many steps another process wants a full recording of */              \
   FIELD(asker_seen_at)   /* when that process last gave a sign of life */                            \
-  FIELD(answer)          /* how far that recording is */
+  FIELD(answer)          /* how far that recording is */                                             \
+  FIELD(gpu_asked_at)    /* when another process last asked for the GPU's records, */                \
+  FIELD(gpu_given_for)   /* and the last such request that was met */
 
 // A buffer file begins with this header, padded to the size of a chunk, and its chunks follow. Another process may read
 // the file at any moment.

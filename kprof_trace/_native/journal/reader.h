@@ -119,7 +119,10 @@ class Reader {
     calls_.id.push_back(record.call), calls_.number.push_back(record.number), calls_.stream.push_back(record.stream);
     calls_.phase.push_back(uint8_t(record.phase)), calls_.tag.push_back(uint8_t(record.tag));
     calls_.name.push_back(described.name), calls_.args.push_back(described.args);
-    calls_.thread.push_back(record.has_thread() ? static_cast<uint32_t>(record.number) : chunk.thread);
+    const uint32_t caller = record.tag == Tag::kRuntimeCall && record.number > 0 ? record.number >> 32 : 0;
+    calls_.thread.push_back(record.has_thread() ? static_cast<uint32_t>(record.number)
+                            : caller            ? caller
+                                                : chunk.thread);
     calls_.torch_thread.push_back(static_cast<uint16_t>(chunk.torch_thread));
   }
 

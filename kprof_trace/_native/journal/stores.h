@@ -184,6 +184,30 @@ class Ring final : public LeasingStore {
     return file_.get() == file;
   }
 
+  // Returns the time of a request that has not been met, or 0.
+  int64_t request_for_gpu_records() {
+    const std::lock_guard lock(mutex);
+    return file_ && header().gpu_asked_at != header().gpu_given_for ? header().gpu_asked_at.load() : 0;
+  }
+
+  void note_gpu_records_given(int64_t request) {
+    const std::lock_guard lock(mutex);
+    if (file_) header().gpu_given_for = request;
+  }
+
+  // Returns when one of the job's own threads last wrote a record, or 0.
+  int64_t last_progress() {
+    const std::lock_guard lock(mutex);
+    int64_t last = 0;
+    for (Lease* lease : leases_) {
+      Chunk* chunk = *lease;
+      if (chunk == kWriting) return 0;
+      const Record record = chunk->last();
+      if (chunk->torch_thread != Chunk::kSamplers && !record.is_of_gpu()) last = std::max(last, record.time);
+    }
+    return last;
+  }
+
  private:
   FileHeader& header() { return *static_cast<FileHeader*>(file_->data); }
   uint64_t capacity() const { return file_->bytes / Chunk::kBytes - 1; }

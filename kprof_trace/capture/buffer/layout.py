@@ -53,6 +53,7 @@ class Metadata:
     world_size: int | None = None
     thread_names: tuple[tuple[int, str], ...] = ()
     device: str = ""  # that times the steps
+    gpus: tuple[tuple[str, ...], ...] = ()  # each one's name, model and properties, if their work is recorded here
     offloads: bool = False  # torch uses an accelerator
     notes: tuple[tuple[str, int, str], ...] = ()
     event_costs: tuple[tuple[str, float], ...] = ()  # fields of `EventCosts`

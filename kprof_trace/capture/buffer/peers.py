@@ -147,6 +147,7 @@ def _metadata(text: bytes) -> layout.Metadata | None:
             notes=tuple((valid_unicode(key), number(count), valid_unicode(more)) for key, count, more in found.notes),
             host=valid_unicode(found.host),
             device=valid_unicode(found.device),
+            gpus=tuple(tuple(map(valid_unicode, (name, model, more))) for name, model, more in found.gpus),
             recording=valid_unicode(found.recording),
             process=found.process + "",
             output=found.output + "",

@@ -23,6 +23,7 @@ class Data(StrEnum):
     OPERATORS = "operators"
     OPERATOR_VALUES = "operators' values"
     DEVICE_WORK = "device work"
+    CUPTI_RECORDS = "GPU work"
     ALLOCATIONS = "allocations"
     FRAMES = "Python frames"
     LINES = "lines"
@@ -85,6 +86,10 @@ class Collector:
     def would_harm_by_stopping(self) -> bool:
         """Whether the job is in the middle of something that waiting for its devices would spoil."""
         return False
+
+    def can_be_cut(self) -> bool:
+        """Whether a part may end at any moment, with the job running on and this collector left alone."""
+        return self.writes_to_journal
 
     def count_events(self) -> int:
         """Estimate, at no cost, how many events it has outside the journal."""

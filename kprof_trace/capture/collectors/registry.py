@@ -9,6 +9,7 @@ from kprof_trace.capture.collectors.annotations import AnnotationCollector, GcCo
 from kprof_trace.capture.collectors.base import Collector, Data, Lookout
 from kprof_trace.capture.collectors.cuda.step_times import StepTimeCollector
 from kprof_trace.capture.collectors.cuda.stream_ranges import StreamRangeCollector
+from kprof_trace.capture.collectors.cupti.collector import CuptiCollector
 from kprof_trace.capture.collectors.events import EventCollector
 from kprof_trace.capture.collectors.generation import GenerationCollector, GenerationLookout
 from kprof_trace.capture.collectors.imports import ImportCollector
@@ -33,6 +34,7 @@ class Runtime(NamedTuple):
 
 def _of_host() -> list[type[Collector]]:
     return [
+        CuptiCollector,  # first, so that the others are still running while it waits for the GPU
         SamplingCollector,
         StackCollector,
         LineCollector,
@@ -114,6 +116,7 @@ def choose_collectors(
     Raises RecordingError if the options cannot do without a collector that is unavailable.
     """
     is_asked_for = {
+        Data.CUPTI_RECORDS: runtime == HOST and CuptiCollector.is_wanted(options),
         Data.OPERATOR_VALUES: options.ops,
         Data.ALLOCATIONS: options.memory,
         Data.FRAMES: options.stacks,

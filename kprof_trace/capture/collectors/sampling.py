@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import faulthandler
-import os
 import sys
 import threading
 
 from kprof_trace import _native
 from kprof_trace.capture import active
 from kprof_trace.capture.collectors.base import Collector, Data
+from kprof_trace.capture.collectors.cuda import devices
 from kprof_trace.capture.context import Context, Stop
 from kprof_trace.capture.journal.base import Journal
 from kprof_trace.capture.options import RecordOptions
 from kprof_trace.capture.process import cgroups, hidden
 from kprof_trace.model.reasons import Reason
-
-_NVIDIA_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 class SamplingCollector(Collector):
@@ -40,7 +38,7 @@ class SamplingCollector(Collector):
         with hidden.signals_blocked():
             samplers.start_stacks(self._is_alone, faulthandler.is_enabled())
             samplers.start_cpu(quota, str(statistics), cgroups.memory_limit() or 0)
-            if any(map(os.path.exists, _NVIDIA_DRIVERS)):
+            if devices.may_be_present():
                 samplers.start_gpus()
 
     def stop(self, why: Stop) -> None:

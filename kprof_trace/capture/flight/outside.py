@@ -21,10 +21,23 @@ from kprof_trace.capture.process.descendants import descendants
 from kprof_trace.errors import TraceError, file_error
 from kprof_trace.model.timeline import Timeline, held
 
+_GPU_SECONDS = 1
+
 
 def take(job: PeerBuffer, is_running: bool) -> snapshot.Snapshot:
     with job.opened() as read:
         return snapshot.take(read, raw_clock_ns() if is_running else None)
+
+
+def fetch_gpu_records(jobs: Sequence[PeerBuffer]) -> None:
+    """Have these jobs bring CUPTI's records into their buffers. A thread of ours does that, even while they hang."""
+    request, deadline = raw_clock_ns(), time.monotonic() + _GPU_SECONDS
+    for job in (asked := [job for job in jobs if job.metadata.gpus]):
+        with contextlib.suppress(OSError), open(job.path, "r+b", buffering=0) as file:
+            os.pwrite(file.fileno(), struct.pack("q", request), layout.Header.gpu_asked_at.offset)
+    while asked and time.monotonic() < deadline:
+        time.sleep(0.01)
+        asked = [job for job in asked if PeerBuffer(job.path).header.gpu_given_for < request]
 
 
 def of_process(pid: int) -> list[PeerBuffer]:

@@ -129,7 +129,16 @@ def timeline_of(job: PeerBuffer, taken: Snapshot) -> Timeline:
         diagnostics.add(Reason.SOURCE_FAILED, detail="torch: Kineto had not handed over its operators")
     timeline = excerpts.with_header(taken, part, diagnostics)
     (rank,), before = timeline.ranks, saved.ranks[0] if saved else None
-    devices = tuple({device.name: device for device in (*devices, *(before.devices if before else ()))}.values())
+    devices = tuple(
+        {
+            device.name: device
+            for device in (
+                *(rank.devices if taken.metadata.gpus else ()),
+                *devices,
+                *(before.devices if before else ()),
+            )
+        }.values()
+    )
     rank = replace(rank, devices=devices, parts=(before.parts if before else ()) + rank.parts)
     return replace(timeline, ranks=(rank,), origin=Origin.RECORDING)
 

@@ -42,8 +42,8 @@ class Calls(Table):
 
     @property
     def is_sampled(self) -> Mask:
-        """Marks what the samplers wrote. They go on whether or not the job does."""
-        return self.are(Tag.STACK, Tag.READING)
+        """Marks what goes on whether or not the job does: samples, and the flushes of CUPTI."""
+        return self.are(Tag.STACK, Tag.READING, Tag.DELIVERY, Tag.UNFINISHED, Tag.CUPTI_OVERHEAD)
 
     def where(self, kept: Mask) -> Calls:
         """This is `take`, but it copies nothing if all are kept."""

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kprof_trace._native import Phase, Pool, Tag
-from kprof_trace.capture.journal import allocations
+from kprof_trace.capture.journal import allocations, gpu
 from kprof_trace.capture.journal.calls import Calls
-from kprof_trace.formats.kineto import semantics
+from kprof_trace.formats.kineto import collectives, semantics
 from kprof_trace.knowledge.frames import short_path
 from kprof_trace.model import intervals
 from kprof_trace.model.args import Arg
@@ -37,6 +37,9 @@ _KINDS = {
     Tag.LINE: Kind.LINE,
     Tag.RUNTIME_CALL: Kind.RUNTIME,
     Tag.KERNEL: Kind.KERNEL,
+    Tag.COPY: Kind.COPY,
+    Tag.MEMSET: Kind.MEMSET,
+    Tag.WAIT: Kind.WAIT,
 }
 _STEPS_TRACK, _SAVES_TRACK = Track("", "steps", Role.STEPS), Track("", "kprof_trace", Role.ASYNC)
 _ACCELERATOR = re.compile(r'"[a-z]+:\d')  # among the devices of an operator's inputs
@@ -57,7 +60,10 @@ def decode(calls: Calls, setting: Setting) -> dict[str, Part]:
     for tags, runtime, decoder in _DECODERS:
         if (is_own := calls.are(*tags)).any():
             found.setdefault(runtime, []).append(decoder(calls.where(is_own), setting))
-    return {runtime: join(parts) for runtime, parts in found.items()}
+    joined = {runtime: join(parts) for runtime, parts in found.items()}
+    if len(found.get("torch", ())) > 1 and len(joined["torch"].launches):
+        joined["torch"] = collectives.from_host(joined["torch"])
+    return joined
 
 
 def join(parts: list[Part]) -> Part:
@@ -115,15 +121,7 @@ def _imports(calls: Calls, setting: Setting) -> Part:
 
 
 def _device_work(calls: Calls, setting: Setting) -> Part:
-    """Join kernels to their launches. A kernel's argument `device` names its device."""
-    part = _slices(calls, setting).with_args(np.arange(len(calls)), {Field.LAUNCH_ID: Arg.of(calls.number)})
-    kernels = np.flatnonzero(calls.are(Tag.KERNEL))
-
-    def track_of(device: int, stream: int) -> Track:
-        return device_track(setting.pool.text(device), f"stream {stream}", Role.STREAM, stream=stream)
-
-    part = part.moved_to(kernels, track_of, part.arg("device", kernels).text_ids(), calls.stream[kernels])
-    return replace(semantics.describe(part), uses_accelerator=True)
+    return gpu.decode(calls, lambda kept: _slices(kept, setting), setting.diagnostics)
 
 
 def _counters(calls: Calls, setting: Setting) -> Part:
@@ -136,11 +134,11 @@ def _counters(calls: Calls, setting: Setting) -> Part:
 def _readings(calls: Calls, setting: Setting) -> Part:
     """A counter holds its value until its next sample, so a mean goes at its start, and the last at its end too."""
     tracks, samples = TrackList(), []
-    for gauge, gpu in itertools.product(Gauge, distinct(calls.stream)):
-        own = np.flatnonzero((calls.name == setting.pool.find(gauge.name)) & (calls.stream == gpu))
+    for gauge, ordinal in itertools.product(Gauge, distinct(calls.stream)):
+        own = np.flatnonzero((calls.name == setting.pool.find(gauge.name)) & (calls.stream == ordinal))
         values = calls.number[own].view(np.float64)
         if len(own) and np.isfinite(values).all() and (gauge not in SHOWN_IF_ANY or values.any()):
-            track = tracks.number(gauge.track(gpu))
+            track = tracks.number(gauge.track(ordinal))
             times, values = np.append(calls.start[own], calls.end[own[-1]]), np.append(values, values[-1]).round(2)
             samples.append(Samples.of(times, track, values).take(run_starts(times)))
     return Part(setting.pool, tracks.freeze(), samples=Samples.concat(samples))
@@ -214,5 +212,5 @@ _DECODERS: list[tuple[tuple[Tag, ...], str, Callable[[Calls, Setting], Part]]] =
     ((Tag.SAVE,), HOST, _overhead(_SAVES_TRACK, "converting")),
     (allocations.TAGS, HOST, lambda calls, setting: allocations.decode(calls, setting.pool, setting.track_of)),
     ((Tag.OPERATOR, Tag.TORCH_RANGE), "torch", _operators),
-    ((Tag.RUNTIME_CALL, Tag.KERNEL), "cuda", _device_work),
+    (gpu.TAGS, "torch", _device_work),
 ]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kprof_trace._native import Tag
-from kprof_trace.capture.journal import decoders
+from kprof_trace.capture.journal import decoders, gpu
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.capture.journal.ending import Ending
 from kprof_trace.capture.journal.snapshot import Snapshot
@@ -50,10 +50,16 @@ def diagnostics_of(snapshot: Snapshot) -> Diagnostics:
 def with_header(snapshot: Snapshot, part: Part, diagnostics: Diagnostics) -> Timeline:
     """Enrich the part, and make it the timeline of the snapshot's process."""
     job, parts = snapshot.metadata, (held(Enricher(diagnostics).enrich(part)),)
-    devices = (Device(job.device),) if job.device else ()
+    gpus = with_work_in(part, [Device(name, model, properties) for name, model, properties in job.gpus])
+    devices = gpus or ((Device(job.device),) if job.device else ())
     rank = Rank(job.rank, job.world_size, job.host, producer=RECORDER, devices=devices, parts=parts)
     rank = replace(rank, event_costs=EventCosts(**dict(job.event_costs)))
     return Timeline((rank,), Clock.UNIX, notes=diagnostics.freeze()).identified(job.recording or new_recording_id())
+
+
+def with_work_in(part: Part, devices: Sequence[Device]) -> tuple[Device, ...]:
+    used = {track.group for track in part.tracks if track.on_device}
+    return tuple(device for device in devices if device.name in used)
 
 
 def part_of(
@@ -66,7 +72,7 @@ def part_of(
 ) -> Part:
     """Take what `keep_last` asked for, unless there are `bounds`. `ending` names an end that the job did not choose."""
     header, job, names = snapshot.header, snapshot.metadata, dict(snapshot.metadata.thread_names)
-    wanted, until = bounds or (_start_of_kept(snapshot), snapshot.now)
+    wanted, until = bounds or (_with_stuck_launch(snapshot, _start_of_kept(snapshot)), snapshot.now)
     since = min(max(wanted, header.forgotten_until), until)
     if since > wanted:
         diagnostics.add(Reason.BUFFER_TOO_SMALL, detail=f"it held {duration(max(until - since, 0))}")
@@ -88,9 +94,15 @@ def part_of(
         track = Track("", "flight recorder", Role.ASYNC)
         builder.add(track, Kind.OTHER, ending, until, None, {Field.RUNS_ON.value: ending == DUMP}, category="overhead")
     part = decoders.join([*parts.values(), builder.build(diagnostics)])
+    if ending == DEATH:
+        part = _with_lag_noted(part, snapshot.calls, diagnostics)
     if exported:
         return sampled.added_to(exported.join(part.retimed(to_unix)))
-    if (part.uses_accelerator or job.device or job.offloads) and not calls.are(Tag.KERNEL).any():
+    if (
+        (part.uses_accelerator or job.device or job.offloads)
+        and not calls.are(Tag.KERNEL, Tag.DELIVERY).any()
+        and not job.gpus
+    ):
         diagnostics.add(Reason.DEVICE_WORK_NOT_KEPT)
         part = replace(part, uses_accelerator=True)
     return sampled.added_to(part.retimed(to_unix))
@@ -102,14 +114,38 @@ def _between(snapshot: Snapshot, since: int, until: int, diagnostics: Diagnostic
     is_within = (calls.start >= since) & (calls.end <= until)
     overlaps = (calls.start <= until) & ((calls.start >= since) | (calls.end >= until))
     is_kept = np.where(calls.are(Tag.STEP, Tag.PAUSE), is_within, overlaps) | calls.are(Tag.DEVICE_STEP)
-    calls = calls.where(is_kept)
-    is_clipped = ~calls.are(Tag.DEVICE_STEP)  # a GPU may finish a step long after the host
+    calls = calls.where(is_kept | gpu.launched_by(calls, is_kept))
+    is_clipped = ~calls.are(Tag.DEVICE_STEP, *gpu.LAUNCHED)  # a GPU may finish a step long after the host
     began_earlier = np.maximum(since - calls.start, 0) * is_clipped
     end = np.where(is_clipped, np.minimum(calls.end, until), calls.end)
     early, left_open = np.flatnonzero(began_earlier), np.flatnonzero(calls.is_open)
     calls.note_left_open(pool, left_open, diagnostics)
     calls = replace(calls, start=calls.start + began_earlier, end=end).with_left_open_mark(pool, left_open)
     return calls.with_args(pool, early, {Field.BEGAN_EARLIER: Arg.of(began_earlier[early])})
+
+
+def _with_lag_noted(part: Part, calls: Calls, diagnostics: Diagnostics) -> Part:
+    """A job that is killed loses the GPU's records that CUPTI still holds."""
+    delivered = calls.number[calls.are(Tag.DELIVERY)]
+    last_call = int(calls.start[calls.are(Tag.OPERATOR, Tag.STEP)].max(initial=0))
+    if not len(delivered) or last_call <= (until := int(delivered.max())):
+        return part
+    diagnostics.add(Reason.GPU_RECORDS_LAG, detail=f"those of the job's last {duration(last_call - until)} of work")
+    return replace(
+        part, steps=tuple(step._replace(cut_short=step.cut_short or step.end > until) for step in part.steps)
+    )
+
+
+def _with_stuck_launch(snapshot: Snapshot, since: int) -> int:
+    """The host may run many steps ahead of a kernel that never ends. Go back to the step that launched it."""
+    calls, steps = snapshot.calls, snapshot.steps
+    last_call = calls.start[calls.are(Tag.OPERATOR, Tag.STEP, Tag.ANNOTATION)].max(initial=0)
+    stuck = gpu.correlations(calls)[calls.are(Tag.UNFINISHED) & (calls.start > last_call)]
+    if not len(stuck):
+        return since
+    launched = calls.start[calls.are(Tag.RUNTIME_CALL) & np.isin(gpu.correlations(calls), stuck)].min(initial=since)
+    before = steps.start[steps.start <= launched][-2:]  # the step before it shows the last kernels that ran
+    return since if launched >= since else max(int(before.min(initial=launched)), snapshot.header.forgotten_until)
 
 
 def _start_of_kept(snapshot: Snapshot) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from kprof_trace import _native
 from kprof_trace._native import Chunks, Pool, Slot, Tag
 from kprof_trace.capture.context import Context, Stop
-from kprof_trace.capture.journal import decoders
+from kprof_trace.capture.journal import decoders, gpu
 from kprof_trace.capture.journal.base import Drained, Journal
 from kprof_trace.capture.journal.calls import Calls, read_calls
 from kprof_trace.capture.journal.ending import Ending
@@ -73,6 +73,8 @@ class HeapJournal(Journal):
         calls, torn = read_calls(pool, chunks, still_open=still_open)
         self._context.diagnostics.add(Reason.TORN_RECORD, torn)
         calls = calls.without_steps_before(self._steps_since)
+        if why.is_last:
+            calls = gpu.without_calls_after(calls, stopped_at)
         if calls.is_open.any():  # other threads may have gone on while the collectors stopped
             calls = calls.ending_at(int(calls.end.max(where=~calls.are(Tag.GC), initial=stopped_at)))
         # A job that a signal stopped may never run again. An open operator is then saved for good, with the kernels

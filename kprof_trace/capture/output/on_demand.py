@@ -18,7 +18,6 @@ from kprof_trace.capture.journal.heap import HeapJournal
 from kprof_trace.capture.output.sink import Sink
 from kprof_trace.capture.output.step_outputs import StepOutput
 from kprof_trace.model.tables import Step
-from kprof_trace.util.choices import Engine
 
 _ASKER_TIMEOUT_NS = 5 * 10**9  # a request is dropped if its command has been silent for so long
 
@@ -70,7 +69,7 @@ class OnDemandRecordings(StepOutput):
     def _start(self, buffer: Buffer) -> None:
         header, own = buffer.header, self._context
         self._steps_left, header.asked_steps, header.answer = header.asked_steps, 0, Answer.RECORDING
-        options = replace(own.options, engine=Engine.AUTO, shapes=True, keep_last=None, save_slow=None)
+        options = replace(own.options, shapes=True, keep_last=None, save_slow=None)
         context = Context(options, thread_names=own.thread_names, recording=own.recording, exclusive=own.exclusive)
         self._sink = Sink(context, layout.answer_path(buffer.path), rolling=False, is_for_one_rank=True)
         self._collectors = Collectors(context, HeapJournal(context))

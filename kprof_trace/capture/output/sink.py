@@ -9,6 +9,7 @@ from pathlib import Path
 from kprof_trace.api import loading
 from kprof_trace.capture.buffer import own, peers
 from kprof_trace.capture.context import Context, Stop
+from kprof_trace.capture.journal import excerpts
 from kprof_trace.capture.output import leftovers
 from kprof_trace.capture.output.destination import Destination
 from kprof_trace.capture.output.stores import RollingStore, Store, WholeStore, write_whole
@@ -164,6 +165,8 @@ class Sink:
     def add(self, part: Part, why: Stop) -> None:
         self.fix_path()
         self._workload.add(part)
+        for gpu in excerpts.with_work_in(part, self._context.gpus):
+            self._context.register(gpu)
         is_explained = self._is_false_start or self.diagnostics.count(Reason.WINDOW_NOT_REACHED) > 0
         if (
             why.is_last

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from kprof_trace._native import raw_clock_ns
 from kprof_trace.analysis import stalls
 from kprof_trace.capture.collectors.cuda.step_times import StepTimeCollector
+from kprof_trace.capture.collectors.cupti.collector import CuptiCollector
 from kprof_trace.capture.context import Context
 from kprof_trace.capture.journal import excerpts, snapshot
 from kprof_trace.capture.journal.ring import RingJournal
@@ -80,6 +81,8 @@ class SlowStepFiles(StepOutput):
     def _save(self, slow: _Slow) -> None:
         around = [step for step in self._ring.recent_steps if abs(step.number - slow.number) <= 1]
         if around and (buffer := self._context.buffer):
+            if cupti := self._context.collectors.get(CuptiCollector):
+                cupti.deliver(may_wait=True)
             self._context.publish()
             taken = snapshot.take(buffer.read, raw_clock_ns(), around[0].start)
             timeline = excerpts.timeline_of(taken, bounds=(around[0].start, around[-1].end))

@@ -7,6 +7,9 @@ from typing import Any
 
 import wrapt
 
+# Replacements that were undone while a later one lay over them, each with what it replaced. They go with that one.
+_covered: dict[int, tuple[Any, Any]] = {}
+
 
 class Patches:
     def __init__(self) -> None:
@@ -30,4 +33,8 @@ class Patches:
         while self._made:
             owner, name, original, value = self._made.pop()
             if vars(owner).get(name) is value:
+                while id(original) in _covered:
+                    original = _covered.pop(id(original))[1]
                 setattr(owner, name, original)
+            else:
+                _covered[id(value)] = value, original

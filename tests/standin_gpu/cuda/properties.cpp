@@ -124,6 +124,11 @@ CUresult cuDeviceGetName(char* out, int size, CUdevice device) {
                      [&] { std::snprintf(out, size, "%s", properties_of(device).name); });
 }
 
+CUresult cuDeviceTotalMem(size_t* out, CUdevice device) {
+  return driver_call(CUPTI_DRIVER_TRACE_CBID_cuDeviceTotalMem_v2, Needs::kDriver,
+                     [&] { *out = properties_of(device).totalGlobalMem; });
+}
+
 CUresult cuDeviceGetUuid(CUuuid* out, CUdevice device) {
   return driver_call(CUPTI_DRIVER_TRACE_CBID_cuDeviceGetUuid_v2, Needs::kDriver,
                      [&] { *out = properties_of(device).uuid; });

@@ -81,7 +81,7 @@ void hand_back(const Buffer& buffer) {
 }
 
 bool add_buffer() {
-  if (!request_buffer) return false;
+  if (!request_buffer || setting("STANDIN_GPU_DROPS_RECORDS", 0)) return false;
   const Time start = now();
   flush_buffers(Flush::kCompleteBuffers);
   Buffer buffer;

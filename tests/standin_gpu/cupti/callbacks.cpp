@@ -61,7 +61,7 @@ void notify_context_created(CUcontext context) {
 extern "C" {
 
 CUptiResult cuptiGetVersion(uint32_t* out) {
-  *out = CUPTI_API_VERSION;
+  *out = setting("STANDIN_GPU_CUPTI_VERSION", CUPTI_API_VERSION);
   return CUPTI_SUCCESS;
 }
 

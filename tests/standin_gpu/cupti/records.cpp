@@ -6,7 +6,6 @@
 
 #include <bitset>
 #include <map>
-#include <set>
 
 #include "cupti/buffers.h"
 
@@ -30,7 +29,8 @@ constexpr int kNodeIndexBits = 32;  // a node's id has its graph's id above thes
 
 std::bitset<CUPTI_ACTIVITY_KIND_COUNT> enabled_kinds;
 bool events_have_times = false;
-auto& muted_calls = *new std::set<CallId>;
+auto& single_calls = *new std::map<CallId, bool>;  // that were turned on or off apart from their kind
+CUpti_ActivityThreadIdType thread_id_type = CUPTI_ACTIVITY_THREAD_ID_TYPE_DEFAULT;
 
 struct PlacedWork {
   Work work;
@@ -49,7 +49,10 @@ ThreadState& thread_state() {
 }
 
 // By CUPTI's default, a thread is known by pthread_self, cut to 32 bits.
-uint32_t thread_id() { return static_cast<uint32_t>(pthread_self()); }
+uint32_t thread_id() {
+  thread_local const uint32_t system_id = gettid();
+  return thread_id_type == CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM ? system_id : static_cast<uint32_t>(pthread_self());
+}
 
 // getpid is a system call, which would cost more than the rest of a record.
 uint32_t process_id() {
@@ -63,7 +66,18 @@ CUpti_ActivityKind activity_kind(CallId id) {
   return id.domain == CUPTI_CB_DOMAIN_RUNTIME_API ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER;
 }
 
-bool is_recorded(CallId id) { return enabled_kinds[activity_kind(id)] && !muted_calls.contains(id) && !was_forked(); }
+bool is_recorded(CallId id) {
+  const auto single = single_calls.find(id);
+  return (single == single_calls.end() ? enabled_kinds[activity_kind(id)] : single->second) && !was_forked();
+}
+
+// The setting of a kind overrides those that its single calls were given before.
+CUptiResult enable_kind(CUpti_ActivityKind kind, bool enable) {
+  std::lock_guard hold(state_lock());
+  enabled_kinds[kind] = enable;
+  std::erase_if(single_calls, [&](const auto& entry) { return activity_kind(entry.first) == kind; });
+  return CUPTI_SUCCESS;
+}
 
 CUpti_ActivityKind activity_kind(const Work& work) {
   if (work.kind == Work::Kind::kKernel) return CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
@@ -167,11 +181,7 @@ void append_call(CallId id, Time start, int status) {
 
 CUptiResult enable_call_records(CallId id, bool enable) {
   std::lock_guard hold(state_lock());
-  if (enable) {
-    muted_calls.erase(id);
-  } else {
-    muted_calls.insert(id);
-  }
+  single_calls[id] = enable;
   return CUPTI_SUCCESS;
 }
 
@@ -256,6 +266,7 @@ size_t record_size(CUpti_ActivityKind kind) {
     case CUPTI_ACTIVITY_KIND_DRIVER: return sizeof(CallRecord);
     case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL: return sizeof(KernelRecord);
     case CUPTI_ACTIVITY_KIND_MEMCPY: return sizeof(CopyRecord);
+    case CUPTI_ACTIVITY_KIND_MEMCPY2: return sizeof(CUpti_ActivityMemcpyPtoP4);  // none is ever written
     case CUPTI_ACTIVITY_KIND_MEMSET: return sizeof(FillRecord);
     case CUPTI_ACTIVITY_KIND_SYNCHRONIZATION: return sizeof(SyncRecord);
     case CUPTI_ACTIVITY_KIND_CUDA_EVENT: return sizeof(EventRecord);
@@ -269,14 +280,14 @@ extern "C" {
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
   record_size(kind);  // so that a kind which the stand-in lacks aborts here
-  std::lock_guard hold(state_lock());
-  enabled_kinds[kind] = true;
-  return CUPTI_SUCCESS;
+  return enable_kind(kind, true);
 }
 
-CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
+CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return enable_kind(kind, false); }
+
+CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) {
   std::lock_guard hold(state_lock());
-  enabled_kinds[kind] = false;
+  thread_id_type = type;
   return CUPTI_SUCCESS;
 }
 
@@ -311,6 +322,7 @@ CUptiResult cuptiFinalize() {
   std::lock_guard hold(state_lock());
   flush_buffers(Flush::kForced);
   enabled_kinds.reset();
+  single_calls.clear();
   return CUPTI_SUCCESS;
 }
 

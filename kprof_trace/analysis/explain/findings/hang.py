@@ -17,10 +17,12 @@ from kprof_trace.analysis.explain.locations import SourceLocation
 from kprof_trace.analysis.explain.rule import Context, Finding, Rule, Text, Topic
 from kprof_trace.analysis.explain.waiting_ranks import MIN_NS, MIN_TIMES, RankInHang, Situation, Wait
 from kprof_trace.knowledge import frames
-from kprof_trace.model.fields import Ended
+from kprof_trace.knowledge.kernel_names import ShortNames
+from kprof_trace.model.fields import Ended, Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.machine import Gauge
 from kprof_trace.model.number_sets import format_runs
+from kprof_trace.model.part import Part
 from kprof_trace.util.text import duration, listing
 
 _MIN_WITHOUT_STEPS_NS = 5 * 10**9
@@ -47,6 +49,7 @@ class _Observed(NamedTuple):
     last_progress: int  # when a thread that drives the job last began or ended a call
     last_operator: int  # the same without ranges, which a heartbeat on another thread may go on making
     awaits_requests: bool
+    unfinished: tuple[str, str] | None  # the first work that the GPU has not finished, and its operator
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Stuck(Evidence):
     cores: float | None = None  # that it uses meanwhile
     communicates: bool = False
     runs_on: bool = False
+    unfinished: tuple[str, str] | None = None
 
 
 class HangRule(Rule[Stuck]):
@@ -75,7 +79,8 @@ class HangRule(Rule[Stuck]):
         situation = waiting_ranks.situation_of(part)
         ended = part.lacking(Trait.LEFT_OPEN, part.collectives.row)
         last_operator = part.events.end[ended].max(initial=times[part.events.are(Kind.OPERATOR, rows)].max(initial=0))
-        return _Observed(situation, int(times.max(initial=last_operator)), int(last_operator), bool(awaits_requests))
+        progress = int(times.max(initial=last_operator))
+        return _Observed(situation, progress, int(last_operator), bool(awaits_requests), _first_unfinished(part))
 
     def detect_in_job(self, context: Context, observations: Sequence[_Observed]) -> Iterator[Candidate[Stuck]]:
         job = context.job
@@ -103,6 +108,7 @@ class HangRule(Rule[Stuck]):
         )
         seen = Stuck(hang=hang, doing=observed.situation.doing, usual_ns=first.usual_step_ns)
         seen.communicates, seen.runs_on = bool(observed.situation.issued), observed.situation.runs_on
+        seen.unfinished = observed.unfinished
         if moment := first.last_moment:
             seen.step_ns = first.last_step and moment.time - first.last_step.end
             seen.cores = first.machine.cpu.mean(Gauge.USED, moment.time - wait.waited_ns // 2, moment.time)
@@ -130,6 +136,21 @@ class HangRule(Rule[Stuck]):
 
     def details(self, evidence: Stuck) -> dict[str, Any]:
         return {"hang": evidence.hang}
+
+
+def _first_unfinished(part: Part) -> tuple[str, str] | None:
+    """An earlier dump leaves marks too, but work that was launched after those has run."""
+    calls = part.rows(Kind.RUNTIME)
+    calls = part.in_time_order(calls[part.field(Field.UNFINISHED, calls).present])
+    if not len(calls):
+        return None
+    launches = part.launches.take(part.events.are(Kind.DEVICE_WORK, part.launches.row))
+    later = calls[part.events.start[calls] >= part.events.start[launches.call].max(initial=0)]
+    first = (later if len(later) else calls[-1:])[:1]
+    operator = int(part.holding(part.outermost(part.rows(Kind.OPERATOR)), first)[0])
+    return part.pool.text(part.field(Field.UNFINISHED, first).text_ids()[0]), part.name(
+        operator
+    ) if operator >= 0 else ""
 
 
 def _quiet_ns(survey: Survey, observed: _Observed) -> int:
@@ -178,10 +199,15 @@ def _of_stall(seen: Stuck, context: Context) -> Text:
     for one in threads[:_THREADS_SHOWN]:
         sentences.append(f"{one.thread[0].upper()}{one.thread[1:]}{of_rank} {_state(one, hang)} at {one.line}.")
     main = _main_thread(hang, rank)
-    if hang.is_gpu_working:
+    if hang.is_gpu_working or (hang.is_gpu_working is None and seen.unfinished):
         title += ", while its GPU is still working"
         sentences.append("The GPU is busy, though nothing more was launched.")
         advice = "A kernel does not end. Run with CUDA_LAUNCH_BLOCKING=1 to find it, or attach cuda-gdb."
+        if seen.unfinished:
+            name, operator = seen.unfinished
+            launcher = f", which {operator} launched" if operator else ""
+            sentences.append(f"The first work that has not finished is {ShortNames([name])(name)}{launcher}.")
+            advice = "A kernel does not end. Look at that one's inputs and at what it waits for, or attach cuda-gdb."
         if seen.communicates:
             advice = f"A collective's kernel may wait for a rank, or for the network. Otherwise a{advice[1:]}"
     elif main and not main.is_asleep:

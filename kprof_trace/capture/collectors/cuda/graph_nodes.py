@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from kprof_trace.capture.collectors.cuda.driver import CudaError, Driver
+from kprof_trace.capture.collectors.cuda.devices import CudaError
+from kprof_trace.capture.collectors.cuda.driver import Driver
 
 
 class GraphNode(NamedTuple):

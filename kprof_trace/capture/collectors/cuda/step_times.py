@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kprof_trace._native import Tag, raw_clock_ns
 from kprof_trace.capture.collectors.base import Collector, Data
-from kprof_trace.capture.collectors.cuda import driver as cuda_driver
+from kprof_trace.capture.collectors.cuda import devices
 from kprof_trace.capture.collectors.cuda.driver import Driver
 from kprof_trace.capture.context import Context, Stop
 from kprof_trace.capture.journal.base import Journal
@@ -121,7 +121,7 @@ class StepTimeCollector(Collector):
         if hasattr(torch_cuda, "is_initialized") and torch_cuda.is_initialized():
             handle, context = driver.context_of(torch_cuda.current_stream())
         else:
-            handle, context = 0, driver.primary_context(driver.ordinals_in_use()[0])
+            handle, context = 0, driver.primary_context(devices.in_use()[0])
         if self._driver is None:
             with driver.inside(context):
                 device = gpu_name(int(driver.call("cuCtxGetDevice")))
@@ -133,8 +133,8 @@ class StepTimeCollector(Collector):
     def _look(self) -> Driver | None:
         self._look_at = raw_clock_ns() + _LOOK_EVERY_NS
         with contextlib.suppress(RuntimeError):  # there is no driver
-            if cuda_driver.is_loaded() and (driver := Driver()).ordinals_in_use():
-                return driver
+            if devices.in_use():
+                return Driver()
         return None
 
     @contextlib.contextmanager

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from kprof_trace.capture.collectors.base import Collector, Converter
-from kprof_trace.capture.collectors.cuda import driver as cuda_driver
+from kprof_trace.capture.collectors.cuda import devices
 from kprof_trace.capture.collectors.cuda.driver import Driver
 from kprof_trace.capture.collectors.cuda.timer import ContextTimer, StreamRange
 from kprof_trace.capture.context import Context, Stop
@@ -70,7 +70,7 @@ class StreamRangeCollector(Collector):
                 try:
                     with self._driver.inside(context):
                         timer.read_events(_TIMEOUT_SECONDS if why.is_last and why.may_wait else 0)
-                except cuda_driver.CudaError as error:  # after a device fault, no event can be read
+                except devices.CudaError as error:  # after a device fault, no event can be read
                     cause = str(error)
                 done, unfinished = timer.take()
                 if fit := timer.fit():
@@ -88,9 +88,8 @@ class StreamRangeCollector(Collector):
         to_unix_time = self.context.clock.from_perf_counter
 
         def finish(events: Part) -> Part:
-            if self._driver or cuda_driver.is_loaded():
-                with contextlib.suppress(ImportError, RuntimeError):  # no bindings or no driver is no error
-                    self._register(self._driver or Driver(), builder, since)
+            with contextlib.suppress(devices.CudaError):  # as after a device fault
+                self._register(builder, since)
             return join([events, builder.build(self.context.diagnostics).retimed(to_unix_time)])
 
         return finish
@@ -100,7 +99,7 @@ class StreamRangeCollector(Collector):
             self._since = 0
             while self._timers and self._driver:
                 context, timer = self._timers.popitem()[1]
-                with contextlib.suppress(cuda_driver.CudaError), self._driver.inside(context):  # it may have failed
+                with contextlib.suppress(devices.CudaError), self._driver.inside(context):  # it may have failed
                     timer.close()
 
     def abandon(self) -> None:
@@ -121,23 +120,16 @@ class StreamRangeCollector(Collector):
         if driver.is_capturing(stream):
             if begun_on:
                 begun_on.open_count -= 1
-            raise cuda_driver.CudaError("the stream was being captured into a graph")
+            raise devices.CudaError("the stream was being captured into a graph")
 
     def _note(self, error: Exception) -> None:
         handlers.reraise_if_the_jobs(error)
         detail = "cuda-bindings is not installed" if isinstance(error, ImportError) else str(error)
         self.context.diagnostics.add(Reason.STREAM_RANGE_UNTIMED, detail=detail)
 
-    def _register(self, driver: Driver, builder: PartBuilder, since: int) -> None:
-        devices = self.context.devices
-        for ordinal in sorted({*driver.ordinals_in_use(), *self._fits}):
-            device = replace(driver.describe(ordinal), fit=self._fits.get(ordinal))
-            if device.name in devices:  # Kineto's properties add to the driver's
-                kinetos, drivers = (
-                    args.parse_json(known.properties or "{}") for known in (devices[device.name], device)
-                )
-                device = replace(device, properties=args.to_json(kinetos | drivers))
-            devices[device.name] = device
+    def _register(self, builder: PartBuilder, since: int) -> None:
+        for ordinal in sorted({*devices.in_use(), *self._fits}):
+            device = self.context.register(replace(devices.describe(ordinal), fit=self._fits.get(ordinal)))
             if ordinal not in self._shown:
                 self._shown.add(ordinal)
                 builder.add_registration(device, since)

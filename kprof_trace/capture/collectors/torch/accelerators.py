@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from kprof_trace.capture.collectors.cupti.library import injected_tool
 from kprof_trace.capture.process.patches import Patches
 
 _BUILT_IN = {"cuda": "CUDA", "xpu": "XPU", "mtia": "MTIA", "hpu": "HPU"}  # each runtime, and its profiler activity
@@ -72,10 +73,10 @@ def may_have_other_than_cuda() -> bool:
 
 
 def why_no_records() -> str:
-    """CUPTI serves one tool at a time. Those that inject themselves into a process say so in its environment."""
-    if variable := next(filter(os.environ.get, ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")), None):
-        return f"another tool, such as nsys or ncu, holds CUPTI ({variable} is set)"
-    return "CUPTI failed, or torch's first profile in this process was of the CPU alone, after which it records no GPU"
+    failure = (
+        "CUPTI failed, or torch's first profile in this process was of the CPU alone, after which it records no GPU"
+    )
+    return injected_tool() or failure
 
 
 def watch_for_start() -> None:

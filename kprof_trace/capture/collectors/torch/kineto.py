@@ -16,6 +16,7 @@ import torch
 
 from kprof_trace.capture.collectors import calibration
 from kprof_trace.capture.collectors.base import Collector, Converter, Data
+from kprof_trace.capture.collectors.cupti.collector import CuptiCollector
 from kprof_trace.capture.collectors.torch import accelerators, kineto_library
 from kprof_trace.capture.collectors.torch.calibration import KinetoTrial
 from kprof_trace.capture.collectors.torch.kineto_export import KinetoExport
@@ -110,6 +111,8 @@ class KinetoCollector(Collector):
         self._cpu_seconds_before = 0.0
         self._with_operators, self._awaits_device = with_operators, awaits_device
         self._is_wanted_without_device = is_needed_on_cpu
+        if is_needed_on_cpu and (own := context.collectors.get(CuptiCollector)):
+            own.retire()
         self._device: str | None = None
         self._session: KinetoSession | None = None
         self._trial: KinetoTrial | None = None
@@ -221,8 +224,13 @@ class KinetoCollector(Collector):
         if self._is_collecting and self._session is not None and not self._session.started:
             self._session.start()
 
+    def _is_replaced(self) -> bool:
+        """Whether our own collector records the GPU, which leaves Kineto nothing to do."""
+        own = self.context.collectors.get(CuptiCollector)
+        return bool(own and torch.version.cuda and not accelerators.may_have_other_than_cuda() and own.takes_over())
+
     def _open(self) -> None:
-        if self._session is not None or self._is_retired:
+        if self._session is not None or self._is_retired or self._is_replaced():
             return
         # torch sets Kineto up once, for what is first asked of it. A device that the job may yet start is part of that.
         if self._device is None:
@@ -343,7 +351,7 @@ class KinetoCollector(Collector):
         return any(session and session.profile is profile for session in (self._session, self._trial, *_strays))
 
     def _yield_to(self, profile: torch.autograd.profiler.profile) -> None:
-        if self._job_is_profiling or self._is_retired:
+        if self._job_is_profiling or self._is_retired or self._is_replaced():
             return
         self._job_is_profiling = True
         if self._with_operators:

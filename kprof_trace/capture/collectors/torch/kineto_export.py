@@ -10,7 +10,7 @@ import numpy as np
 
 from kprof_trace.capture.collectors.torch import accelerators, kineto_session, open_scopes
 from kprof_trace.capture.collectors.torch.kineto_session import KinetoSession
-from kprof_trace.capture.context import Context
+from kprof_trace.capture.context import Context, recorded_by
 from kprof_trace.errors import TraceError
 from kprof_trace.formats.chrome import reader, scan
 from kprof_trace.formats.input_file import InputFile
@@ -65,7 +65,7 @@ class KinetoExport:
         part = part.without(np.concatenate([self._outside_recording(part), _own_event_queries(part)]))
         used = {part.tracks[track].group for track in (*distinct(part.events.track), *distinct(part.samples.track))}
         for device in (device for device in rank.devices if device.name in used):
-            context.devices.setdefault(device.name, device)
+            context.register(recorded_by(device, "Kineto"))
         return part
 
     def _outside_recording(self, part: Part) -> Rows:

@@ -1,0 +1,1 @@
+"""Our own collector of an NVIDIA GPU's work. It needs no torch."""
