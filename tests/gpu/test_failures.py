@@ -21,7 +21,7 @@ def test_out_of_memory(tmp_path, options):
     assert operators(trace) == ["aten::sin"] and serious_notes(trace) == []
 
 
-@pytest.mark.parametrize("options", ["", "engine='kineto'", "flush_every=1", "keep_last=3"])
+@pytest.mark.parametrize("options", ["", "engine='kineto'", "engine='native', flush_every=1", "keep_last=3"])
 def test_a_device_side_assertion(tmp_path, options):
     source = f"""
         stream = torch.cuda.current_stream()

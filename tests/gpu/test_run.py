@@ -1,13 +1,24 @@
 """`kprof run` and `kprof doctor`, on scripts that start the GPU themselves."""
 
 import json
+import shutil
 import sys
 from collections import Counter
 
 import pytest
 
 import kprof_trace as kp
-from tests.gpu.jobs import BATCH_BYTES, CONVNET, MATRIX, PRELUDE, assert_joined_in_perfetto, operators, serious_notes
+from kprof_trace.capture.collectors.torch.native import cache
+from tests.gpu.jobs import (
+    BATCH_BYTES,
+    CONVNET,
+    MATRIX,
+    PRELUDE,
+    assert_joined_in_perfetto,
+    operators,
+    recorded,
+    serious_notes,
+)
 from tests.support import kprof, reasons, rows, run, script
 
 pytestmark = pytest.mark.gpu
@@ -29,7 +40,7 @@ def forward_flops(trace):
     return flops
 
 
-@pytest.mark.parametrize("flags", ["", "--engine kineto", "--flush-every 4", "--memory"])
+@pytest.mark.parametrize("flags", ["", "--engine kineto", "--engine native --flush-every 4", "--memory"])
 def test_a_kill_during_the_last_save_loses_no_kernel(tmp_path, flags):
     killer = """
 import os
@@ -98,9 +109,10 @@ def test_a_window_in_the_middle_of_training(tmp_path):
     assert serious_notes(trace) == [] and len(forward_flops(trace)) > 1 and None not in operators(trace)
 
 
-def test_a_timed_window_ends_whole_while_the_job_keeps_the_queue_full(tmp_path):
+@pytest.mark.parametrize("engine", ["auto", "native"])
+def test_a_timed_window_ends_whole_while_the_job_keeps_the_queue_full(tmp_path, engine):
     source = MATRIX + "x = x.repeat(2, 2)\nwhile not os.path.exists('job.pftrace'): x @ x"
-    kprof("run", "--delay", "8", "--duration", "1.5", script(tmp_path, source), cwd=tmp_path)
+    kprof("run", "--delay", "8", "--duration", "1.5", "--engine", engine, script(tmp_path, source), cwd=tmp_path)
     trace = kp.load(tmp_path / "job.pftrace")
     launches = [name for name in trace.table("events")["name"] if "LaunchKernel" in name]
     assert serious_notes(trace) == [] and set(operators(trace)) == {"aten::mm"}
@@ -159,8 +171,21 @@ def test_replays_can_end_steps(tmp_path):
     assert list(kp.load(tmp_path / "job.pftrace").table("graphs")["step"]) == [1, 2, 3]
 
 
-def test_the_doctor_finds_nothing_wrong():
-    checks = json.loads(kprof("doctor", "--json").stdout)["checks"]
-    passed = {(check["job"], check["name"]) for check in checks if check["status"] == "ok"}
-    assert passed >= {("torch cuda:0", name) for name in ("kernels", "copies", "arrows", "graph replay", "clocks")}
-    assert passed >= {("kprof run on cuda", name) for name in ("kernels", "operators", "the job's own profiler")}
+def test_the_doctor_finds_nothing_wrong_and_auto_then_uses_our_collector(tmp_path):
+    """It has a cache of its own, or else later tests would use our collector too."""
+    shutil.copytree(next(cache.folders()), tmp_path / "kprof_trace", ignore=shutil.ignore_patterns("engines-*"))
+    env = {"XDG_CACHE_HOME": str(tmp_path)}
+
+    def engine_of_auto():
+        trace = recorded(tmp_path, MATRIX, "with kp.record('run.pftrace'): x.sin()", env=env)
+        return trace.table("devices")["properties"][0]["recorded by"]
+
+    assert engine_of_auto() == "Kineto"
+    checks = json.loads(kprof("doctor", "--json", env=env).stdout)["checks"]
+    passed = {(check["job"], check["name"]): check["result"] for check in checks if check["status"] == "ok"}
+    assert passed.keys() >= {
+        ("torch cuda:0", name) for name in ("kernels", "copies", "arrows", "graph replay", "clocks")
+    }
+    assert passed.keys() >= {("kprof run on cuda", name) for name in ("kernels", "operators", "the job's own profiler")}
+    assert "our engine adds" in passed["both engines", "cost"] and ("both engines", "agreement") in passed
+    assert engine_of_auto() == "kprof_trace"

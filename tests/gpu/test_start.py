@@ -7,7 +7,7 @@ from tests.gpu.jobs import MATRIX, PRELUDE, job, operators, recorded, serious_no
 from tests.support import reasons, rows
 
 pytestmark = pytest.mark.gpu
-ENGINES = pytest.mark.parametrize("engine", ["auto", "kineto"])
+ENGINES = pytest.mark.parametrize("engine", ["auto", "kineto", "native"])
 OWN_PROFILE = """
 def own_kernels():
     with torch.profiler.profile() as own:
@@ -100,7 +100,10 @@ def test_a_forked_child_exits_during_and_after_the_recording(tmp_path, engine):
     assert operators(kp.load(tmp_path / "run.pftrace")) == ["aten::sin"]
 
 
-@pytest.mark.parametrize(("engine", "kept"), [("auto", ["aten::sin", "aten::cos"]), ("kineto", ["aten::sin"])])
+@pytest.mark.parametrize(
+    ("engine", "kept"),
+    [("auto", ["aten::sin", "aten::cos"]), ("native", ["aten::sin", "aten::cos"]), ("kineto", ["aten::sin"])],
+)
 def test_the_jobs_own_profiler_runs_inside_the_recording(tmp_path, engine, kept):
     source = f"""
         with kp.record("run.pftrace", engine="{engine}"):
@@ -112,13 +115,14 @@ def test_the_jobs_own_profiler_runs_inside_the_recording(tmp_path, engine, kept)
     assert operators(trace) == kept and serious_notes(trace) == ["profiler_taken_over"]
 
 
-def test_the_jobs_scheduled_profiler_is_already_running(tmp_path):
-    source = """
+@pytest.mark.parametrize("engine", ["auto", "native"])
+def test_the_jobs_scheduled_profiler_is_already_running(tmp_path, engine):
+    source = f"""
         counts, schedule = [], torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=2)
         count = lambda own: counts.append(sum("tan_kernel" in event.name for event in own.events()))
         with torch.profiler.profile(schedule=schedule, on_trace_ready=count) as own:
             own.step()
-            with kp.record("run.pftrace"):
+            with kp.record("run.pftrace", engine="{engine}"):
                 for _ in range(7): x.tan(), torch.cuda.synchronize(), own.step()
                 x.cos()
         assert counts == [2, 2], counts

@@ -24,7 +24,7 @@ from kprof_trace.capture.process import handlers
 from kprof_trace.capture.process.announce import say
 from kprof_trace.capture.process.imports import ImportWatcher
 from kprof_trace.errors import RecordingError, TraceError
-from kprof_trace.model.kinds import Kind
+from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
 from kprof_trace.model.tables import Step
@@ -156,6 +156,8 @@ class Collectors:
         def convert() -> tuple[Part, Part]:
             drained = self._guarded("journal", read_journal) or Drained()
             part = without_pauses(drained.add_stacks(self._converted(drained.parts, converters)))
+            if context.options.window.is_timed:  # it has no warm-up, so of earlier launches only the last few are seen
+                part = part.without(np.flatnonzero(part.events.have(Trait.LAUNCHED_EARLIER)))
             part = self._enricher.enrich(part, int(remover.unpaused(since)[0] if remover else since[0]))
             if len(drained.open_events.events):
                 part = call_sites.attach(part, without_pauses(drained.open_events))

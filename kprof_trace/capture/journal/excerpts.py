@@ -114,7 +114,9 @@ def _between(snapshot: Snapshot, since: int, until: int, diagnostics: Diagnostic
     is_within = (calls.start >= since) & (calls.end <= until)
     overlaps = (calls.start <= until) & ((calls.start >= since) | (calls.end >= until))
     is_kept = np.where(calls.are(Tag.STEP, Tag.PAUSE), is_within, overlaps) | calls.are(Tag.DEVICE_STEP)
-    calls = calls.where(is_kept | gpu.launched_by(calls, is_kept))
+    # Work goes with its launch. What was launched earlier and has yet to run keeps the GPU busy meanwhile.
+    is_earlier = gpu.launched_by(calls, calls.start < since) & (calls.end >= since)
+    calls = calls.where(is_kept | is_earlier | gpu.launched_by(calls, is_kept))
     is_clipped = ~calls.are(Tag.DEVICE_STEP, *gpu.LAUNCHED)  # a GPU may finish a step long after the host
     began_earlier = np.maximum(since - calls.start, 0) * is_clipped
     end = np.where(is_clipped, np.minimum(calls.end, until), calls.end)

@@ -32,7 +32,7 @@ class Save:
             self._context.publish(exports=tuple(map(str, exports)), clock=self._context.clock.from_raw.last_corners())
         self.runs_beside_job = collectors.has_much_to_convert()
         self.is_long = has_many_events or self.runs_beside_job
-        if exports and (self.is_long or why.is_last):
+        if (exports or self._context.gpus) and (self.is_long or why.is_last):
             self._context.catch_up(_BACKUP_SECONDS)
 
     def announce(self, *, is_hurried: bool) -> None:

@@ -170,7 +170,6 @@ class CuptiCollector(Collector):
         """Another thread waits, so that we can give up on a kernel that never ends."""
         if self._waiting and not self._waiting.is_set():
             return
-
         contexts = set[int]()
         with contextlib.suppress(devices.CudaError):  # the device has failed, so there is nothing to wait for
             contexts = devices.contexts()
@@ -203,13 +202,14 @@ class CuptiCollector(Collector):
         self._torch = GpuWatch(self.context, self._attach, self._before_jobs_profiler, self._after_jobs_profiler)
         self._job_is_profiling = self._torch.was_profiling
 
-    def _before_jobs_profiler(self) -> None:
+    def _before_jobs_profiler(self) -> bool:
         with self._guarded():
-            if self._cupti:
+            if was_recording := self._cupti is not None:
                 self.context.diagnostics.add(Reason.PROFILER_TAKEN_OVER, detail="device work is missing while it ran")
                 self.deliver(may_wait=True)
             self._job_is_profiling = True
             self._detach()
+        return was_recording
 
     def _after_jobs_profiler(self) -> None:
         self._job_is_profiling = False

@@ -69,15 +69,12 @@ class KinetoExport:
         return part
 
     def _outside_recording(self, part: Part) -> Rows:
-        """Return the events of our own thread, work launched before a timed window, and calls after the end.
+        """Return the events of our own thread, and calls after the end.
 
         The job's other threads go on launching while we wait for the devices, and that work does not finish in time.
         """
         events = part.events
         is_unwanted = part.map_tracks(lambda track: track.thread == kineto_session.own_thread.tid, bool)[events.track]
-        # A timed window has no warm-up, so of earlier launches only the last few are seen.
-        if self._context.options.window.is_timed:
-            is_unwanted |= events.have(Trait.LAUNCHED_EARLIER)
         if self._ends_at is not None:
             launches = events.have(Trait.STARTS_WORK | Trait.STARTS_GRAPH)
             is_late = np.where(launches, events.end, events.start) > self._ends_at
