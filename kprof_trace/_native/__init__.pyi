@@ -53,6 +53,12 @@ def inverse(order: _U32, /) -> _I32:
 def time_order(start: _I64, end: _I64, /) -> _U32:
     """Return the rows by start, longest first, then by row."""
 
+def flatten(start: _I64, end: _I64, layer: NDArray[Any], uncovered: int, /) -> tuple[_I64, _I64, NDArray[np.uint8]]:
+    """Return adjacent intervals, each with the lowest layer that covers it."""
+
+def running_total(start: _I64, end: _I64, rate: NDArray[np.float64], /) -> tuple[_I64, NDArray[np.float64]]:
+    """Return each time at which the sum of the running intervals' rates changes, and that sum to three digits."""
+
 def parents(group: _I64, start: _I64, end: _I64, /) -> _I32:
     """Return the innermost other interval of its group around each one, or -1."""
 

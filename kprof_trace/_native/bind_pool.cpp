@@ -63,15 +63,37 @@ nb::object set_columns(Pool& pool, Input<uint32_t> handles, const std::vector<Ne
     require(key < pool.texts.size() && types.size() == handles.size() && values.size() == handles.size(),
             "columns do not match");
   }
-  return rewrite(pool, span(handles), [&](size_t row, Arguments& arguments) {
-    bool changed = false;
-    for (const auto& [key, types, values] : columns) {
-      if (!types(row)) continue;
-      set_argument(arguments, {key, static_cast<Type>(types(row)), values(row)});
-      changed = true;
+  // In a recording, calls that look alike share a list and are mostly given the same values, so they share the result.
+  const auto repeats = [&](size_t row, size_t earlier) {
+    return handles(row) == handles(earlier) &&
+           std::all_of(columns.begin(), columns.end(), [&](const NewColumn& column) {
+             const auto& [key, types, values] = column;
+             return types(row) == types(earlier) && values(row) == values(earlier);
+           });
+  };
+  return to_numpy(alone(pool, [&] {
+    Column<uint32_t> rewritten(handles.size());
+    std::vector<uint32_t> last_row(std::min<size_t>(handles.size(), 4096), 0);  // by a hash of its handle
+    Arguments arguments;
+    for (uint32_t row = 0; row < handles.size(); ++row) {
+      const uint32_t earlier =
+          std::exchange(last_row[uint64_t{handles(row) * 0x9E3779B1u} * last_row.size() >> 32], row);
+      if (row && repeats(row, earlier)) {
+        rewritten[row] = rewritten[earlier];
+        continue;
+      }
+      arguments.clear();
+      pool.unpack(handles(row), arguments);
+      bool changed = false;
+      for (const auto& [key, types, values] : columns) {
+        if (!types(row)) continue;
+        set_argument(arguments, {key, static_cast<Type>(types(row)), values(row)});
+        changed = true;
+      }
+      rewritten[row] = changed ? pool.pack(arguments) : handles(row);
     }
-    return changed;
-  });
+    return rewritten;
+  }));
 }
 
 nb::object join(Pool& pool, Input<uint32_t> handles, Input<uint32_t> others) {
@@ -198,9 +220,8 @@ void bind_pool(nb::module_& module) {
              const std::string bytes = alone(pool, [&] { return pool.serialize(); });
              return nb::bytes(bytes.data(), bytes.size());
            })
-      .def("__setstate__", [](Pool& pool, nb::bytes state) {
-        (new (&pool) Pool())->deserialize({state.c_str(), state.size()});
-      });
+      .def("__setstate__",
+           [](Pool& pool, nb::bytes state) { (new (&pool) Pool())->deserialize({state.c_str(), state.size()}); });
 }
 
 }  // namespace kprof

@@ -4,6 +4,7 @@
 #include <functional>
 #include <numeric>
 
+#include "core/sweeps.h"
 #include "python.h"
 
 #ifdef __GLIBC__
@@ -89,11 +90,14 @@ void bind_searches(nb::module_& module) {
     Column<uint32_t> numbers(columns[0].size(), 0), firsts;
     for (const Times& column : columns) {
       require(column.size() == numbers.size(), "columns do not match");
+      const int64_t* cells = column.data();
+      if (firsts.size() && std::all_of(cells, cells + column.size(), [&](int64_t cell) { return cell == *cells; }))
+        continue;
       IdMap of_value, of_pair;
       uint32_t values = 0;
       firsts.set_size(0);
       for (uint32_t row = 0; row < numbers.size(); ++row) {
-        uint32_t& value = of_value.at(column.data()[row]);
+        uint32_t& value = of_value.at(cells[row]);
         if (value == kNone) value = values++;
         uint32_t& number = of_pair.at(uint64_t{numbers[row]} << 32 | value);
         if (number == kNone) {
@@ -162,6 +166,15 @@ void bind_intervals(nb::module_& module) {
                                   intervals(query_start, query_end, query_group.size()));
                }));
              });
+  module.def("flatten", [](Times start, Times end, Input<uint8_t> layer, uint8_t uncovered) {
+    Layered found = without_gil([&] { return flatten(intervals(start, end, layer.size()), span(layer), uncovered); });
+    return nb::make_tuple(to_numpy(std::move(found.start)), to_numpy(std::move(found.end)),
+                          to_numpy(std::move(found.layer)));
+  });
+  module.def("running_total", [](Times start, Times end, Input<double> rate) {
+    RunningTotal found = without_gil([&] { return running_total(intervals(start, end, rate.size()), span(rate)); });
+    return nb::make_tuple(to_numpy(std::move(found.time)), to_numpy(std::move(found.total)));
+  });
   using LaneList = std::vector<std::pair<uint32_t, int64_t>>;
   module.def("assign_lanes", [](Times start, Times end, Input<uint32_t> track, Input<uint32_t> order,
                                 const LaneList& earlier) {

@@ -11,6 +11,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -18,7 +19,7 @@ from isal import isal_zlib
 
 from kprof_trace.errors import TraceError, file_error
 from kprof_trace.model.reasons import Reason
-from kprof_trace.util import progress
+from kprof_trace.util import parallel, progress
 
 _Result = TypeVar("_Result")
 
@@ -29,6 +30,7 @@ MAX_RATIO, RATIO_APPLIES_FROM = 500, 1 << 30
 
 InflateError: type[Exception] = isal_zlib.IsalError  # type: ignore[assignment]  # its stub calls it an instance
 
+_BATCH_CHUNKS = 16
 _HEAD_BYTES = 1 << 16
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -116,7 +118,12 @@ class InputFile:
     def parse(self, feed: Callable[[bytes], None], finish: Callable[[], _Result]) -> _Result:
         """Feed the text to one of the native parsers. They raise ValueError when the input passes a limit."""
         try:
-            for chunk in self._utf8_chunks():
+            chunks = self._utf8_chunks()
+            batch = list(itertools.islice(chunks, _BATCH_CHUNKS * self._compressed))
+            while len(batch) == _BATCH_CHUNKS:  # the next are decompressed while these are parsed
+                with parallel.beside(partial(list, map(feed, batch))):
+                    batch = list(itertools.islice(chunks, _BATCH_CHUNKS))
+            for chunk in itertools.chain(batch, chunks):
                 feed(chunk)
             return finish()
         except TraceError:

@@ -15,11 +15,8 @@ from kprof_trace.model.columns import (
     Rows,
     Times,
     column,
-    distinct,
     marked,
     reduce_by,
-    run_ends,
-    run_starts,
     spread,
 )
 from kprof_trace.model.kinds import Kind, Trait
@@ -95,14 +92,4 @@ def of_part(part: Part, tracks: Mask | None = None) -> ActivityIntervals:
 
 def flattened(found: ActivityIntervals, idle: int = Activity.IDLE) -> ActivityIntervals:
     """Resolve overlaps, fill gaps with idle time, and merge neighbours that have the same activity."""
-    found = found.take(found.end > found.start)
-    times = np.concatenate([found.start, found.end])
-    order = _native.time_order(times, times)
-    times, activities = times[order], np.tile(found.activity, 2)[order]
-    change, is_last = np.where(order < len(found), np.int8(1), np.int8(-1)), run_ends(times)
-    start, end = times[is_last][:-1], times[is_last][1:]
-    winner = np.full(len(start), idle, np.uint8)
-    for activity in reversed(distinct(found.activity)):
-        running = np.cumsum(change * (activities == activity), dtype=np.int32)[is_last][:-1]
-        winner[running > 0] = activity
-    return ActivityIntervals.of(start[run_starts(winner)], end[run_ends(winner)], winner[run_starts(winner)])
+    return ActivityIntervals(*_native.flatten(found.start, found.end, found.activity, idle))

@@ -95,6 +95,10 @@ class Table:
         chosen = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.intp, copy=False)
         return type(self)(**{name: cells.take(chosen) for name, cells in vars(self).items()})
 
+    def where(self, kept: Mask) -> Self:
+        """This is `take`, but it copies nothing if all are kept."""
+        return self if kept.all() else self.take(kept)
+
     def drop_in_place(self, rows: Rows) -> Self:
         """Drop a few rows by shifting later rows down. This invalidates the table and any that shares a column."""
         bounds = np.sort(rows).tolist()
@@ -199,8 +203,13 @@ def map_rows(function: Callable[..., Any], dtype: type, *columns: Column) -> Col
 
 def distinct_rows(*columns: Column) -> tuple[Ids, list[list[int]]]:
     """Number the distinct rows of some columns of integers. Return each row's number, and the columns of those."""
-    numbers, firsts = _native.number_rows([np.ascontiguousarray(cells, np.int64) for cells in columns])
+    numbers, firsts = number_rows(*columns)
     return numbers, [cells[firsts].tolist() for cells in columns]
+
+
+def number_rows(*columns: Column) -> tuple[Ids, Rows]:
+    """Do what `group_ids` does, with no sort: the numbers are in order of first appearance."""
+    return _native.number_rows([np.ascontiguousarray(cells, np.int64) for cells in columns])
 
 
 def number_by_first_use(ids: Ids) -> tuple[Ids, Ids]:

@@ -60,3 +60,11 @@ def computing(part: Part) -> Computing:
     )
     of_pass = np.select([is_backward, next_backward < next_update], [Pass.BACKWARD, Pass.FORWARD], Pass.NEITHER)
     return Computing.of(rows, issued, of_pass)
+
+
+def passes(part: Part) -> Computing:
+    """Return only the work of forward and backward passes."""
+    if not (part.events.have(Trait.BACKWARD).any() or len(part.parallel_ranges) or part.call_sites.backward.any()):
+        return Computing.of()
+    work = computing(part)
+    return work.take(work.of_pass != Pass.NEITHER)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import itertools
 import os
@@ -54,6 +55,21 @@ def map_in_order(
 
         with ThreadPoolExecutor(workers()) as pool:
             yield from _windowed(function, jobs, pool, workers() + 1)
+
+
+@contextlib.contextmanager
+def beside(function: Callable[[], object], *, is_worth_it: bool = True) -> Iterator[None]:
+    """Run a function on another thread while the block runs, or else after it."""
+    if is_worth_it and threading.main_thread().is_alive():
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as pool:
+            outcome = pool.submit(function)
+            yield
+            outcome.result()
+    else:
+        yield
+        function()
 
 
 def map_ranks(

@@ -36,18 +36,15 @@ class Calls(Table):
     torch_thread: Ids = column(np.uint16)
 
     def are(self, *tags: Tag) -> Mask:
-        is_wanted = np.zeros(256, bool)
-        is_wanted[list(tags)] = True
-        return is_wanted.take(self.tag)
+        found = np.zeros(len(self), bool)
+        for tag in tags:
+            found |= self.tag == np.uint8(tag)
+        return found
 
     @property
     def is_sampled(self) -> Mask:
         """Marks what goes on whether or not the job does: samples, and the flushes of CUPTI."""
         return self.are(Tag.STACK, Tag.READING, Tag.DELIVERY, Tag.UNFINISHED, Tag.CUPTI_OVERHEAD)
-
-    def where(self, kept: Mask) -> Calls:
-        """This is `take`, but it copies nothing if all are kept."""
-        return self if kept.all() else self.take(kept)
 
     def ending_at(self, time: int) -> Calls:
         """Give the open calls this end."""

@@ -15,7 +15,7 @@ from kprof_trace.capture.journal import allocations, gpu
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.formats.kineto import collectives, semantics
 from kprof_trace.knowledge.frames import short_path
-from kprof_trace.model import intervals
+from kprof_trace.model import args, intervals
 from kprof_trace.model.args import Arg
 from kprof_trace.model.arrows import with_arrows
 from kprof_trace.model.builder import PartBuilder
@@ -77,9 +77,10 @@ def join(parts: list[Part]) -> Part:
 def _operators(calls: Calls, setting: Setting) -> Part:
     """The result is like the part that Kineto's export gives."""
     numbered = np.flatnonzero(calls.number >= 0)
+    lists = np.array(distinct(calls.args[calls.are(Tag.OPERATOR)]), np.uint32)  # of arguments, which calls share
     part = _slices(calls, setting).with_args(numbered, {"Sequence number": Arg.of(calls.number[numbered])})
     part = semantics.with_costs(semantics.describe(part))
-    devices = distinct(part.field(Field.INPUT_DEVICES, part.rows(Kind.OPERATOR)).text_ids())
+    devices = distinct(args.read(part.pool, lists, Field.INPUT_DEVICES).text_ids())
     part = replace(part, uses_accelerator=any(_ACCELERATOR.search(part.pool.text(listed)) for listed in devices))
     return with_arrows(part, _forward_to_backward(calls, part), setting.diagnostics)
 

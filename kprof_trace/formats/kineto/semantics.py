@@ -56,6 +56,8 @@ def describe(part: Part) -> Part:
 
 
 def stated_costs(part: Part) -> Costs:
+    if max(part.pool.find("bytes"), part.pool.find("flops")) < 0:
+        return Costs.of()
     rows = part.rows(Kind.DEVICE_WORK | Kind.OPERATOR)
     rows = rows[in_blocks(lambda some: part.arg("bytes", some).present | part.arg("flops", some).present, rows)]
     size, flops = (np.maximum(part.arg(key, rows).integers(), -1) for key in ("bytes", "flops"))

@@ -58,7 +58,7 @@ class Overview:
 
     def add(self, part: Part) -> None:
         self._steps += part.steps if self._slot.index == 0 else ()
-        work, (devices, device_of_track) = training.computing(part), part.device_numbers()
+        work, (devices, device_of_track) = training.passes(part), part.device_numbers()
         if not self._slot.splits_devices:
             self._found[_OF_RANK] += self._of_work(part, work, None)
             return
@@ -92,7 +92,7 @@ class Overview:
         found = activity.of_part(part, tracks)
         if not len(found):
             return []
-        work = work.take((work.of_pass != Pass.NEITHER) & (tracks is None or tracks[part.events.track[work.row]]))
+        work = work if tracks is None else work.take(tracks[part.events.track[work.row]])
         passes = _intervals(part, work.row, np.where(work.of_pass == Pass.BACKWARD, _BACKWARD, _FORWARD))
         loading = _intervals(part, _loading(part), _STARVED if part.uses_accelerator else _LOADING)
         if part.uses_accelerator:

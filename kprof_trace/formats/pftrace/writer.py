@@ -18,7 +18,7 @@ from kprof_trace.formats.written import Written
 from kprof_trace.model.part import Part
 from kprof_trace.model.timeline import Clock, Rank, Timeline
 from kprof_trace.util import progress
-from kprof_trace.util.parallel import Executor, map_in_order
+from kprof_trace.util.parallel import Executor, beside, map_in_order
 
 _CHUNK_BYTES = 400_000  # Perfetto wants a packet under 512 KB
 # libdeflate makes files 12% to 17% smaller than ISA-L's best level does. A small part can afford its level 6.
@@ -66,8 +66,8 @@ class RankEncoder:
     def encode(self, rank: Rank, parts: Iterable[Part]) -> Iterator[bytes]:
         """Encode some parts, and after them their overview."""
         for part in parts:
-            yield from self._encode_part(rank, part)
-            self._overview.add(part)
+            with beside(partial(self._overview.add, part), is_worth_it=self._is_worth_threads(len(part.events))):
+                yield from self._encode_part(rank, part)
         if drawn := self._overview.take():
             yield from self._encode_part(rank, drawn)
 
@@ -96,11 +96,14 @@ class RankEncoder:
         yield _framed(pb.Packet(part_end=pb.PartEnd(checksum=checksum)))
         self._tree.unwritten.clear()  # only now: if a write fails, the next part describes those tracks again
 
+    def _is_worth_threads(self, event_count: int) -> bool:
+        return event_count > _WORTH_THREADS and self._slot.count <= _FEW_RANKS
+
     def _compress(self, chunks: Iterator[bytes], event_count: int) -> Iterator[bytes]:
         """Compress the chunks. This is a third of a large conversion, so threads do it unless ranks occupy them."""
         is_large = event_count > _SMALL_PART
         jobs = ((chunk, _LARGE_LEVEL if is_large else _SMALL_LEVEL) for chunk in chunks)
-        if event_count > _WORTH_THREADS and self._slot.count <= _FEW_RANKS:
+        if self._is_worth_threads(event_count):
             return map_in_order(_deflated, jobs, None)
         return itertools.starmap(_deflated, jobs)
 

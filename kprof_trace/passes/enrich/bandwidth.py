@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kprof_trace import _native
-from kprof_trace.model.columns import Amounts, Column, Rows, Times, groups, run_ends, run_starts
+from kprof_trace.model.columns import Amounts, Rows, groups
 from kprof_trace.model.kinds import Trait
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.tables import Samples
@@ -15,14 +15,13 @@ from kprof_trace.model.tracks import RATE_UNIT, Role, Track, TrackList, device_t
 
 # Work with unknown bytes adds nothing, so the name warns that zero may not mean idle.
 _NAME = "GB/s of known bytes"
-_SCALE = 2**20  # rates are summed as integers, so that the total returns to exactly zero
-_MAX_RATE = 2.0**30  # so that those integers cannot overflow
+_MAX_RATE = 2.0**30  # so that their sum cannot overflow
 
 
 def draw(part: Part) -> Part:
     """Return a part that has only the counter's samples."""
     events = part.events
-    costs = part.costs.take((part.costs.bytes >= 0) & ~events.have(Trait.IMPLAUSIBLE, part.costs.row))
+    costs = part.costs.where((part.costs.bytes >= 0) & ~events.have(Trait.IMPLAUSIBLE, part.costs.row))
     start, end = events.start[costs.row], events.end[costs.row]
     rate = np.minimum(passes(part, costs.row) * costs.bytes.astype(float) / np.maximum(end - start, 1), _MAX_RATE)
     devices, device_of_track = part.device_numbers()
@@ -32,8 +31,8 @@ def draw(part: Part) -> Part:
             track = Track("", f"CPU {_NAME}", Role.COUNTER, unit=RATE_UNIT)
         else:
             track = device_track(devices[device], _NAME, Role.COUNTER, RATE_UNIT)
-        times, total = _running_total(start[members], end[members], rate[members])
-        samples.append(Samples.of(times, tracks.number(track), total).take(run_starts(total)))
+        times, total = _native.running_total(start[members], end[members], rate[members])
+        samples.append(Samples.of(times, tracks.number(track), total))
     return Part(part.pool, tracks.freeze(), samples=Samples.concat(samples))
 
 
@@ -46,20 +45,3 @@ def drawn_again(part: Part) -> Part:
 def passes(part: Part, rows: Rows) -> Amounts:
     """Return how many times each event moves its bytes: twice for a copy within a device, which reads and writes."""
     return 1 + part.are_copies(part.copies.within_device, rows).astype(np.int64)
-
-
-def _running_total(start: Times, end: Times, rate: Column) -> tuple[Times, Column]:
-    """Return each time at which work starts or ends, and the sum of the rates from then on."""
-    scaled = np.rint(rate * _SCALE).astype(np.int64)
-    times, changes = np.concatenate([start, end]), np.concatenate([scaled, -scaled])
-    order = _native.time_order(times, times)
-    times, total = times[order], np.cumsum(changes[order])
-    last_at_its_time = run_ends(times)
-    return times[last_at_its_time], _rounded(total[last_at_its_time] / _SCALE)
-
-
-def _rounded(rates: Column) -> Column:
-    """Keep three digits, and whole numbers from 100 on. More would be noise, and would not compress."""
-    decimals = np.maximum(2 - np.floor(np.log10(np.maximum(rates, 1e-6))), 0)
-    scale = 10.0**decimals
-    return np.asarray(np.rint(rates * scale) / scale)

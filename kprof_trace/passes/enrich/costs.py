@@ -31,7 +31,7 @@ def estimate(part: Part, diagnostics: Diagnostics) -> Part:
     """Fill in the costs of a part whose work already has its operators."""
     part = _for_device_kernels(part) if part.uses_accelerator else _for_cpu_kernels(part, diagnostics)
     costs, is_work = part.costs, marked(part.work.row, len(part.events))
-    return replace(part, costs=costs.take(is_work[costs.row] & ((costs.bytes >= 0) | (costs.flops >= 0))))
+    return replace(part, costs=costs.where(is_work[costs.row] & ((costs.bytes >= 0) | (costs.flops >= 0))))
 
 
 def estimate_again(part: Part) -> Part:
@@ -53,7 +53,7 @@ def _for_cpu_kernels(part: Part, diagnostics: Diagnostics) -> Part:
         entries = part.graph_entries.take(~np.isin(part.graph_entries.row, unreal))
         part = replace(part, work=part.work.take(~np.isin(part.work.row, unreal)), graph_entries=entries)
     usable = ~too_fast & ~_aborted_by_checkpointing(part, rows, estimates.flops)
-    return _with_estimates(part, rows[usable], estimates.take(usable), np.zeros(int(usable.sum()), bool))
+    return _with_estimates(part, rows[usable], estimates.where(usable), np.zeros(int(usable.sum()), bool))
 
 
 def _aborted_by_checkpointing(part: Part, rows: Rows, flops: Amounts) -> Mask:
@@ -116,7 +116,9 @@ def share_out(part: Part, kernels: Rows, owner: Ids, costs_of: Callable[[Ids, Id
     amounts["bytes"][too_fast & ~totals.are_bytes_stated[call] & is_generated] = -1
     is_shared = np.bincount(call)[call] > 1
     usable = ~(is_doubtful & is_shared)
-    return _with_estimates(part, kernels[usable], replace(totals.take(call), **amounts).take(usable), is_shared[usable])
+    return _with_estimates(
+        part, kernels[usable], replace(totals.take(call), **amounts).where(usable), is_shared[usable]
+    )
 
 
 def _as_computed(part: Part, precision: Ids, kernel_names: Ids) -> Ids:
@@ -135,6 +137,8 @@ def stated_or_estimated(part: Part, rows: Rows, kernel_names: Ids | None = None)
 
 
 def _stated(part: Part, rows: Rows) -> dict[str, Amounts]:
+    if not len(part.costs):
+        return {"bytes": np.full(len(rows), -1), "flops": np.full(len(rows), -1)}
     index = spread(part.costs.row, np.arange(len(part.costs), dtype=np.int32), len(part.events))[rows]
     return {"bytes": pick(part.costs.bytes, index), "flops": pick(part.costs.flops, index)}
 
@@ -152,7 +156,7 @@ def _with_estimates(part: Part, rows: Rows, estimates: Estimates, is_shared: Mas
     masked = np.where(added["flops"] >= 0, estimates.masked_flops, 0)
     costs = Costs.of(rows, **amounts, masked_flops=masked, precision=estimates.precision)
     gains = (added["bytes"] >= 0) | (added["flops"] >= 0)
-    costs = costs.take(gains | (estimates.precision > 0))
+    costs = costs.where(gains | (estimates.precision > 0))
     untouched = part.costs.take(~marked(costs.row, len(part.events))[part.costs.row])
     part = replace(part, costs=Costs.concat([untouched, costs])).with_traits(rows[gains], Trait.ESTIMATED)
     mark = np.where(is_shared[gains], part.pool.intern(_SHARED), part.pool.intern(_FROM_SHAPES))

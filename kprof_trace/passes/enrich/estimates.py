@@ -14,7 +14,18 @@ from kprof_trace.knowledge import costs as formulas
 from kprof_trace.knowledge import tensors
 from kprof_trace.knowledge.tensors import Tensor, TensorList
 from kprof_trace.model.args import parse_json
-from kprof_trace.model.columns import Amounts, Ids, Mask, Rows, Table, column, hash_together, spread
+from kprof_trace.model.columns import (
+    Amounts,
+    Ids,
+    Mask,
+    Rows,
+    Table,
+    column,
+    distinct_rows,
+    hash_together,
+    number_rows,
+    spread,
+)
 from kprof_trace.model.fields import INPUT_FIELDS, Field
 from kprof_trace.model.kinds import Kind
 from kprof_trace.model.part import Part
@@ -32,17 +43,19 @@ class Estimates(Table):
 
 def of_operators(part: Part, rows: Rows, kernel_names: Ids | None = None) -> Estimates:
     """Estimate these operators. `kernel_names` has one kernel of each, which may show the dtype of its lists."""
-    names, reader = part.events.name[rows], _InputReader(part)
+    names, reader, views = part.events.name[rows], _InputReader(part), _result_views(part, rows)
+    kernels = np.zeros(len(rows), np.uint32)
+    if kernel_names is not None:
+        kernels = np.where(part.map_texts(names, formulas.takes_lists, bool), kernel_names, 0)
+    # In a recording, calls that look alike share their arguments, which then need not be read again.
+    alike, firsts = number_rows(part.events.args[rows], names, kernels, views)
+    rows, names = rows[firsts], names[firsts]
     shapes, dtypes, strides, values = (part.field(field, rows).text_ids() for field in INPUT_FIELDS)
     values = np.where(part.map_texts(names, formulas.needs_values, bool), values, 0)
-    takes_lists = part.map_texts(names, formulas.takes_lists, bool)
-    kernels = np.where(takes_lists, 0 if kernel_names is None else kernel_names, 0)
-    item_sizes = part.map_texts(kernels, tensors.item_size_in_kernel, np.int64)
+    item_sizes = part.map_texts(kernels[firsts], tensors.item_size_in_kernel, np.int64)
     updated = part.field(Field.UPDATED_INPUTS, rows).text_ids()
-    call_columns = (item_sizes, names, shapes, dtypes, strides, values, _result_views(part, rows), updated)
-    _, firsts, call = np.unique(hash_together(*call_columns), return_index=True, return_inverse=True)
-    found = [reader.estimate(*cells) for cells in zip(*(cells[firsts].tolist() for cells in call_columns), strict=True)]
-    return Estimates.of(*zip(*found, strict=True)).take(call)
+    call, columns = distinct_rows(item_sizes, names, shapes, dtypes, strides, values, views[firsts], updated)
+    return Estimates.of(*zip(*map(reader.estimate, *columns), strict=True)).take(call[alike])
 
 
 def _result_views(part: Part, rows: Rows) -> Ids:
