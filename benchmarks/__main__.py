@@ -31,6 +31,8 @@ BENCHMARKS = {
     "xspace": formats.xspace,
     "rocprof": formats.rocprof,
     "operators": recording.operators,
+    "launches": recorder.launches,
+    "long": recording.long,
     "training": recorder.training,
     "blocking": recorder.blocking,
     "generation": recorder.generation,

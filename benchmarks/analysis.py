@@ -117,7 +117,7 @@ def explain(setup: Setup) -> None:
     found = json.loads(turns[0][0].output)
     require(sum(row["total_ns"] for row in found["path"]) == found["span_ns"], "the path's sum")
     ours_cpu, theirs_cpu = ([turn[side].cpu for turn in turns] for side in (0, 1))
-    report("explain 1M events: CPU / convert", ratios(ours_cpu, theirs_cpu), 5, detail=medians(ours_cpu, theirs_cpu))
+    report("explain 1M events: CPU / convert", ratios(ours_cpu, theirs_cpu), 2.5, detail=medians(ours_cpu, theirs_cpu))
     folder, events = _many_ranks(setup, 64)
     done = run(KPROF, "explain", folder, "--json")
     require(len(json.loads(done.output)["idle"]) == 64, "the ranks' idle time")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from kprof_trace.api import loading
 from kprof_trace.model.fields import Mark
 
 _JSON_LOAD = "import json, os, sys; document = json.load(open(sys.argv[1], 'rb')); os._exit(0)"
+_SIMDJSON = "import os, simdjson, sys; document = simdjson.Parser().load(sys.argv[1]); os._exit(0)"
 
 
 def _convert(source: inputs.Input) -> Run:
@@ -45,15 +47,19 @@ def _report_memory(work: str, source: inputs.Input, runs: list[Run]) -> None:
 
 
 def million(setup: Setup) -> None:
-    """A million events against json.load, which is not charged for freeing its objects."""
+    """A million events against json.load and pysimdjson, which are not charged for freeing their objects."""
     for trace in setup.traces:
         source = inputs.repeat(trace, setup.folder / "million.json", events=10**6)
-        pairs = [(_convert(source), python(_JSON_LOAD, source.path)) for _ in range(setup.repeats)]
+        peers = [_JSON_LOAD, *([_SIMDJSON] if importlib.util.find_spec("simdjson") else ())]
+        turns = [[_convert(source), *(python(peer, source.path) for peer in peers)] for _ in range(setup.repeats)]
         _check(source)
-        ours, theirs = ([pair[side].cpu for pair in pairs] for side in (0, 1))
+        ours, theirs = ([turn[side].cpu for turn in turns] for side in (0, 1))
         work = f"convert 1M of {trace.name.partition('.')[0]}"
         report(f"{work}: CPU / json.load", ratios(ours, theirs), 0.125, detail=medians(ours, theirs))
-        _report_memory(work, source, [pair[0] for pair in pairs])
+        if _SIMDJSON in peers:
+            ours, theirs = ([turn[side].wall for turn in turns] for side in (0, 2))
+            report(f"{work}: wall / pysimdjson", ratios(ours, theirs), 1, detail=medians(ours, theirs))
+        _report_memory(work, source, [turn[0] for turn in turns])
 
 
 def scale(setup: Setup) -> None:

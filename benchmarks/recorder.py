@@ -26,6 +26,21 @@ def record(steps, path):
 record(2, sys.argv[1])  # no side is charged for its imports
 print(record(100, sys.argv[1]))
 """
+_LAUNCHES = """
+import sys, time, torch, kprof_trace as kp
+x = torch.ones(4, device="cuda")
+def record(count, path):
+    started = time.perf_counter()
+    is_theirs = path.endswith("json")
+    ours = kp.record(path, engine="native", enabled="." in path)
+    with torch.profiler.profile(record_shapes=True) if is_theirs else ours as profiler:
+        for _ in range(count): x.add(x)
+        torch.cuda.synchronize()
+    if is_theirs: profiler.export_chrome_trace(path)
+    return time.perf_counter() - started
+record(100, sys.argv[1])  # no side is charged for its imports
+print(record(50_000, sys.argv[1]))
+"""
 _BLOCKING = """
 import json, sys, time, torch, kprof_trace as kp
 from kprof_trace.capture.collectors.torch.kineto_session import KinetoSession
@@ -88,7 +103,21 @@ def training(setup: Setup) -> None:
     counts = {len(kp.load(path).table("operators")["name"]) for path in paths[:2]}
     require(len(counts) == 1, f"the operators differ: {counts}")
     ours, theirs, plain = zip(*turns, strict=True)
-    report("record training: wall / torch.profiler", ratios(ours, theirs), 0.35, detail=medians(ours, theirs))
+    report("record training: wall / torch.profiler", ratios(ours, theirs), 0.18, detail=medians(ours, theirs))
+    report("the job alone: wall / torch.profiler", ratios(plain, theirs), detail=medians(plain, theirs))
+
+
+def launches(setup: Setup) -> None:
+    """50,000 launches on a GPU to a finished file with engine="native", against torch.profiler and its export."""
+    if python("import torch; print(torch.cuda.is_available())").output.strip() != "True":
+        print("launches: skipped, since there is no GPU")
+        return
+    paths = setup.folder / "launches.pftrace", setup.folder / "launches.json", "none"
+    turns = [[float(python(_LAUNCHES, path).output) for path in paths] for _ in range(setup.repeats)]
+    for path in paths[:2]:
+        require(list(kp.load(path).table("kernels")["operator"]).count("aten::add") == 50_000, str(path))
+    ours, theirs, plain = zip(*turns, strict=True)
+    report("50k launches, native: wall / torch.profiler", ratios(ours, theirs), 0.35, detail=medians(ours, theirs))
     report("the job alone: wall / torch.profiler", ratios(plain, theirs), detail=medians(plain, theirs))
 
 
@@ -104,7 +133,7 @@ def blocking(setup: Setup) -> None:
 def generation(setup: Setup) -> None:
     """How much keep_last slows DistilGPT2's generation. It needs transformers, and downloads the model."""
     path = setup.folder / "generation.pftrace"
-    for shapes, target in ((False, 2), (True, None)):
+    for shapes, target in ((False, 1.5), (True, None)):
         turns = [json.loads(python(_GENERATION, path, shapes).output) for _ in range(setup.repeats)]
         require(len(kp.load(path).table("steps")["step"]) == 20, str(path))
         percents = [100 * (statistics.median(ratios(ours, plain)) - 1) for plain, ours in turns]

@@ -88,6 +88,19 @@ def cost(modules):
     return took / 50_000 * 1e6
 print(min(cost(True) for _ in range(3)) - min(cost(False) for _ in range(3)))
 """
+_LONG = """
+import json, resource, sys, time, torch, kprof_trace as kp
+x, count, has_steps = torch.ones(4), int(sys.argv[2]), sys.argv[3] == "True"
+with kp.record(sys.argv[1]): x.add(x)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+with kp.record(sys.argv[1]):
+    for _ in range(count // 1000):
+        for _ in range(1000): x.add(x)
+        if has_steps: kp.step()
+    stopping = time.perf_counter()
+held = time.perf_counter() - stopping
+print(json.dumps([(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / count, held]))
+"""
 _REPEATS, _TRIALS = 4, 20
 
 
@@ -99,7 +112,7 @@ def operators(setup: Setup) -> None:
         found = kp.load(path).table("operators")
         require(sum(args.get("Input Dims") == [[4], [4], []] for args in found["args"]) == 100_000, str(path))
     *engines, theirs = zip(*turns, strict=True)
-    for path, ours, target in zip(paths, engines, (0.35, 1.15), strict=False):
+    for path, ours, target in zip(paths, engines, (0.18, 1.15), strict=False):
         title = f"100k operators, {path.stem}: wall / torch.profiler"
         report(title, ratios(ours, theirs), target, detail=medians(ours, theirs))
 
@@ -116,6 +129,17 @@ def ranges(setup: Setup) -> None:
 def modules(setup: Setup) -> None:
     """What modules=True adds to each call of a module."""
     report("modules=True: µs a call", [float(python(_MODULES).output) for _ in range(setup.repeats)])
+
+
+def long(setup: Setup) -> None:
+    """Ten million operators with default options: what each adds to peak memory, and how long stopping takes."""
+    path, count = setup.folder / "long.pftrace", 10**7
+    for has_steps, name in ((True, "in steps"), (False, "with no steps")):
+        turns = (json.loads(python(_LONG, path, count, has_steps).output) for _ in range(setup.repeats))
+        sizes, stops = zip(*turns, strict=True)
+        require(kp.summarize(path).to_dict()["totals"]["kernels"] == count, str(path))
+        report(f"10M operators {name}: peak bytes for each", sizes, 60)
+        report(f"10M operators {name}: seconds to stop", stops, 1)
 
 
 def rolling(setup: Setup) -> None:

@@ -41,6 +41,8 @@ class Stop:
     signal: str | None = None  # the name of the one that caused it, or of a call such as os._exit
     is_stuck: bool = False  # the main thread is in native code, and the watchdog is saving
     after_exception: bool = False
+    is_cut: bool = False  # nobody asked for this flush: the journal has grown large
+    is_mid_step: bool = False  # such a cut, while the job runs on
 
     @property
     def may_wait(self) -> bool:

@@ -298,6 +298,7 @@ def _set_aside(steps: list[ComparedStep]) -> Iterator[str]:
     explanations = {
         SetAside.WARM_UP: "as warm-up, which in some run ends with a step far longer than any later",
         SetAside.CUT_SHORT: "because nothing marks its end" if are_inferred else "because the profiler stopped there",
+        SetAside.CONVERTING: "because the recording was converting earlier steps beside them",
     }
     for why, explanation in explanations.items():
         numbers = {side: {step.step for step in steps if (step.side, step.set_aside) == (side, why)} for side in SIDES}

@@ -263,5 +263,6 @@ def _step_headline(all_steps: Sequence[StepRow], is_clipped: bool) -> str:
         sentence += " Steps that are not wholly in the window are left out."
     elif len(steps) < len(all_steps):
         why = "nothing marks its end" if are_inferred else "the profiler stopped during it"
-        sentence += f" The last step is left out, because {why}."
+        is_first = all_steps[0].cut_short and not all_steps[-1].cut_short
+        sentence += f" The {'first' if is_first else 'last'} step is left out, because {why}."
     return sentence

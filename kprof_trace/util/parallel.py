@@ -21,6 +21,7 @@ _PR_SET_PDEATHSIG = 1
 _MAX_PENDING = 64  # jobs on a user's executor at once
 
 may_fork = False  # the command line sets this. A user's process may have threads and a GPU, which a fork would break
+_is_alone = contextvars.ContextVar("is_alone", default=False)
 _inherited: tuple[Callable[..., Any], Sequence[tuple[Any, ...]]]  # in a forked worker, the function and all its jobs
 
 
@@ -48,7 +49,7 @@ def map_in_order(
     """Yield `function(*job)` for each job. The native loops release the GIL, so threads do run at once."""
     if executor is not None:
         yield from _windowed(function, jobs, executor, _MAX_PENDING)
-    elif not threading.main_thread().is_alive():  # at exit, Python starts no more workers
+    elif not _may_start_threads():
         yield from itertools.starmap(function, jobs)
     else:
         from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +61,7 @@ def map_in_order(
 @contextlib.contextmanager
 def beside(function: Callable[[], object], *, is_worth_it: bool = True) -> Iterator[None]:
     """Run a function on another thread while the block runs, or else after it."""
-    if is_worth_it and threading.main_thread().is_alive():
+    if is_worth_it and _may_start_threads():
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(1) as pool:
@@ -92,6 +93,20 @@ def map_ranks(
             yield from _windowed(_run_inherited, zip(range(len(jobs))), pool, workers() + 2)
     except BrokenProcessPool:
         raise TraceError("a process that worked on the ranks was killed; the machine may be out of memory") from None
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Keep the block's work on its own thread."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
+def _may_start_threads() -> bool:
+    return not _is_alone.get() and threading.main_thread().is_alive()  # at exit, Python starts no more workers
 
 
 def workers() -> int:

@@ -160,11 +160,11 @@ PyObject* make_range(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 // A callback in Python would run the job's signal handlers, and the garbage collector swallows what those raise.
-nb::object make_gc_callback(Slot slot) {
-  return nb::cpp_function([slot, start = std::make_shared<int64_t>(0)](nb::str phase, nb::dict info) {
+nb::object make_gc_callback(Slot slot, nb::set our_threads) {
+  return nb::cpp_function([slot, our_threads, start = std::make_shared<int64_t>(0)](nb::str phase, nb::dict info) {
     const int64_t now = raw_clock_ns();
     if (std::string_view(phase.c_str()) == "start") {
-      *start = now;
+      *start = our_threads.contains(PyThread_get_thread_ident()) ? 0 : now;
     } else if (const uint64_t began = std::exchange(*start, 0)) {
       journal::Description description("garbage collection");
       for (const char* key : {"generation", "collected"})

@@ -116,6 +116,7 @@ void kprof::bind_sampling([[maybe_unused]] nb::module_& module) {
   using namespace sampling;
   pthread_atfork(before_fork, after_fork, after_fork);
   module.def("read_own_stack", &own_stack);
+  module.def("has_spare_core", [] { return has_spare_core.load(); });
   module.def("line_reader", [](std::vector<std::string> libraries) {
     set_libraries(std::move(libraries));
     return reinterpret_cast<uintptr_t>(&own_line);
@@ -127,5 +128,7 @@ void kprof::bind_sampling([[maybe_unused]] nb::module_& module) {
       .def("start_gpus", &Samplers::start_gpus)
       .def("sample_stacks", &Samplers::sample_stacks)
       .def("stop", &Samplers::stop);
+#else
+  module.def("has_spare_core", [] { return true; });
 #endif
 }

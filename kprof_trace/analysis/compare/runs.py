@@ -20,7 +20,7 @@ from kprof_trace.analysis.summary.memory import Memory
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.knowledge.kernel_names import kernels_in
 from kprof_trace.knowledge.operators import common_name, without_cache_key
-from kprof_trace.model import intervals, paths
+from kprof_trace.model import converting, intervals, paths
 from kprof_trace.model.columns import (
     Column,
     Ids,
@@ -45,6 +45,7 @@ from kprof_trace.passes.enrich.capture_faults import unanswered_launches
 from kprof_trace.util.choices import By
 
 SIDES = ("before", "after")
+_LEAST_UNSLOWED_STEPS = 10  # with fewer left, steps are long, and a conversion is a small part of each
 
 
 class Grouping(StrEnum):
@@ -58,6 +59,7 @@ class Grouping(StrEnum):
 class SetAside(StrEnum):
     WARM_UP = "warm-up"
     CUT_SHORT = "cut short"
+    CONVERTING = "converting"
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +96,7 @@ class Run(Question):
         self.world_size: int | None = None
         self.warm_up = 0  # how many first steps to set aside
         self._step_ranks: list[int] = []
+        self._slowed: set[int] = set()  # the numbers of the steps beside which the recording converted a part
         self._is_iteration: list[bool] = []  # for each step: it is marked, or has a sign of being one
         self._recorded_time = 0
         self._spans: dict[int, tuple[int, int]] = {}  # of each rank
@@ -124,6 +127,7 @@ class Run(Question):
             is_iteration = marked(with_sign[with_sign >= 0], len(part.steps))
         self._is_iteration += is_iteration.tolist()
         self.steps += part.steps
+        self._slowed.update(step.number for step in compress(part.steps, converting.slowed_steps(part)))
         self._step_ranks += [index.rank.number or 0] * len(part.steps)
         self.ranks.add(index.rank.number or 0)
         self.producers.add(index.rank.producer)
@@ -227,7 +231,13 @@ class Run(Question):
         whole = sorted({step.number for step in self._whole_steps})
         cut_short = {step.number for step in self.steps}.difference(whole)
         warm_up = whole[: min(self.warm_up, len(whole) - 1)]
-        return dict.fromkeys(warm_up, SetAside.WARM_UP) | dict.fromkeys(cut_short, SetAside.CUT_SHORT)
+        steady = set(whole[len(warm_up) :])
+        slowed = steady & self._slowed if len(steady - self._slowed) >= _LEAST_UNSLOWED_STEPS else ()
+        return (
+            dict.fromkeys(warm_up, SetAside.WARM_UP)
+            | dict.fromkeys(cut_short, SetAside.CUT_SHORT)
+            | dict.fromkeys(slowed, SetAside.CONVERTING)
+        )
 
     @property
     def slowest_ranks_times(self) -> Column:

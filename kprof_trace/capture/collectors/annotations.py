@@ -14,7 +14,7 @@ from kprof_trace.capture.collectors import calibration
 from kprof_trace.capture.collectors.base import Collector
 from kprof_trace.capture.context import Context
 from kprof_trace.capture.journal.base import Journal
-from kprof_trace.capture.process import handlers
+from kprof_trace.capture.process import handlers, hidden
 from kprof_trace.model import args
 from kprof_trace.model.reasons import Reason
 
@@ -57,7 +57,7 @@ class GcCollector(Collector):
     _callback: Callable[[str, dict[str, int]], None] | None = None
 
     def start(self, journal: Journal) -> None:
-        self._callback = _native.make_gc_callback(journal.slot)
+        self._callback = _native.make_gc_callback(journal.slot, hidden.idents)
         gc.callbacks.append(self._callback)
 
     def close(self) -> None:

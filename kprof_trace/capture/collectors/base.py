@@ -87,9 +87,9 @@ class Collector:
         """Whether the job is in the middle of something that waiting for its devices would spoil."""
         return False
 
-    def can_be_cut(self) -> bool:
-        """Whether a part may end at any moment, with the job running on and this collector left alone."""
-        return self.writes_to_journal
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        """Whether a flush that nobody asked for is harmless. Unless it is between steps, the job runs on meanwhile."""
+        return True
 
     def count_events(self) -> int:
         """Estimate, at no cost, how many events it has outside the journal."""

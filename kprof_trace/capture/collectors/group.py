@@ -48,7 +48,7 @@ class Collectors:
         self._provided: set[str] = set()
         self._enricher = Enricher(context.diagnostics, context.replay_numbers, context.captures)
         self._imports = ImportWatcher()
-        self._is_collecting = self._is_watching = False
+        self._is_collecting = self._is_watching = self._was_cut = False
         self._since = 0
         self._lock = threading.RLock()
 
@@ -112,7 +112,8 @@ class Collectors:
         return collector.begin_range(name, args, stream) if collector else None
 
     def has_many_events(self) -> bool:
-        return self.journal.count_events() + sum(self._each(lambda one: one.count_events())) > _QUICKLY_SAVED
+        waiting = self.journal.count_events() + sum(self._each(lambda one: one.count_events()))
+        return waiting > _QUICKLY_SAVED or self._was_cut
 
     def mark_interruption(self, cause: str) -> None:
         self._each(lambda collector: collector.mark_interruption(cause))
@@ -121,6 +122,9 @@ class Collectors:
     def can_stop(self) -> bool:
         """Whether they can stop on this thread now, and with no harm to the job."""
         return all(self._each(lambda collector: collector.can_stop())) and not self.would_harm_by_stopping()
+
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        return all(self._each(lambda one: one.can_be_cut(between_steps=between_steps))) and self.can_stop()
 
     def would_harm_by_stopping(self) -> bool:
         return any(self._each(lambda collector: collector.would_harm_by_stopping()))
@@ -136,6 +140,7 @@ class Collectors:
             for thread in threading.enumerate():
                 context.name_thread(thread)
             self._is_collecting, stopped_at, context.stopped_at_unix = False, raw_clock_ns(), time.time_ns()
+            self._was_cut |= why.is_cut
             self._each(lambda collector: collector.stop(why))
             if why.is_last and (paused := context.pauses.total_ns):
                 context.diagnostics.add(Reason.PAUSES_CUT_OUT, detail=duration(paused))

@@ -105,6 +105,9 @@ class KernelCollector(Collector):
         finally:
             self.context.pauses.add(since, raw_clock_ns())
 
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        return not self.context.options.looks_into_kernels
+
     def stop(self, why: Stop) -> None:
         self._why, self._stopped = why, raw_clock_ns()
 

@@ -26,6 +26,9 @@ class LineCollector(Collector):
         self.context.name_thread(threading.current_thread())
         self._is_following = _native.start_lines(slot, self._libraries.match)
 
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        return between_steps
+
     def stop(self, why: Stop) -> None:
         if self._is_following:
             _native.flush_line()

@@ -79,10 +79,15 @@ def read_calls(
 ) -> tuple[Calls, int]:
     """Return the calls in these chunks, and how many records were damaged.
 
-    The calls that were `still_open` at the last reading come first. Their names and arguments must be in the pool.
+    The calls that were `still_open` at the last reading, or were held back, come first.
+    Their names and arguments must be in the pool.
     """
     earlier = still_open or Calls.of()
-    columns, torn = _native.read_chunks(pool, chunks, earlier.id, version, began_at, until)
+    ended = np.flatnonzero(~earlier.is_open)
+    ids = earlier.id.copy()
+    ids[ended] = ended.astype(np.uint64) | np.uint64(1 << 63)  # so that no record ends them again
+    columns, torn = _native.read_chunks(pool, chunks, ids, version, began_at, until)
+    columns["end"][ended], columns["is_open"][ended] = earlier.end[ended], False
     is_kept = columns["phase"] != Phase.END  # the record of its end is lost
     for name in columns.keys() - {"end", "is_open"} if len(earlier) else ():
         columns[name][: len(earlier)] = vars(earlier)[name]

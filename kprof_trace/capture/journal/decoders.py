@@ -15,7 +15,7 @@ from kprof_trace.capture.journal import allocations, gpu
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.formats.kineto import collectives, semantics
 from kprof_trace.knowledge.frames import short_path
-from kprof_trace.model import args, intervals
+from kprof_trace.model import args, converting, intervals
 from kprof_trace.model.args import Arg
 from kprof_trace.model.arrows import with_arrows
 from kprof_trace.model.builder import PartBuilder
@@ -41,7 +41,7 @@ _KINDS = {
     Tag.MEMSET: Kind.MEMSET,
     Tag.WAIT: Kind.WAIT,
 }
-_STEPS_TRACK, _SAVES_TRACK = Track("", "steps", Role.STEPS), Track("", "kprof_trace", Role.ASYNC)
+_STEPS_TRACK = Track("", "steps", Role.STEPS)
 _ACCELERATOR = re.compile(r'"[a-z]+:\d')  # among the devices of an operator's inputs
 
 
@@ -210,7 +210,7 @@ _DECODERS: list[tuple[tuple[Tag, ...], str, Callable[[Calls, Setting], Part]]] =
     ((Tag.READING,), HOST, _readings),
     ((Tag.STEP, Tag.DEVICE_STEP), HOST, _steps),
     ((Tag.PAUSE,), HOST, _overhead(_STEPS_TRACK, "kprof_trace flush")),
-    ((Tag.SAVE,), HOST, _overhead(_SAVES_TRACK, "converting")),
+    ((Tag.SAVE,), HOST, _overhead(converting.TRACK, converting.NAME)),
     (allocations.TAGS, HOST, lambda calls, setting: allocations.decode(calls, setting.pool, setting.track_of)),
     ((Tag.OPERATOR, Tag.TORCH_RANGE), "torch", _operators),
     (gpu.TAGS, "torch", _device_work),

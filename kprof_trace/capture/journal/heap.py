@@ -16,7 +16,9 @@ from kprof_trace.capture.journal import decoders, gpu
 from kprof_trace.capture.journal.base import Drained, Journal
 from kprof_trace.capture.journal.calls import Calls, read_calls
 from kprof_trace.capture.journal.ending import Ending
-from kprof_trace.model import args
+from kprof_trace.formats.kineto import semantics
+from kprof_trace.model import args, intervals
+from kprof_trace.model.kinds import Trait
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
@@ -32,6 +34,7 @@ class HeapJournal(Journal):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._pool, self._still_open = Pool(), Calls.of()  # the next part begins with these
+        self._cut_at = 0  # when a part last ended in the middle of a step
         self._interruptions: list[int] = []  # their times
         self._marked = np.zeros(0, np.uint64)  # the ids of the ranges that were saved as left open
 
@@ -80,13 +83,18 @@ class HeapJournal(Journal):
         # A job that a signal stopped may never run again. An open operator is then saved for good, with the kernels
         # that it has launched. An open range is saved provisionally, so that it is whole if the job lives on.
         stays_open = calls.is_open & (not why.is_last) & (calls.are(Tag.ANNOTATION) | (not why.may_be_last))
-        kept = calls.take(stays_open)
+        cut_at = _quiet_moment(calls, pool, stopped_at) if why.is_mid_step else stopped_at
+        stays = stays_open | (calls.end >= cut_at) if why.is_mid_step else stays_open
+        kept = calls.take(stays)
         name, handles = self._pool.adopt_texts(pool, kept.name), self._pool.adopt_args(pool, kept.args)
         self._still_open = replace(kept, name=name, args=handles)
 
         calls = self._with_marks(pool, calls, why)
+        stays_open = stays & (calls.start < cut_at) if why.is_mid_step else stays_open
         open_events = decoders.join(list(self._decode(pool, calls.take(stays_open), Diagnostics()).values()))
-        parts = self._decode(pool, calls.where(~stays_open), self._context.diagnostics)
+        parts = self._decode(pool, calls.where(~stays), self._context.diagnostics)
+        if why.is_mid_step:
+            calls, self._cut_at = calls.take(calls.is_sampled & ~stays), cut_at
         sampled = Ending.of(calls, pool, self._context.track_of, self._context.clock.from_raw)
         return Drained(parts, open_events, open_events if why.may_be_last else Part(), sampled.added_to)
 
@@ -105,4 +113,25 @@ class HeapJournal(Journal):
 
     def _decode(self, pool: Pool, calls: Calls, diagnostics: Diagnostics) -> dict[str, Part]:
         parts = decoders.decode(calls, decoders.Setting(pool, self._context.track_of, diagnostics))
+        if (own := parts.get(decoders.HOST)) and own.steps and own.steps[0].start < self._cut_at:
+            # Some of its events are in an earlier part, where they have no step.
+            parts[decoders.HOST] = replace(own, steps=(own.steps[0]._replace(cut_short=True), *own.steps[1:]))
         return {runtime: part.retimed(self._context.clock.from_raw) for runtime, part in parts.items()}
+
+
+def _compiles(name: str) -> bool:
+    return Trait.COMPILING in semantics.traits_of(name)
+
+
+def _quiet_moment(calls: Calls, pool: Pool, now: int) -> int:
+    """Return the latest time, up to now, at which no call was running but those that began in the part's first half.
+
+    A part that ends there keeps operators and modules whole, with all that is inside them.
+    A compilation stays whole however long it is, since the operators inside it would otherwise pass for real ones.
+    """
+    is_recent, running = np.arange(len(calls)) >= len(calls) // 2, np.flatnonzero(calls.end >= now)
+    is_recent[running] |= Part(pool).map_texts(calls.name[running], _compiles, bool)
+    recent = calls.take(is_recent)
+    recent = recent.where(recent.are(Tag.OPERATOR, Tag.TORCH_RANGE, Tag.ANNOTATION))
+    start, end = intervals.joined(recent.start, np.where(recent.is_open, now, recent.end) + 1)
+    return int(start[(start <= now) & (now < end)].min(initial=now))

@@ -70,6 +70,7 @@ def _open_at_last_save(pool: Pool, metadata: layout.Metadata) -> Calls:
     handles = [args.pack(pool, values) if isinstance(values, dict) else 0 for values in map(args.parse_json, texts)]
     return Calls.of(
         starts,
+        is_open=True,
         id=ids,
         tag=Tag.ANNOTATION,
         phase=Phase.BEGIN,

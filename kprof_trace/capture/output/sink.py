@@ -85,7 +85,11 @@ class Sink:
         self.rank = self.finalizer.rank()
         self._context, self._has_met_group = context, identity.in_process_group()
         self._destination = Destination(self._is_anothers)
-        self._store: Store = (RollingStore if path and rolling else WholeStore)(context, self._destination)
+        self._store: Store = (
+            RollingStore(context, self._destination)
+            if path and rolling
+            else WholeStore(context, self._destination, is_pftrace=bool(path and registry.can_append(path)))
+        )
         self._folder = Path.cwd() if path and not path.is_absolute() else Path()  # the job may change its own
         self._own_path = path if is_for_one_rank else None  # else fixed by the first save
         self._merged: tuple[Timeline, Path | None] | None = None
@@ -163,10 +167,13 @@ class Sink:
             self._look_at_paths()
 
     def add(self, part: Part, why: Stop) -> None:
-        self.fix_path()
         self._workload.add(part)
         for gpu in excerpts.with_work_in(part, self._context.gpus):
             self._context.register(gpu)
+        if why.is_cut:
+            self._store.add(self._header(), part, None, why)
+            return
+        self.fix_path()
         is_explained = self._is_false_start or self.diagnostics.count(Reason.WINDOW_NOT_REACHED) > 0
         if (
             why.is_last

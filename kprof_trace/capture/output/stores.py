@@ -9,6 +9,7 @@ import contextlib
 import copy
 import itertools
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -26,8 +27,8 @@ from kprof_trace.formats.written import Written
 from kprof_trace.model.number_sets import format_runs
 from kprof_trace.model.part import Part
 from kprof_trace.model.reasons import Reason
-from kprof_trace.model.spool import SpillStore
-from kprof_trace.model.timeline import PartLoader, Timeline, held
+from kprof_trace.model.spool import Blob, SpillStore, Spool
+from kprof_trace.model.timeline import PartLoader, Rank, Timeline, held
 from kprof_trace.util.text import counted, listing
 
 
@@ -54,11 +55,47 @@ class Store(Protocol):
     def timeline(self, header: Timeline) -> Timeline: ...
 
 
+class _EncodedAhead:
+    """Encodes the parts of a long recording as they come, so that at its end their bytes need only be copied."""
+
+    def __init__(self) -> None:
+        self.written = Written()
+        self._spool, self._encoded = Spool(), list[Blob]()
+        self._encoder: writer.RankEncoder | None = None
+        self._title: str | None = None  # of the rank, unless encoding has failed
+
+    def catch_up(self, timeline: Timeline, newest: Part) -> None:
+        slot, (rank,) = slots(timeline)[0], timeline.ranks
+        if self._encoder is None:
+            self._encoder, self._title = writer.RankEncoder(slot), slot.title
+        title, self._title = self._title, None
+        for load in [*rank.parts[len(self._encoded) : -1], held(newest)] if title == slot.title else ():
+            self._encoded.append(self._spool.put(b"".join(self._encode(rank, load()))))
+        self._title = title if title == slot.title else None
+
+    def fits(self, timeline: Timeline) -> bool:
+        """A process may learn its rank late, and its rows then have another name."""
+        return self._title == slots(timeline)[0].title
+
+    def whole(self, timeline: Timeline) -> Iterator[bytes]:
+        (rank,) = timeline.ranks
+        yield writer.encode_opening(timeline)
+        yield from (blob() for blob in self._encoded)
+        for load in rank.parts[len(self._encoded) :]:
+            yield from self._encode(rank, load())
+
+    def _encode(self, rank: Rank, part: Part) -> Iterator[bytes]:
+        assert self._encoder
+        self.written.count(part)
+        return self._encoder.encode(rank, [part])
+
+
 class WholeStore:
-    def __init__(self, context: Context, destination: Destination) -> None:
+    def __init__(self, context: Context, destination: Destination, *, is_pftrace: bool) -> None:
         self.written = Written()
         self._context, self._destination = context, destination
         self._spilled, self._from_file = SpillStore(), list[PartLoader]()
+        self._ahead = _EncodedAhead() if is_pftrace else None
         self._header_on_disk: Timeline | None = None
 
     def has_lost_its_file(self) -> bool:
@@ -69,8 +106,17 @@ class WholeStore:
         self.written.count(part)
         if not why.is_last:
             self._spilled.put_away()
+            if why.is_cut and self._ahead:
+                self._ahead.catch_up(self.timeline(header), part)
         elif path is not None:
-            self.written, self._header_on_disk = write_whole(self._destination, self.timeline(header), path), header
+            self.written, self._header_on_disk = self._write(self.timeline(header), path), header
+
+    def _write(self, timeline: Timeline, path: Path) -> Written:
+        ahead, self._ahead = self._ahead, None
+        if ahead is None or not ahead.fits(timeline):
+            return write_whole(self._destination, timeline, path)
+        size = self._destination.write(path, ahead.whole(timeline))
+        return replace(ahead.written, size=size)
 
     def checkpoint(self, header: Timeline, provisional: Part, path: Path | None) -> None:
         if path is not None:

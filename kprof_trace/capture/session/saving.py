@@ -14,25 +14,27 @@ from kprof_trace.capture.output.sink import Sink
 from kprof_trace.capture.process.announce import reporting_failure, say
 from kprof_trace.model.part import Part
 from kprof_trace.passes import enrich
+from kprof_trace.util import parallel
 
 _BACKUP_SECONDS = 0.5  # it is rarely more than a few milliseconds behind
 
 
 class Save:
-    def __init__(self, collectors: Collectors, sink: Sink, why: Stop) -> None:
+    def __init__(self, collectors: Collectors, sink: Sink, why: Stop, *, is_beside_job: bool = False) -> None:
         self._journal, self._sink, self._why = collectors.journal, sink, why
         self._context, self._began = collectors.context, time.monotonic()
         has_many_events = collectors.has_many_events()
-        sink.fix_path()
-        if has_many_events or why.is_last:  # stopping Kineto may take long itself
+        if not why.is_cut:
+            sink.fix_path()
+        if (has_many_events and not why.is_cut) or why.is_last:  # stopping Kineto may take long itself
             self._context.catch_up(_BACKUP_SECONDS)
         self._stopped_at = _native.raw_clock_ns()
         self._convert: Callable[[], tuple[Part, Part]] | None = collectors.drain(why)
         if exports := self._context.raw_files.paths:
             self._context.publish(exports=tuple(map(str, exports)), clock=self._context.clock.from_raw.last_corners())
-        self.runs_beside_job = collectors.has_much_to_convert()
-        self.is_long = has_many_events or self.runs_beside_job
-        if (exports or self._context.gpus) and (self.is_long or why.is_last):
+        self.runs_beside_job = is_beside_job or collectors.has_much_to_convert()
+        self.is_long = has_many_events or self.runs_beside_job or why.is_cut
+        if (exports or self._context.gpus) and not why.is_cut and (self.is_long or why.is_last):
             self._context.catch_up(_BACKUP_SECONDS)
 
     def announce(self, *, is_hurried: bool) -> None:
@@ -42,6 +44,9 @@ class Save:
     def run(self) -> bool:
         """Returns whether the part is where it was meant to go. The buffer goes only once the trace is safe."""
         why, buffer = self._why, self._context.buffer
+        if why.is_cut:  # its part is in no file yet, so the buffer still needs it
+            with parallel.alone():
+                return self._write()[0]
         is_saved, is_safe = self._write()
         if is_saved:
             self._context.raw_files.after_save()

@@ -21,6 +21,7 @@ from kprof_trace.capture.process.exits import Exits
 from kprof_trace.capture.process.interrupts import Interrupts
 from kprof_trace.capture.process.uncompiled import nothing, uncompiled, when_compiled
 from kprof_trace.capture.session.background import Background
+from kprof_trace.capture.session.cuts import Cuts
 from kprof_trace.capture.session.deaths import Deaths
 from kprof_trace.capture.session.saving import Save
 from kprof_trace.capture.window import Timer
@@ -61,6 +62,7 @@ class Session:
         self.is_finished = False  # nothing more is collected, though the last part may still be on its way
         self._context = context = collectors.context
         self._window, self._timer = context.options.window, Timer(context.options.window)
+        self._cuts = Cuts(collectors.journal, are_wanted=not (self._window.keep or self._window.flush_every))
         self._step_finder, self._yields = step_finder, yields
         self._diagnostics = context.diagnostics
         self.deaths = Deaths(lambda: (self._step, self._step_start))
@@ -175,7 +177,7 @@ class Session:
         finder.close()
         self._step_finder = None
         if finder.found:
-            if self._window.depends_on(finder.found):
+            if self._window.depends_on(finder.found) or self._cuts.count:
                 return False
             self.collectors.journal.forget_steps()
             for output in self._outputs:
@@ -197,6 +199,7 @@ class Session:
             step = Step(self._step, self._step_start, max(now, self._step_start))
             self._step, self._step_start = step.number + 1, step.end
             if self._is_collecting and self._first_step is not None:
+                self._cuts.cancel()
                 self.collectors.add_step(step)
                 for output in self._outputs:
                     output.on_step(step)
@@ -212,7 +215,9 @@ class Session:
             elif self._flush_is_due or self._window.flushes_after(self._step - self._first_step):
                 self._flush_is_due = self.collectors.would_harm_by_stopping()
                 if not self._flush_is_due:
-                    self._flush()
+                    self._flush(Stop())
+            elif self._cuts.is_due and self._may_cut(between_steps=True):
+                self._flush(Stop(is_cut=True))
 
     def _between_steps(self, action: Callable[[], None]) -> None:
         with self._exclusive():
@@ -235,6 +240,7 @@ class Session:
                 self.sink.open_backup()
                 self.collectors.start()
                 self._is_collecting, self._first_step = True, first_step
+                self._cuts.watch(self._cut_mid_step)
                 self._opened = self._step_start = raw_clock_ns()
 
     def _close_window(self) -> bool:
@@ -250,7 +256,18 @@ class Session:
 
     # Saving. What takes long runs on another thread, so that the job's signal handlers need not wait for it.
 
-    def _flush(self) -> None:
+    def _may_cut(self, *, between_steps: bool) -> bool:
+        is_free = self._is_collecting and not self._background.is_busy and not self._is_hurried()
+        return is_free and self.collectors.can_be_cut(between_steps=between_steps)
+
+    def _cut_mid_step(self) -> None:
+        with self._lock, reporting_failure():
+            if self._may_cut(between_steps=False):
+                save = self._collect(Stop(is_cut=True, is_mid_step=True))
+                self.collectors.start()
+                self._background.start(save.run)
+
+    def _flush(self, why: Stop) -> None:
         self._background.wait(unless=self._is_hurried)
         if self._background.is_busy or (self._is_hurried() and self.collectors.has_many_events()):
             self._flush_is_due = True  # the backup has it all meanwhile
@@ -259,7 +276,7 @@ class Session:
             with self._exclusive():
                 if self.is_finished:
                     return
-                save = self._collect(Stop())
+                save = self._collect(why)
                 if save.runs_beside_job:
                     self.collectors.start()
                 if save.is_long:
@@ -282,6 +299,7 @@ class Session:
         with self._exclusive():
             if self.is_finished:
                 return None
+            self._cuts.cancel()
             was_collecting, self._is_collecting, save = self._is_collecting, False, None
             try:
                 with reporting_failure():
@@ -321,7 +339,7 @@ class Session:
     def _collect(self, why: Stop) -> Save:
         if span := self._background.take_span():
             self.collectors.journal.write(Tag.SAVE, *span)
-        return Save(self.collectors, self.sink, why)
+        return Save(self.collectors, self.sink, why, is_beside_job=why.is_cut and self._cuts.add())
 
     # The end of the job: see `interrupts.Listener`, and `Exits`.
 

@@ -48,7 +48,7 @@ _ALIASES = {
 def describe(part: Part) -> Part:
     """Fill in the traits, launches and collectives of a part whose events have their kinds and tracks."""
     named = part.rows(Kind.OPERATOR | Kind.RANGE | Kind.DEVICE_RANGE)
-    part = launches.describe(part.with_traits(named, part.map_names(named, _traits_of, FLAGS)))
+    part = launches.describe(part.with_traits(named, part.map_names(named, traits_of, FLAGS)))
     calls = part.having(Trait.COLLECTIVE_CALL, part.rows(Kind.OPERATOR | Kind.RANGE))
     on_host = collectives.of_rows(part, part.named(calls, _HOST_COLLECTIVE.match))
     aliases = {field: key for field, key in _ALIASES.items() if part.pool.find(key) >= 0}
@@ -76,7 +76,7 @@ def with_costs(part: Part) -> Part:
     return replace(part.with_traits(estimates.row, Trait.ESTIMATED), costs=Costs.concat([stated, estimates]))
 
 
-def _traits_of(name: str) -> Trait:
+def traits_of(name: str) -> Trait:
     return next((trait for pattern, trait in _TRAITS_BY_NAME.items() if pattern.match(name)), Trait.NONE)
 
 

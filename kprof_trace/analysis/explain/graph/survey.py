@@ -15,7 +15,7 @@ from kprof_trace.analysis.explain.graph import outliers
 from kprof_trace.analysis.explain.graph.last_moment import LastMoment
 from kprof_trace.analysis.explain.graph.machine import Machine, readings_in
 from kprof_trace.knowledge import blocking, operators, runtimes
-from kprof_trace.model import intervals
+from kprof_trace.model import converting, intervals
 from kprof_trace.model.columns import FOREVER, Column, Mask, Rows, Times, distinct
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
@@ -112,6 +112,7 @@ class _Tally:
         self.are_batches, self.last_call = False, 0
         self.last_step: Step | None = None
         self._prefills: set[int] = set()  # the numbers of the steps that are batches with a prompt in them
+        self._slowed: set[int] = set()  # and of those beside which the recording converted a part
         self._capturing: set[int] = set()  # the numbers of the steps that build a CUDA graph
         self._before_ns = 0  # the job's time before its first step
         self._slow_reads_ns, self._names_gpu, self._names_cpu = 0, False, False
@@ -144,6 +145,7 @@ class _Tally:
         self._working.append(covered(part.work.row, start, end))
         builds = part.named(part.rows(Kind.RUNTIME), runtimes.BUILDS_GRAPH.match)
         self._capturing |= {steps[one].number for one in step_at(steps, part.events.start[builds]) if one >= 0}
+        self._slowed.update(step.number for step in itertools.compress(part.steps, converting.slowed_steps(part)))
         self._are_inferred |= inferred_steps.are_inferred(part)
         if batches.are_steps(part):
             self.are_batches = True
@@ -175,7 +177,8 @@ class _Tally:
 
     def like_steps(self, warm_up_end: int) -> tuple[list[Step], Column]:
         """Return the steady steps that should take as long as each other, and the job's own time in each."""
-        is_like = [step.start >= warm_up_end and step.number not in self._prefills for step in self.steps]
+        unlike = self._prefills | self._slowed
+        is_like = [step.start >= warm_up_end and step.number not in unlike for step in self.steps]
         return list(itertools.compress(self.steps, is_like)), self._own_times()[np.array(is_like, bool)]
 
     def recurrence(self, trait: Trait) -> Recurrence:

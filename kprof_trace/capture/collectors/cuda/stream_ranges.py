@@ -62,6 +62,9 @@ class StreamRangeCollector(Collector):
             self._note(error)
             return None
 
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        return between_steps or not self._timers
+
     def stop(self, why: Stop) -> None:
         with self._lock:
             for context, timer in self._timers.values():

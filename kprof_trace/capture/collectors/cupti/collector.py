@@ -79,8 +79,8 @@ class CuptiCollector(Collector):
     def would_harm_by_stopping(self) -> bool:
         return bool(self._torch and self._torch.is_capturing)
 
-    def can_be_cut(self) -> bool:
-        return self._cupti is None
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        return between_steps or self._cupti is None
 
     def stop(self, why: Stop) -> None:
         with self._guarded():

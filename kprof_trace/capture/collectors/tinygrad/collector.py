@@ -93,6 +93,10 @@ class TinygradCollector(Collector):
     def resume(self) -> None:
         self._since = time.perf_counter_ns()
 
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        """A flush waits for tinygrad's devices."""
+        return False
+
     def stop(self, why: Stop) -> None:
         opened = [device.Device[name] for name in sorted(device.Device._opened_devices)]
         if why.may_wait:

@@ -155,6 +155,10 @@ class KinetoCollector(Collector):
     def can_stop(self) -> bool:
         return self._session is None or self._session.can_stop_here()
 
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        """Stopping Kineto would hold the job up."""
+        return self._session is None
+
     def would_harm_by_stopping(self) -> bool:
         return bool(self._is_capturing_graph)
 

@@ -41,6 +41,9 @@ class OperatorLogCollector(Collector):
         if why.is_last and self.values:
             self.values.stop()
 
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        return False
+
     def drain(self) -> Converter:
         assert self.values
         if (inspection := self._inspection) is None:

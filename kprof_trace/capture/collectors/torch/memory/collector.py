@@ -79,6 +79,9 @@ class AllocationCollector(Collector):
         else:
             self._settle()
 
+    def can_be_cut(self, *, between_steps: bool) -> bool:
+        return between_steps
+
     def stop(self, why: Stop) -> None:
         if not why.is_stuck:  # the stuck thread may hold an allocator's lock
             self._count(asks_devices=why.may_wait)
