@@ -45,7 +45,7 @@ class RecordOptions:
     keep_last: int | str | None = _option(None, "Keep only the last N steps, or as in 30s.", "N|TIME")
     save_slow: float | None = _option(None, "Save steps this much over the median.", "FACTOR", float)
     all_ranks: bool = _option(False, "Measure the ranks' clocks, and merge on rank 0.")
-    engine: str = _option("auto", "What records torch's operators.", "ENGINE", Engine)
+    engine: str = _option("auto", "What records torch's operators and the GPU's work.", "ENGINE", Engine)
     shapes: bool | None = _option(None, "Record operators' input shapes: on, unless --keep-last.")
     stacks: bool = _option(False, "Record Python frames and lines.")
     modules: bool = _option(False, "Record each module's calls, by its path.")

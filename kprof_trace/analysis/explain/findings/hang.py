@@ -148,9 +148,8 @@ def _first_unfinished(part: Part) -> tuple[str, str] | None:
     later = calls[part.events.start[calls] >= part.events.start[launches.call].max(initial=0)]
     first = (later if len(later) else calls[-1:])[:1]
     operator = int(part.holding(part.outermost(part.rows(Kind.OPERATOR)), first)[0])
-    return part.pool.text(part.field(Field.UNFINISHED, first).text_ids()[0]), part.name(
-        operator
-    ) if operator >= 0 else ""
+    name = part.pool.text(part.field(Field.UNFINISHED, first).text_ids()[0])
+    return name, part.name(operator) if operator >= 0 else ""
 
 
 def _quiet_ns(survey: Survey, observed: _Observed) -> int:
