@@ -133,7 +133,8 @@ class PartGraph:
         self._add_nodes(host.time(self._points))
         self.intervals = host_intervals.split(host, tasks, self.syncs, self._blocked, excluded, self._points)
         spans = self.intervals.start, self.intervals.end
-        self.cost = None if host.survey.lacks_gpu else profiler_cost.of_intervals(host, spans, self.intervals.label)
+        cost = None if host.survey.lacks_gpu else profiler_cost.of_intervals(host, spans)
+        self.cost = cost and profiler_cost.with_converting(cost, host, spans, self.intervals.label)
         self.is_own: Mask = ~np.isin(self.intervals.cause, (Cause.WAITING, Cause.EXCLUDED))  # what a fix can change
         self.edge_of_interval = np.searchsorted(self._points[self._has_next], self.intervals.start, "right") - 1
 

@@ -62,7 +62,7 @@ class _Charge(NamedTuple):
     amounts: Column | None = None  # how many times the price is due at each point, if not once
 
 
-def of_intervals(host: HostThreads, spans: Spans, labels: Ids) -> ProfilerCost | None:
+def of_intervals(host: HostThreads, spans: Spans) -> ProfilerCost | None:
     """Return the cost in each of these sorted intervals, or None if nothing is known of this profiler's cost."""
     producer, (start, end) = host.index.rank.producer, spans
     if not (producer.is_live or producer.is_torch_profiler):
@@ -76,8 +76,25 @@ def of_intervals(host: HostThreads, spans: Spans, labels: Ids) -> ProfilerCost |
         error, measured = error + due.sum() * price.error, measured + due.sum() * price.is_measured
     if not (total := cost.sum()):
         return ProfilerCost(np.zeros(len(start), np.int64), 0.0, bool(host.index.rank.event_costs.known()))
-    ns = np.minimum(_fitted(host, spans, cost) + _for_converting(host, spans, labels), end - start)
-    return ProfilerCost(ns, float(error / total), bool(measured > total / 2))
+    return ProfilerCost(_fitted(host, spans, cost), float(error / total), bool(measured > total / 2))
+
+
+def with_converting(cost: ProfilerCost, host: HostThreads, spans: Spans, labels: Ids) -> ProfilerCost:
+    """Add what the intervals beside a conversion take beyond those with the same label at other times.
+
+    The job loses the GIL or its core now and then, so that is charged to the intervals that are longer than usual.
+    """
+    start, end = spans
+    beside = converting.time_in(host.part, host.time(start), host.time(end))
+    if not beside.any():
+        return cost
+    group = np.unique(labels, return_inverse=True)[1]
+    others = np.bincount(group, beside == 0)
+    usual = (np.bincount(group, (end - start) * (beside == 0)) / np.maximum(others, 1))[group]
+    beyond = np.minimum(end - start - usual, beside) * ((beside > 0) & (others[group] > 0))
+    longer = np.maximum(beyond, 0)
+    share = np.maximum(np.bincount(group, beyond), 0) / np.maximum(np.bincount(group, longer), 1)
+    return cost._replace(ns=np.minimum(cost.ns + (longer * share[group]).astype(np.int64), end - start))
 
 
 def _for_calls(host: HostThreads) -> Iterator[_Charge]:
@@ -156,24 +173,6 @@ def _for_python(host: HostThreads) -> Iterator[_Charge]:
     in_short_lines = (end - start)[own] - intervals.time_covered(*host.spans(lines), start[own], end[own])
     interpreted[own] = np.maximum(interpreted[own], in_short_lines)
     yield _Charge((start + end) // 2, share, interpreted)
-
-
-def _for_converting(host: HostThreads, spans: Spans, labels: Ids) -> Times:
-    """Return what the intervals beside a conversion take beyond those with the same label at other times.
-
-    The job loses the GIL or its core now and then, so that is charged to the intervals that are longer than usual.
-    """
-    start, end = spans
-    beside = converting.time_in(host.part, host.time(start), host.time(end))
-    if not beside.any():
-        return beside
-    group = np.unique(labels, return_inverse=True)[1]
-    others = np.bincount(group, beside == 0)
-    usual = (np.bincount(group, (end - start) * (beside == 0)) / np.maximum(others, 1))[group]
-    beyond = np.minimum(end - start - usual, beside) * ((beside > 0) & (others[group] > 0))
-    longer = np.maximum(beyond, 0)
-    share = np.maximum(np.bincount(group, beyond), 0) / np.maximum(np.bincount(group, longer), 1)
-    return np.asarray(longer * share[group], np.int64)
 
 
 def _in_interpreter(host: HostThreads, frame_rows: Rows) -> tuple[Points, Points, Rows]:
