@@ -58,6 +58,12 @@ def test_a_death_has_its_cause_step_range_and_line(tmp_path, death, way):
     assert ids[ids[0] == "hang"] == "died" and (how == "killed" or ids[0] == "died")
 
 
+def test_a_death_comes_before_an_earlier_slow_step(tmp_path):
+    source = JOB.format(death="{}[1]").replace("sleep(0.002)", "sleep(1 if step == 5 else 0.002)")
+    report = recorded(tmp_path, source, status=1)
+    assert [found["id"] for found in report["findings"]][:2] == ["died", "slow-step"] and "step 8" in report["verdict"]
+
+
 def test_the_death_is_marked_on_the_timeline_and_survives_json(tmp_path):
     report = recorded(tmp_path, JOB.format(death="raise MemoryError('<b>\\x1b[2J')"), status=1)
     seen = Seen(tmp_path / "run.pftrace")

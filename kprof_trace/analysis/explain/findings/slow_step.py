@@ -56,6 +56,7 @@ class Outlier(Evidence):
     slow: SlowStep = field(kw_only=True)
     of_machine: str = ""
     is_headline: bool = False
+    is_why_saved: bool = False
 
 
 class SlowStepRule(Rule[Outlier]):
@@ -92,9 +93,10 @@ class SlowStepRule(Rule[Outlier]):
         return Topic.EVENT if found.evidence.is_headline else Topic.WARNING
 
     def listed_after(self, found: Finding[Outlier], other: Finding[Any]) -> bool:
-        """A rank that was late in that step says more. A mere note comes last."""
+        """A death, a hang or a leak matters more, and a rank that was late then says more. A mere note comes last."""
+        is_graver = other.topic is Topic.EVENT and not found.evidence.is_why_saved
         is_late = other.rule.id == "straggler" and found.evidence.slow.step in other.evidence.by_step
-        return other is not found and (is_late or not found.evidence.is_headline)
+        return other is not found and (is_graver or is_late or not found.evidence.is_headline)
 
     def describe(self, found: Finding[Outlier], context: Context) -> Text:
         seen, slow = found.evidence, found.evidence.slow
@@ -135,7 +137,7 @@ def _candidate(context: Context, rank: int, survey: Survey, differences: list[Di
     on_baseline = context.job.baseline.steps[context.job.step_numbers == step]
     counted_ns = min([time, *on_baseline]) if context.time_named(*causes.WARM_UPS) else time
     is_stall = counted_ns > stalls.FACTOR * outliers.usual_ns and extra >= context.share_of_run(_HEADLINE_SHARE)
-    seen.is_headline = is_stall or survey.was_saved_as_slow
+    seen.is_headline, seen.is_why_saved = is_stall or survey.was_saved_as_slow, survey.was_saved_as_slow
     if named and named[0].kind in (Extra.RANGE, Extra.PYTHON):
         seen.location = SourceLocation(named[0].name or None, named[0].line)
     return Candidate(seen, ranks=[rank])
