@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kprof_trace.capture import workload
 from kprof_trace.capture.buffer.own import Buffer
+from kprof_trace.capture.gaps import Gaps
 from kprof_trace.capture.host_clock import HostClock
 from kprof_trace.capture.options import RecordOptions
 from kprof_trace.capture.pauses import Pauses
@@ -93,6 +94,7 @@ class Context:
     gpus: tuple[Device, ...] = ()  # all that our collector of GPU work may record, whether the job uses them or not
     thread_names: dict[int, str] = field(default_factory=dict)  # by tid; the first name seen stays
     raw_files: RawFiles = field(default_factory=RawFiles)
+    gpu_gaps: Gaps = field(default_factory=Gaps)
     pauses: Pauses = field(default_factory=Pauses)
     replay_numbers: Iterator[int] = field(default_factory=itertools.count)
     captures: dict[int, Capture] = field(default_factory=dict)  # of the graphs that the next part replays

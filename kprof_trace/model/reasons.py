@@ -64,6 +64,11 @@ class Reason(Enum):
         "launches with no device record",
         "The profiler dropped the work, or it ran after profiling stopped. Synchronise before stopping.",
     )
+    WORK_UNFINISHED = (
+        "warning",
+        "launches whose work had not finished when it was dumped or saved",
+        "That work has no times, so the steps that launched it are left out of the figures.",
+    )
     NO_DEVICE_RECORDS = (
         "warning",
         "there are no GPU records at all",

@@ -261,8 +261,9 @@ def _step_headline(all_steps: Sequence[StepRow], is_clipped: bool) -> str:
             sentence += f", with FLOPs known for {percent(known)} of its kernel time."
     if len(steps) < len(all_steps) and is_clipped:
         sentence += " Steps that are not wholly in the window are left out."
+    elif any(step.cut_short and step.step < steps[-1].step for step in all_steps) and len(steps) < len(all_steps):
+        sentence += " Steps that the trace has only some of are left out."
     elif len(steps) < len(all_steps):
         why = "nothing marks its end" if are_inferred else "the profiler stopped during it"
-        is_first = all_steps[0].cut_short and not all_steps[-1].cut_short
-        sentence += f" The {'first' if is_first else 'last'} step is left out, because {why}."
+        sentence += f" The last step is left out, because {why}."
     return sentence

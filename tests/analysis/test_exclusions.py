@@ -45,6 +45,14 @@ def test_a_first_sync_that_waits_for_nothing_recorded_is_lead_in(tmp_path):
     assert (list(excluded(found).values()), found["bound"], ids(found)) == ([30_000], "compute", [])
 
 
+def test_a_later_sync_that_returns_late_is_no_lead_in(tmp_path):
+    job = Job()
+    synchronous(job, 0), synchronous(job, 3000)
+    job.call("cudaDeviceSynchronize", 6010, job.run("gemm", 6000, 6012, 2000) + 30_000)
+    synchronous(job, 40_000)
+    assert excluded(job.explain(tmp_path)) == {}
+
+
 def test_a_late_start_in_the_middle_of_a_trace_is_no_lead_in(tmp_path):
     job = Job()
     job.add("aten::sort", 0, 50_000), job.run("gemm", 50_000, 52_000, 1000)

@@ -94,6 +94,20 @@ def test_a_job_with_no_steps_is_cut_outside_its_operators(tmp_path, small_cuts):
     assert {one.parent for one in seen.named("aten::addmm")} == {"aten::linear"}
 
 
+def test_ranges_that_end_between_cuts_lose_nothing_around_them(small_cuts):
+    """A cut holds back all that is inside a recent range. Ranges' ids are small numbers, as row numbers are."""
+    x, epochs = torch.ones(2), 0
+    with kp.record() as recording, kp.annotate("train"):
+        while active.session._cuts.count < 12:
+            epochs += 1
+            with kp.annotate("epoch"):
+                for _ in range(100):
+                    with kp.annotate("batch"):
+                        x.sin()
+    assert Counter(recording.trace.table("ranges")["name"]) == {"train": 1, "epoch": epochs, "batch": 100 * epochs}
+    assert list(recording.trace.table("kernels")["name"]) == ["aten::sin"] * 100 * epochs
+
+
 def test_several_threads_lose_nothing_at_a_cut(small_cuts):
     counts = Counter()
 

@@ -95,7 +95,7 @@ def test_a_kernel_that_never_ends_does_not_keep_the_recording_from_ending(tmp_pa
     """
     trace = recorded(tmp_path, MATRIX, source, timeout=40)
     marks = [name for name in trace.table("events")["name"] if name.startswith("not finished: ")]
-    assert operators(trace) == ["aten::sin"] and reasons(trace)["launch_without_record"] == len(marks) == 2
+    assert operators(trace) == ["aten::sin"] and reasons(trace)["work_unfinished"] == len(marks) == 2
     assert "spin_kernel" in marks[0]
 
 
@@ -126,6 +126,7 @@ print(flush=True), torch.cuda.synchronize()
     assert operators(hung) == ["aten::sin", "aten::sin", "aten::cos"]
     found = json.loads(kprof("explain", tmp_path / "hung.pftrace", "--json").stdout)["findings"][0]
     assert found["id"] == "hang" and "The first work that has not finished is spin_kernel" in found["evidence"]
+    assert "launch_without_record" not in reasons(hung)
     kprof("recover", tmp_path / "job.pftrace")
     assert operators(kp.load(tmp_path / "job.pftrace")) == operators(hung)
 
@@ -159,6 +160,40 @@ def test_steps_whose_records_a_kill_loses_are_not_counted(tmp_path):
     trace = kp.load(tmp_path / "run.pftrace")
     assert operators(trace) == ["aten::sin"] * 5 and "gpu_records_lag" in reasons(trace)
     assert trace.table("steps")["cut_short"].tolist()[5:] == [True] * 5
+
+
+@pytest.mark.standin
+@needs_a_quiet_moment
+def test_a_busy_gpus_last_kernels_outlive_a_kill(tmp_path):
+    source = f"""
+        x.sum().item(), torch.cuda._sleep(1), {NATIVE}, keep_last=100).start()
+        for step in range(200): torch.cuda._sleep(14_000_000), x.sum().item(), kp.step()
+        os.kill(os.getpid(), 9)
+    """
+    job(tmp_path, MATRIX, source, status=-9)
+    kprof("recover", "run.pftrace", cwd=tmp_path)
+    assert operators(kp.load(tmp_path / "run.pftrace")).count("aten::sum") >= 30
+    report = kp.explain(tmp_path / "run.pftrace").to_dict()
+    assert report["bound"] == "compute" and report["gpus"][0]["busy_share"] > 0.7
+
+
+@pytest.mark.standin
+@needs_a_quiet_moment
+@pytest.mark.parametrize("engine", ["native", "auto"])
+def test_steps_under_the_jobs_own_profiler_are_left_out(tmp_path, engine):
+    source = f"""
+        def step(): torch.cuda._sleep(30_000_000), torch.cuda.synchronize(), kp.step()
+        step()
+        with kp.record("run.pftrace", engine="{engine}"):
+            for _ in range(4): step()
+            with torch.profiler.profile():
+                for _ in range(8): step()
+            for _ in range(5): step()
+    """
+    trace = recorded(tmp_path, MATRIX, source)
+    assert trace.table("steps")["cut_short"].tolist() == [False] * 4 + [True] * 9 + [False] * 4
+    report = kp.explain(trace).to_dict()
+    assert report["gpus"][0]["busy_share"] > 0.7 and report["step_ns"] == pytest.approx(21.4e6, rel=0.2)
 
 
 @pytest.mark.standin

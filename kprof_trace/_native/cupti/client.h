@@ -4,6 +4,7 @@
 // Only the client's own thread flushes. A flush that never returns therefore holds up nobody.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -30,7 +31,7 @@ class Client {
 
   static void lend(uint8_t** buffer, size_t* size, size_t* most_records) {
     *buffer = the().take_buffer();
-    *size = *buffer ? kBufferBytes : 0, *most_records = 0;
+    *size = *buffer ? the().usable_bytes_.load() : 0, *most_records = 0;
   }
 
   static void take_back(void*, uint32_t, uint8_t* buffer, size_t, size_t used) { the().read(buffer, used); }
@@ -76,7 +77,7 @@ class Client {
   }
 
  private:
-  static constexpr size_t kBufferBytes = 1 << 20, kMostSpare = 4;
+  static constexpr size_t kBufferBytes = 1 << 20, kFewestBytes = 32 << 10, kMostSpare = 4;
   static constexpr int64_t kPatienceNs = 2 * sampling::kSecond, kHungNs = 30 * sampling::kSecond;
   static constexpr sampling::Periodic::Settings kFlusher{"kprof cupti", 200 * sampling::kMillisecond, 1, false};
   static Client* instance_;
@@ -87,7 +88,7 @@ class Client {
     uint8_t* buffer = spare_.empty() ? static_cast<uint8_t*>(std::malloc(kBufferBytes)) : spare_.back();
     if (!spare_.empty()) spare_.pop_back();
     try {
-      if (buffer) lent_[buffer] = raw_clock_ns();
+      if (buffer) lent_[buffer] = raw_clock_ns(), ++lent_in_turn_;
     } catch (const std::bad_alloc&) {
       std::free(std::exchange(buffer, nullptr));
     }
@@ -130,11 +131,20 @@ class Client {
     {
       const std::lock_guard lock(buffers_mutex_);
       for (const auto& [buffer, since] : lent_) until = std::min(until, since);
+      fit_buffers(std::exchange(lent_in_turn_, 0));
     }
     const std::lock_guard lock(mutex_);
     const uint64_t dropped = dropped_.exchange(0);
     for (auto& [store, output] : outputs_) output.note_delivery(until, dropped);
     if (request) ring.note_gpu_records_given(request);
+  }
+
+  // On a busy GPU a buffer always has unfinished work until it is full, and a kill loses what it holds. So it should
+  // fill a few times between two flushes.
+  void fit_buffers(size_t lent) {
+    const size_t bytes = usable_bytes_ * lent / 3;
+    if (lent < 2 || lent > 6)
+      usable_bytes_ = std::clamp(bytes / kFewestBytes * kFewestBytes, kFewestBytes, kBufferBytes);
   }
 
   std::shared_ptr<sampling::Periodic> flusher_;  // only the callers of `start`, `flush` and `stop` use it, in turn
@@ -151,6 +161,8 @@ class Client {
   std::mutex buffers_mutex_;          // apart, so that a launch that needs a buffer does not wait for a translation
   std::map<uint8_t*, int64_t> lent_;  // each with the time at which it was
   std::vector<uint8_t*> spare_;
+  size_t lent_in_turn_ = 0;
+  std::atomic<size_t> usable_bytes_ = kFewestBytes;
 };
 
 inline Client* Client::instance_ = new Client;

@@ -187,7 +187,7 @@ void bind_layout(nb::module_& module) {
       {"ENDING", Tag::kEnding}, {"ALLOCATION", Tag::kAllocation}, {"TOTALS", Tag::kTotals}, {"HELD", Tag::kHeld},
       {"OUT_OF_MEMORY", Tag::kOutOfMemory}, {"CAPACITY", Tag::kCapacity}, {"COPY", Tag::kCopy},
       {"MEMSET", Tag::kMemset}, {"UNFINISHED", Tag::kUnfinished}, {"WAIT", Tag::kWait}, {"CUDA_EVENT", Tag::kCudaEvent},
-      {"CUPTI_OVERHEAD", Tag::kCuptiOverhead}, {"DELIVERY", Tag::kDelivery}});
+      {"CUPTI_OVERHEAD", Tag::kCuptiOverhead}, {"DELIVERY", Tag::kDelivery}, {"GPU_UNSEEN", Tag::kGpuUnseen}});
   module.attr("TOTALS_UNIT") = kTotalsUnit;
   bind_enum<WatchEvent>(module, "WatchEvent", {
       {"BEGIN", WatchEvent::kBegin}, {"END", WatchEvent::kEnd}, {"FAILURE", WatchEvent::kFailure}});

@@ -57,7 +57,8 @@ enum class Tag : uint8_t {
   kWait,        // `number` has a correlation id, and in its upper half the event that is waited for
   kCudaEvent,   // likewise. The call recorded that event on a stream
   kCuptiOverhead,
-  kDelivery,  // all calls from before the time `number` are in the journal. `call` counts records that were dropped
+  kDelivery,   // all calls from before the time `number` are in the journal. `call` counts records that were dropped
+  kGpuUnseen,  // the time for which another tool had the GPU's records
 };
 
 // The upper half of a kTotals' number is the memory that is reserved, and the lower half is the free part of the

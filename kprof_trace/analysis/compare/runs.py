@@ -20,7 +20,7 @@ from kprof_trace.analysis.summary.memory import Memory
 from kprof_trace.analysis.summary.question import Query, Question
 from kprof_trace.knowledge.kernel_names import kernels_in
 from kprof_trace.knowledge.operators import common_name, without_cache_key
-from kprof_trace.model import converting, intervals, paths
+from kprof_trace.model import intervals, paths, recorder_spans
 from kprof_trace.model.columns import (
     Column,
     Ids,
@@ -127,7 +127,7 @@ class Run(Question):
             is_iteration = marked(with_sign[with_sign >= 0], len(part.steps))
         self._is_iteration += is_iteration.tolist()
         self.steps += part.steps
-        self._slowed.update(step.number for step in compress(part.steps, converting.slowed_steps(part)))
+        self._slowed.update(step.number for step in compress(part.steps, recorder_spans.slowed_steps(part)))
         self._step_ranks += [index.rank.number or 0] * len(part.steps)
         self.ranks.add(index.rank.number or 0)
         self.producers.add(index.rank.producer)

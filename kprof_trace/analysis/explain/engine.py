@@ -172,7 +172,7 @@ def _period(job: JobGraph, by_step: Counter[int]) -> int | None:
     times = np.array([by_step[number] for number in numbers], float)
     worst = np.flatnonzero(times > max(times.max() / 2, stalls.threshold(times.tolist())))
     gaps = set(np.diff(worst).tolist())
-    if len(worst) == 2 and np.median(times) > _ABSENT * times.max():
+    if len(worst) == 2 and (np.median(times) > _ABSENT * times.max() or times.sum() > 2 * times[worst].sum()):
         return None  # it is in every step, and any two slow steps are some number apart
     if len(gaps) == 1 and 1 not in gaps:
         gap = int(gaps.pop())

@@ -141,6 +141,8 @@ class Collectors:
                 context.name_thread(thread)
             self._is_collecting, stopped_at, context.stopped_at_unix = False, raw_clock_ns(), time.time_ns()
             self._was_cut |= why.is_cut
+            for gap in context.gpu_gaps.take(self._since, stopped_at) if self._since else ():
+                self.journal.write(Tag.GPU_UNSEEN, *gap)
             self._each(lambda collector: collector.stop(why))
             if why.is_last and (paused := context.pauses.total_ns):
                 context.diagnostics.add(Reason.PAUSES_CUT_OUT, detail=duration(paused))

@@ -83,12 +83,16 @@ def read_calls(
     Their names and arguments must be in the pool.
     """
     earlier = still_open or Calls.of()
-    ended = np.flatnonzero(~earlier.is_open)
-    ids = earlier.id.copy()
-    ids[ended] = ended.astype(np.uint64) | np.uint64(1 << 63)  # so that no record ends them again
-    columns, torn = _native.read_chunks(pool, chunks, ids, version, began_at, until)
-    columns["end"][ended], columns["is_open"][ended] = earlier.end[ended], False
+    running = earlier.where(earlier.is_open)
+    columns, torn = _native.read_chunks(pool, chunks, running.id, version, began_at, until)
     is_kept = columns["phase"] != Phase.END  # the record of its end is lost
-    for name in columns.keys() - {"end", "is_open"} if len(earlier) else ():
-        columns[name][: len(earlier)] = vars(earlier)[name]
-    return Calls(**columns).where(is_kept), torn
+    for name in columns.keys() - {"end", "is_open"} if len(running) else ():
+        columns[name][: len(running)] = vars(running)[name]
+    calls = Calls(**columns)
+    if len(running) < len(earlier):
+        calls = Calls.concat([earlier.take(~earlier.is_open), calls])
+        is_kept = np.append(np.ones(len(earlier) - len(running), bool), is_kept)
+        order = np.arange(len(calls))
+        order[np.argsort(earlier.is_open, kind="stable")] = np.arange(len(earlier))
+        return calls.take(order[is_kept[order]]), torn
+    return calls.where(is_kept), torn

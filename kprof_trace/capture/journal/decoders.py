@@ -15,7 +15,7 @@ from kprof_trace.capture.journal import allocations, gpu
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.formats.kineto import collectives, semantics
 from kprof_trace.knowledge.frames import short_path
-from kprof_trace.model import args, converting, intervals
+from kprof_trace.model import args, intervals, recorder_spans
 from kprof_trace.model.args import Arg
 from kprof_trace.model.arrows import with_arrows
 from kprof_trace.model.builder import PartBuilder
@@ -57,6 +57,7 @@ class Setting(NamedTuple):
 def decode(calls: Calls, setting: Setting) -> dict[str, Part]:
     """Return the events of each runtime that has any."""
     found: dict[str, list[Part]] = {}
+    calls = gpu.with_unseen_spans(calls)
     for tags, runtime, decoder in _DECODERS:
         if (is_own := calls.are(*tags)).any():
             found.setdefault(runtime, []).append(decoder(calls.where(is_own), setting))
@@ -159,6 +160,7 @@ def _steps(calls: Calls, setting: Setting) -> Part:
             steps.append(step._replace(queued_at_start=at_start + shift, queued_at_end=at_end + shift))
         else:
             steps.append(step._replace(cut_short=True) if setting.timing_device else step)
+    steps = _with_unseen_cut_short(steps, calls.take(calls.are(Tag.GPU_UNSEEN)))
     slices = Events.of(
         start=[step.start for step in steps],
         end=[step.end for step in steps],
@@ -169,6 +171,15 @@ def _steps(calls: Calls, setting: Setting) -> Part:
     )
     on_host = Part(pool, (_STEPS_TRACK,), slices, steps=tuple(steps))
     return join([on_host, builder.build(setting.diagnostics)]) if on_device else on_host
+
+
+def _with_unseen_cut_short(steps: list[Step], unseen: Calls) -> list[Step]:
+    """A step that lacks some of its GPU's work stays out of statistics."""
+    if not len(unseen):
+        return steps
+    start, end = np.array([(step.start, step.end) for step in steps], np.int64).reshape(-1, 2).T
+    lacks = (intervals.time_covered(unseen.start, unseen.end, start, end) > 0).tolist()
+    return [step._replace(cut_short=True) if does else step for step, does in zip(steps, lacks, strict=True)]
 
 
 def _as_steps(calls: Calls) -> list[Step]:
@@ -208,9 +219,10 @@ _DECODERS: list[tuple[tuple[Tag, ...], str, Callable[[Calls, Setting], Part]]] =
     ((Tag.IMPORT,), HOST, _imports),
     ((Tag.COUNTER,), HOST, _counters),
     ((Tag.READING,), HOST, _readings),
-    ((Tag.STEP, Tag.DEVICE_STEP), HOST, _steps),
+    ((Tag.STEP, Tag.DEVICE_STEP, Tag.GPU_UNSEEN), HOST, _steps),
+    ((Tag.GPU_UNSEEN,), HOST, _overhead(recorder_spans.TRACK, recorder_spans.GPU_UNSEEN)),
     ((Tag.PAUSE,), HOST, _overhead(_STEPS_TRACK, "kprof_trace flush")),
-    ((Tag.SAVE,), HOST, _overhead(converting.TRACK, converting.NAME)),
+    ((Tag.SAVE,), HOST, _overhead(recorder_spans.TRACK, recorder_spans.CONVERTING)),
     (allocations.TAGS, HOST, lambda calls, setting: allocations.decode(calls, setting.pool, setting.track_of)),
     ((Tag.OPERATOR, Tag.TORCH_RANGE), "torch", _operators),
     (gpu.TAGS, "torch", _device_work),

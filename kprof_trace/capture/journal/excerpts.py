@@ -85,6 +85,8 @@ def part_of(
         return thread_track(tid, names.get(tid, ""), suffix)
 
     calls, builder = _between(snapshot, since, until, diagnostics), PartBuilder()
+    if ending == DEATH:
+        calls = _with_lag_noted(calls, snapshot.calls, (since, until), diagnostics)
     parts = decoders.decode(calls, decoders.Setting(snapshot.pool, track_of, diagnostics, job.device))
     to_unix = exported.to_unix if exported else lambda times: times + header.unix_offset
     sampled = Ending.of(calls, snapshot.pool, track_of, to_unix)
@@ -94,8 +96,6 @@ def part_of(
         track = Track("", "flight recorder", Role.ASYNC)
         builder.add(track, Kind.OTHER, ending, until, None, {Field.RUNS_ON.value: ending == DUMP}, category="overhead")
     part = decoders.join([*parts.values(), builder.build(diagnostics)])
-    if ending == DEATH:
-        part = _with_lag_noted(part, snapshot.calls, diagnostics)
     if exported:
         return sampled.added_to(exported.join(part.retimed(to_unix)))
     if (
@@ -126,16 +126,14 @@ def _between(snapshot: Snapshot, since: int, until: int, diagnostics: Diagnostic
     return calls.with_args(pool, early, {Field.BEGAN_EARLIER: Arg.of(began_earlier[early])})
 
 
-def _with_lag_noted(part: Part, calls: Calls, diagnostics: Diagnostics) -> Part:
+def _with_lag_noted(kept: Calls, calls: Calls, bounds: tuple[int, int], diagnostics: Diagnostics) -> Calls:
     """A job that is killed loses the GPU's records that CUPTI still holds."""
     delivered = calls.number[calls.are(Tag.DELIVERY)]
     last_call = int(calls.start[calls.are(Tag.OPERATOR, Tag.STEP)].max(initial=0))
     if not len(delivered) or last_call <= (until := int(delivered.max())):
-        return part
+        return kept
     diagnostics.add(Reason.GPU_RECORDS_LAG, detail=f"those of the job's last {duration(last_call - until)} of work")
-    return replace(
-        part, steps=tuple(step._replace(cut_short=step.cut_short or step.end > until) for step in part.steps)
-    )
+    return Calls.concat([kept, gpu.unseen(np.clip([until], *bounds), np.array(bounds[1:]))])
 
 
 def _with_stuck_launch(snapshot: Snapshot, since: int) -> int:

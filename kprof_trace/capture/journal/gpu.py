@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from kprof_trace._native import Tag
+from kprof_trace._native import Phase, Tag
 from kprof_trace.capture.journal.calls import Calls
 from kprof_trace.formats.kineto import semantics
 from kprof_trace.knowledge import cupti
 from kprof_trace.model import args, intervals
 from kprof_trace.model.args import Arg
-from kprof_trace.model.columns import Amounts, Ids, Mask, pick
+from kprof_trace.model.columns import Amounts, Ids, Mask, Rows, Times, pick
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.notes import Diagnostics
@@ -50,6 +50,24 @@ def launched_by(calls: Calls, launches: Mask) -> Mask:
         ids = correlations(calls)
         found[found] = np.isin(ids[found], ids[launches & calls.are(Tag.RUNTIME_CALL)])
     return found
+
+
+def with_unseen_spans(calls: Calls) -> Calls:
+    """Add a span from the first launch that a forced flush found unfinished, until that flush."""
+    marks = np.flatnonzero(calls.are(Tag.UNFINISHED))
+    if not len(marks):
+        return calls
+    call = _launches_of(calls, marks)
+    return Calls.concat([calls, unseen(*intervals.joined(calls.start[call[call >= 0]], calls.start[marks[call >= 0]]))])
+
+
+def unseen(start: Times, end: Times) -> Calls:
+    return Calls.of(start, end, tag=Tag.GPU_UNSEEN, phase=Phase.COMPLETE)
+
+
+def _launches_of(calls: Calls, work: Rows) -> Rows:
+    made, ids = np.flatnonzero(calls.are(Tag.RUNTIME_CALL)), correlations(calls)
+    return pick(made, intervals.latest(ids[made], calls.start[made], ids[work], calls.start[work]))
 
 
 def without_calls_after(calls: Calls, time: int) -> Calls:
@@ -105,14 +123,10 @@ def _with_names(part: Part, calls: Calls) -> Part:
 
 def _with_unfinished(part: Part, calls: Calls) -> Part:
     """Name the work that had not finished on its launch, and mark it on its stream at the time of that launch."""
-    marks, made, ids = (
-        np.flatnonzero(calls.are(Tag.UNFINISHED)),
-        np.flatnonzero(calls.are(Tag.RUNTIME_CALL)),
-        correlations(calls),
-    )
+    marks = np.flatnonzero(calls.are(Tag.UNFINISHED))
     if not len(marks):
         return part
-    call = pick(made, intervals.latest(ids[made], calls.start[made], ids[marks], calls.start[marks]))
+    call = _launches_of(calls, marks)
     launches, firsts = np.unique(call[call >= 0], return_index=True)
     part = part.with_args(launches, {Field.UNFINISHED: Arg.of_text(part.events.name[marks[call >= 0][firsts]])})
     name, start, end = part.events.name, calls.start.copy(), calls.end.copy()

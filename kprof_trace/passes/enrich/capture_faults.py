@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kprof_trace.model.columns import Rows, marked
+from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.part import Part
@@ -37,6 +38,9 @@ def some_names(part: Part, rows: Rows) -> str:
 def _note_missing_records(part: Part, diagnostics: Diagnostics) -> None:
     events = part.events
     missing = unanswered_launches(part)
+    is_unfinished = part.field(Field.UNFINISHED, missing).present
+    diagnostics.add(Reason.WORK_UNFINISHED, int(is_unfinished.sum()))
+    missing = missing[~is_unfinished]
     if not len(missing):
         return
     diagnostics.add(Reason.LAUNCH_WITHOUT_RECORD, len(missing), detail=some_names(part, missing))

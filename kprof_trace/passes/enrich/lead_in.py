@@ -40,8 +40,10 @@ def find(part: Part) -> LeadIn:
     queued = np.where(events.are(Kind.COPY, firsts), events.start[call], events.end[call])
     held = firsts[_is_unexplained(part, work, queued, events.start[firsts])]
 
-    calls = part.rows(Kind.RUNTIME)
-    calls = part.named(calls[events.end[calls] - events.start[calls] > _LONG_NS], _is_sync)
+    # A sync that follows another of its kind is late for some other reason, since that one has seen the backlog out.
+    calls = part.named(part.rows(Kind.RUNTIME), _is_sync)
+    first_end = reduce_by(np.minimum, events.name[calls], events.end[calls], len(part.pool), FOREVER)
+    calls = calls[events.start[calls] < first_end[events.name[calls]]]
     calls = calls[_is_unexplained(part, work, events.start[calls], events.end[calls])]
     return LeadIn(held, calls, int(np.append(events.start[held], events.end[calls]).max(initial=-FOREVER)))
 

@@ -36,7 +36,7 @@ _ADVICE = {
     Extra.PYTHON: "Do that less often, or beside the job.",
     Extra.ALLOCATOR: "The allocator grew or emptied its cache. Keep the shapes steady, and do not call empty_cache().",
     Extra.COMMUNICATION: "Give every rank's trace to see whether one was late. Otherwise check the network.",
-    Extra.UNKNOWN: "Record with the GPU's kernels and all threads to see more.",
+    Extra.UNKNOWN: "Look at that step on the timeline. If a GPU's kernels or a thread are missing, record them.",
 }
 
 

@@ -57,6 +57,7 @@ WARM_UPS = (FIRST_STEPS, START_UP, COMPILATION, CAPTURE)
 STOPPING = "the profiler's stop, after the job's last event"
 FLUSH = "the recorder's own flush"
 PROFILER_STALL = "the profiler's own stalls"
+GPU_UNSEEN = "time in which the GPU's work was not recorded"
 NO_REQUESTS = "waiting for requests"
 FATAL_STEP = "the step that the job died in"
 

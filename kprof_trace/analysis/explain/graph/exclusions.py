@@ -10,7 +10,7 @@ from kprof_trace.analysis.explain.graph.survey import Recurrence
 from kprof_trace.analysis.explain.graph.tasks import Tasks
 from kprof_trace.knowledge import blocking, compiler, runtimes
 from kprof_trace.knowledge.blocking import Waits
-from kprof_trace.model import intervals
+from kprof_trace.model import intervals, recorder_spans
 from kprof_trace.model.columns import Mask, Rows, group_ids, groups, pick, reduce_by, run_ends, run_starts, spread
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
@@ -43,8 +43,20 @@ def find(host: HostThreads, tasks: Tasks, blocked: Spans) -> dict[str, Spans]:
         causes.PROFILER_STALL: _on_threads(host, stalls),
         causes.LEAD_IN: host.spans(tasks.lead_in.calls),
         causes.FIRST_STEPS: (first, warmed_up),
+        causes.GPU_UNSEEN: _gpu_unseen(host),
         causes.FLUSH: (host.point(host.main, events.start[flushes]), host.point(host.main, events.end[flushes])),
     }
+
+
+def _gpu_unseen(host: HostThreads) -> Spans:
+    """Return those spans on every thread. With no GPU work at all, the trace is judged as one without a GPU."""
+    events, (first, last) = host.part.events, host.extents
+    rows = recorder_spans.rows(host.part, recorder_spans.GPU_UNSEEN)[: 0 if host.survey.lacks_gpu else None]
+    start, end = (
+        np.clip(host.point(host.thread_at(first), times[rows, None]), first, last).ravel()
+        for times in (events.start, events.end)
+    )
+    return start, end
 
 
 def _on_threads(host: HostThreads, rows: Rows) -> Spans:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kprof_trace.model import converting
+from kprof_trace.model import recorder_spans
 from kprof_trace.model.columns import Column, Times, groups
 from kprof_trace.model.machine import SHOWN_IF_ANY, THROTTLES, Gauge, gauge_of
 from kprof_trace.model.part import Part
@@ -96,7 +96,7 @@ def readings_in(part: Part) -> list[tuple[str, Gauge, Samples]]:
     samples = part.samples.take(gauges.astype(bool)[part.samples.track])
     of_cpu = np.array([bool(gauge) and not gauge.is_of_gpu for gauge in gauges], bool)[samples.track]
     times = np.unique(samples.time[of_cpu])
-    is_disturbed = converting.time_in(part, times[:-1], times[1:]) > 0
+    is_disturbed = recorder_spans.time_converting(part, times[:-1], times[1:]) > 0
     disturbed = times[np.flatnonzero(np.append(is_disturbed, is_disturbed[-1:]))]  # the last sample repeats a reading
     samples = samples.take(~(of_cpu & np.isin(samples.time, disturbed)))
     return [

@@ -14,7 +14,7 @@ import numpy as np
 
 from kprof_trace.analysis.explain.graph.host import HostThreads, Points, Spans
 from kprof_trace.knowledge import frames
-from kprof_trace.model import converting, intervals
+from kprof_trace.model import intervals, recorder_spans
 from kprof_trace.model.columns import Column, Ids, Rows, Times, marked, pick, run_starts
 from kprof_trace.model.event_costs import EventCosts, nesting_gap, shortest_frame
 from kprof_trace.model.fields import Field
@@ -85,7 +85,7 @@ def with_converting(cost: ProfilerCost, host: HostThreads, spans: Spans, labels:
     The job loses the GIL or its core now and then, so that is charged to the intervals that are longer than usual.
     """
     start, end = spans
-    beside = converting.time_in(host.part, host.time(start), host.time(end))
+    beside = recorder_spans.time_converting(host.part, host.time(start), host.time(end))
     if not beside.any():
         return cost
     group = np.unique(labels, return_inverse=True)[1]

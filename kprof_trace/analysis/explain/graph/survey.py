@@ -15,7 +15,7 @@ from kprof_trace.analysis.explain.graph import outliers
 from kprof_trace.analysis.explain.graph.last_moment import LastMoment
 from kprof_trace.analysis.explain.graph.machine import Machine, readings_in
 from kprof_trace.knowledge import blocking, operators, runtimes
-from kprof_trace.model import converting, intervals
+from kprof_trace.model import intervals, recorder_spans
 from kprof_trace.model.columns import FOREVER, Column, Mask, Rows, Times, distinct
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
@@ -145,7 +145,7 @@ class _Tally:
         self._working.append(covered(part.work.row, start, end))
         builds = part.named(part.rows(Kind.RUNTIME), runtimes.BUILDS_GRAPH.match)
         self._capturing |= {steps[one].number for one in step_at(steps, part.events.start[builds]) if one >= 0}
-        self._slowed.update(step.number for step in itertools.compress(part.steps, converting.slowed_steps(part)))
+        self._slowed.update(step.number for step in itertools.compress(part.steps, recorder_spans.slowed_steps(part)))
         self._are_inferred |= inferred_steps.are_inferred(part)
         if batches.are_steps(part):
             self.are_batches = True

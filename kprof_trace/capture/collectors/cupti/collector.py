@@ -139,6 +139,7 @@ class CuptiCollector(Collector):
                 self._give_up(error)
                 return
             self._cupti = cupti
+            self.context.gpu_gaps.end()
             if self._slot is not None:
                 _native.open_cupti_output(self._slot)
             self._publish_devices()
@@ -206,6 +207,7 @@ class CuptiCollector(Collector):
         with self._guarded():
             if was_recording := self._cupti is not None:
                 self.context.diagnostics.add(Reason.PROFILER_TAKEN_OVER, detail="device work is missing while it ran")
+                self.context.gpu_gaps.begin()
                 self.deliver(may_wait=True)
             self._job_is_profiling = True
             self._detach()

@@ -349,6 +349,8 @@ class KinetoCollector(Collector):
             with self._inside_the_job():
                 self._job_is_profiling = False
                 self._reopen()
+                if self._session is not None:
+                    self.context.gpu_gaps.end()
         return result
 
     def _is_ours(self, profile: object) -> bool:
@@ -363,6 +365,8 @@ class KinetoCollector(Collector):
             self.context.diagnostics.add(Reason.PROFILER_TAKEN_OVER, detail="operators and device work end there")
         elif self._session is not None:
             self.context.diagnostics.add(Reason.PROFILER_TAKEN_OVER, detail="device work is missing while it ran")
+            if self._device is not None:
+                self.context.gpu_gaps.begin()
         elif not profile.use_device and (device := accelerators.likeliest()):
             # A profile of the CPU alone would set Kineto up without devices, for good.
             self._session = KinetoSession(self.context, device, with_operators=False)
