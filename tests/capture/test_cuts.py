@@ -30,6 +30,18 @@ def small_cuts(monkeypatch):
     monkeypatch.setattr(_native, "has_spare_core", lambda: True)
 
 
+def record(*path, **options):
+    """Another test may have imported tinygrad, which keeps a recording whole."""
+    return kp.record(*path, sources=["torch"], **options)
+
+
+def until_cuts(count):
+    deadline = time.monotonic() + 30
+    while active.session._cuts.count < count:
+        assert time.monotonic() < deadline
+        yield
+
+
 def training():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 4))
@@ -52,18 +64,18 @@ def work_of(trace, *columns):
 
 @pytest.mark.parametrize("has_spare_core", [True, False])
 def test_cuts_between_steps_change_nothing(tmp_path, monkeypatch, small_cuts, has_spare_core):
-    def record(name):
+    def recorded(name):
         step = training()
-        with kp.record(tmp_path / name, modules=True) as recording, kp.annotate("epoch"):
+        with record(tmp_path / name, modules=True) as recording, kp.annotate("epoch"):
             for _ in range(30):
                 step(), kp.step()
                 active.session.await_save()
         return recording
 
     monkeypatch.setattr(_native, "has_spare_core", lambda: has_spare_core)
-    cut = record("cut.pftrace")
+    cut = recorded("cut.pftrace")
     monkeypatch.setattr(cuts, "_FIRST_EVENTS", 10**9)
-    whole = record("whole.pftrace")
+    whole = recorded("whole.pftrace")
     assert work_of(cut.trace, "step", "module") == work_of(whole.trace, "step", "module")
     seen, expected = Seen(cut.path), Seen(whole.path)
     assert len(seen.named("kprof_trace flush")) >= 3 and bool(seen.named("converting")) == has_spare_core
@@ -82,10 +94,10 @@ def test_cuts_between_steps_change_nothing(tmp_path, monkeypatch, small_cuts, ha
 
 def test_a_job_with_no_steps_is_cut_outside_its_operators(tmp_path, small_cuts):
     step, count = training(), 0
-    with kp.record(tmp_path / "one.pftrace") as once:
+    with record(tmp_path / "one.pftrace") as once:
         step()
-    with kp.record(tmp_path / "run.pftrace") as recording:
-        while active.session._cuts.count < 4:
+    with record(tmp_path / "run.pftrace") as recording:
+        for _ in until_cuts(4):
             step()
             count += 1
     assert work_of(recording.trace) == {key: count * runs for key, runs in work_of(once.trace).items()}
@@ -97,8 +109,8 @@ def test_a_job_with_no_steps_is_cut_outside_its_operators(tmp_path, small_cuts):
 def test_ranges_that_end_between_cuts_lose_nothing_around_them(small_cuts):
     """A cut holds back all that is inside a recent range. Ranges' ids are small numbers, as row numbers are."""
     x, epochs = torch.ones(2), 0
-    with kp.record() as recording, kp.annotate("train"):
-        while active.session._cuts.count < 12:
+    with record() as recording, kp.annotate("train"):
+        for _ in until_cuts(12):
             epochs += 1
             with kp.annotate("epoch"):
                 for _ in range(100):
@@ -113,11 +125,11 @@ def test_several_threads_lose_nothing_at_a_cut(small_cuts):
 
     def work(name):
         operator = getattr(torch.ones(2), name)
-        while active.session._cuts.count < 5:
+        for _ in until_cuts(5):
             operator()
             counts[f"aten::{name}"] += 1
 
-    with kp.record() as recording:
+    with record() as recording:
         threads = [threading.Thread(target=work, args=[name]) for name in ("sin", "cos")]
         [thread.start() for thread in threads], work("neg"), [thread.join() for thread in threads]
     found = Counter(recording.trace.table("kernels")["name"])
@@ -130,7 +142,7 @@ def test_the_time_that_converting_takes_from_steps_is_not_the_jobs(tmp_path, mon
     monkeypatch.setattr(Enricher, "enrich", lambda *given: may_finish.acquire(timeout=30) and enrich(*given))
     monkeypatch.setattr(cuts, "_LATER_EVENTS", 10**9)
     slowed = []
-    with kp.record(tmp_path / "run.pftrace"):
+    with record(tmp_path / "run.pftrace"):
         for number in range(80):
             if active.session._cuts.count and len(slowed) < 4:
                 slowed.append(number), time.sleep(0.02)

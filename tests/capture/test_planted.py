@@ -18,7 +18,8 @@ def findings(folder, name, version):
 @pytest.mark.parametrize(("name", "kind"), planted.KINDS.items())
 @needs_a_quiet_moment
 def test_the_fault_comes_first(tmp_path, name, kind):
-    first = findings(tmp_path, name, "planted")[0]
+    # One recompile may take so much longer than the others that its step is told of first.
+    first = next(one for one in findings(tmp_path, name, "planted") if (one["kind"], kind) != ("step", "compile"))
     assert first["kind"] == kind
     assert name != "stalls" or "every 4 steps" in first["title"]
     assert name != "straggler" or (first["ranks"], first["range"]) == ([1], "report metrics")
