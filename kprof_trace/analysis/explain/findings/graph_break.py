@@ -18,7 +18,7 @@ from kprof_trace.analysis.explain.rule import MIN_SHARE, Context, Finding, Rule,
 from kprof_trace.knowledge import compiler
 from kprof_trace.knowledge.compiler import Break
 from kprof_trace.model import intervals
-from kprof_trace.model.columns import FOREVER, Column, Rows, distinct, groups, pick
+from kprof_trace.model.columns import FOREVER, Column, Rows, distinct, groups, marked, pick, unique
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
@@ -91,8 +91,9 @@ class GraphBreakRule(Rule[Breaks]):
     def detect(self, graph: PartGraph) -> Iterator[Candidate[Breaks]]:
         """After a break, the rest of a function is compiled as another, which the first part calls."""
         host, part = graph.host, graph.host.part
-        regions = np.intersect1d(compilations.regions(part), host.rows)
-        missed = np.intersect1d(compilations.missed_lookups(part), host.rows)
+        is_followed = marked(host.rows, len(part.events))
+        regions, missed = unique(compilations.regions(part)), unique(compilations.missed_lookups(part))
+        regions, missed = regions[is_followed[regions]], missed[is_followed[missed]]
         if not len(regions) and not len(missed):
             return
         entered = np.append(regions, missed)
