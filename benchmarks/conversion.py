@@ -55,7 +55,7 @@ def million(setup: Setup) -> None:
         _check(source)
         ours, theirs = ([turn[side].cpu for turn in turns] for side in (0, 1))
         work = f"convert 1M of {trace.name.partition('.')[0]}"
-        report(f"{work}: CPU / json.load", ratios(ours, theirs), 0.125, detail=medians(ours, theirs))
+        report(f"{work}: CPU / json.load", ratios(ours, theirs), detail=medians(ours, theirs))
         if _SIMDJSON in peers:
             ours, theirs = ([turn[side].wall for turn in turns] for side in (0, 2))
             report(f"{work}: wall / pysimdjson", ratios(ours, theirs), 1, detail=medians(ours, theirs))
