@@ -211,3 +211,19 @@ for _ in range(3):
 """
     kprof("run", "--step-on", "step", "-o", "run.pftrace", script(tmp_path, source), cwd=tmp_path)
     assert len(kp.summarize(tmp_path / "run.pftrace").to_dict()["steps"]) == 3
+
+
+@pytest.mark.parametrize("step", ["Collectors.close", "Deaths.write"])
+def test_a_job_that_ends_while_its_timed_window_closes_is_saved(tmp_path, step):
+    source = f"""
+        import threading, time, kprof_trace as kp
+        from kprof_trace.capture.collectors.group import Collectors
+        from kprof_trace.capture.session.deaths import Deaths
+        original, closing = {step}, threading.Event()
+        def slowly(*arguments): closing.set(), time.sleep(0.5), original(*arguments)
+        {step} = slowly
+        while not closing.wait(0.01):
+            with kp.annotate("work"): pass
+    """
+    kprof("run", "--duration", "1", script(tmp_path, source), cwd=tmp_path)
+    assert Seen(tmp_path / "job.pftrace").named("work") and not reasons(kp.load(tmp_path / "job.pftrace"))

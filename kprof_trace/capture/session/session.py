@@ -109,9 +109,10 @@ class Session:
             try:
                 self._background.wait(unless=self._is_hurried)
             finally:
-                if not self.is_finished and (not self._is_collecting or self._window.is_cut_short_at(self._step)):
-                    self._diagnostics.add(Reason.WINDOW_NOT_REACHED, detail=f"it had {self._step} steps")
-                self._finish(Stop(is_last=True, after_exception=after_exception))
+                with self._exclusive():  # another thread may be closing the window, and not have begun to save
+                    if not self.is_finished and (not self._is_collecting or self._window.is_cut_short_at(self._step)):
+                        self._diagnostics.add(Reason.WINDOW_NOT_REACHED, detail=f"it had {self._step} steps")
+                    self._finish(Stop(is_last=True, after_exception=after_exception))
             self._background.wait(unless=self._is_hurried)
         finally:
             with self._interrupts.deferred():
