@@ -59,4 +59,5 @@ def assert_joined_in_perfetto(path):
     launches = {(target.row, target.ts): source for source, target in seen.arrows}
     names = {one.name for one in seen.slices if one.category == "cpu_op"}
     assert {one.category for one in work} == {"kernel", "gpu_memcpy"}
-    assert [one.name for one in work if launches[one.row, one.ts].parent not in names] == []
+    strays = [launch for one in work if (launch := launches[one.row, one.ts]).parent not in names]
+    assert not strays, strays[:3]

@@ -104,6 +104,16 @@ def test_an_unmodified_convnet(tmp_path, flags, steps):
         assert "GPU 0" in [row["device"] for row in kp.summarize(trace).to_dict()["memory"]]
 
 
+@pytest.mark.parametrize("error_ns", [-60_000, -5_000, 20_000])
+def test_kernels_keep_their_operators_if_kinetos_clock_and_ours_differ(tmp_path, error_ns):
+    skew = "from kprof_trace.capture.host_clock import UnixMapping as Clock\n"
+    skew += f"Clock.__call__ = lambda *times, right=Clock.__call__: right(*times) + {error_ns}\n"
+    wanted = operators(run_convnet(tmp_path, "--steps 1:6"))
+    kprof("run", "--steps", "1:6", script(tmp_path, skew + CONVNET), cwd=tmp_path)
+    assert operators(kp.load(tmp_path / "job.pftrace")) == wanted
+    assert_joined_in_perfetto(tmp_path / "job.pftrace")
+
+
 def test_a_window_in_the_middle_of_training(tmp_path):
     trace = run_convnet(tmp_path, "--delay 10 --duration 1", 10)
     assert serious_notes(trace) == [] and len(forward_flops(trace)) > 1 and None not in operators(trace)

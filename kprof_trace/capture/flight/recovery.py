@@ -13,6 +13,7 @@ import numpy as np
 from kprof_trace._native import Phase
 from kprof_trace.capture.buffer import layout, peers
 from kprof_trace.capture.buffer.peers import PeerBuffer
+from kprof_trace.capture.collectors.torch.native import alignment
 from kprof_trace.capture.collectors.torch.native.threads import for_the_recorder
 from kprof_trace.capture.collectors.workers import take_annotations
 from kprof_trace.capture.host_clock import shifted
@@ -25,7 +26,6 @@ from kprof_trace.formats import registry
 from kprof_trace.formats.chrome import reader as chrome
 from kprof_trace.formats.chrome import scan
 from kprof_trace.formats.input_file import InputFile
-from kprof_trace.formats.kineto import collectives
 from kprof_trace.formats.kineto.dialect import Kineto
 from kprof_trace.formats.output_file import unfinished_files
 from kprof_trace.formats.pftrace import reader as pftrace
@@ -247,6 +247,6 @@ def _exported(
         theirs = for_the_recorder(
             theirs, metadata.cupti_threads, to_unix, lambda tid: thread_track(tid, names.get(tid, ""))
         )
-        return collectives.from_host(concat([own, theirs]))
+        return alignment.joined(own, theirs)
 
     return excerpts.Exported(to_unix, join), tuple(devices)

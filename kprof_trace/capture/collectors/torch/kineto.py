@@ -23,7 +23,7 @@ from kprof_trace.capture.collectors.torch.kineto_export import KinetoExport
 from kprof_trace.capture.collectors.torch.kineto_session import KinetoSession, is_any_profiler_running
 from kprof_trace.capture.collectors.torch.kineto_shapes import Shapes
 from kprof_trace.capture.collectors.torch.memory.collector import AllocationCollector
-from kprof_trace.capture.collectors.torch.native import build, threads
+from kprof_trace.capture.collectors.torch.native import alignment, build, threads
 from kprof_trace.capture.collectors.torch.operators import OperatorCollector
 from kprof_trace.capture.context import Context, Stop
 from kprof_trace.capture.journal.base import Journal
@@ -33,7 +33,6 @@ from kprof_trace.capture.process.announce import say
 from kprof_trace.capture.process.patches import Patches
 from kprof_trace.capture.process.uncompiled import nothing, when_compiled
 from kprof_trace.errors import RecordingError
-from kprof_trace.formats.kineto import collectives
 from kprof_trace.model.part import Part, concat
 from kprof_trace.model.reasons import Reason
 
@@ -177,7 +176,7 @@ class KinetoCollector(Collector):
         def convert(events: Part) -> Part:
             own = read()
             if for_the_recorder and len(own.events):
-                events = collectives.from_host(concat([events, for_the_recorder(own)]))
+                events = alignment.joined(events, for_the_recorder(own))
             elif not for_the_recorder:
                 events = join([events, own])
             reasons = (Reason.NO_DEVICE_RECORDS, Reason.PROFILER_TAKEN_OVER)
