@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cerrno>
 #include <chrono>
+#include <stdexcept>
 #include <string>
 #include <thread>
 
@@ -112,11 +113,30 @@ PyObject* await_signal(PyObject*, PyObject*) {
   return PyLong_FromLong(number);
 }
 
+// This too may be unwound when the interpreter exits, so it has nothing with a destructor.
+void call_on_this_thread(void* function) {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* result = PyObject_CallNoArgs(static_cast<PyObject*>(function));
+  if (!result) PyErr_WriteUnraisable(static_cast<PyObject*>(function));
+  Py_XDECREF(result);
+  Py_DECREF(static_cast<PyObject*>(function));
+  PyGILState_Release(state);
+}
+
+// Python 3.12's own function refuses this in an exit handler, which is where `kprof run` saves.
+void start_thread(nb::callable function) {
+  if (PyThread_start_new_thread(call_on_this_thread, function.ptr()) == PYTHREAD_INVALID_THREAD_ID) {
+    throw std::runtime_error("can't start new thread");
+  }
+  function.release();
+}
+
 }  // namespace
 
 void bind_signals(nb::module_& module) {
   static PyMethodDef functions[] = {{"await_signal", await_signal, METH_NOARGS, nullptr}, {}};
   if (PyModule_AddFunctions(module.ptr(), functions)) throw nb::python_error();
+  module.def("start_thread", &start_thread);
   module.def("start_tapping", &start_tapping);
   module.def("stop_tapping", &stop_tapping);
   // Call this straight after installing a Python handler.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
 import queue
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+
+from kprof_trace import _native
 
 idents: set[int] = set()
 
@@ -40,8 +42,10 @@ def start(function: Callable[[], None]) -> threading.Event:
             idents.discard(threading.get_ident())
             is_over.set()
 
+    if sys.is_finalizing():  # the thread would never get the GIL
+        raise RuntimeError("the interpreter is ending")
     with signals_blocked():
-        _thread.start_new_thread(run, ())
+        _native.start_thread(run)
     return is_over
 
 
