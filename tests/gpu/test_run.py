@@ -44,9 +44,8 @@ def forward_flops(trace):
 def test_a_kill_during_the_last_save_loses_no_kernel(tmp_path, flags):
     killer = """
 import os
-def die(frame, event, _):
-    if frame.f_code.co_name == "_write": os.kill(os.getpid(), 9)
-__import__("atexit").register(sys.setprofile, die)
+from kprof_trace.capture.session.saving import Save
+Save._write = lambda _: os.kill(os.getpid(), 9)
 """
     whole = run_convnet(tmp_path, flags)
     kprof("run", *flags.split(), script(tmp_path, CONVNET + killer), cwd=tmp_path, status=-9)

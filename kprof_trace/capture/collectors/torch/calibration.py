@@ -33,6 +33,7 @@ from kprof_trace.model.event_costs import EventCosts, nesting_gap, shortest_fram
 from kprof_trace.model.notes import Diagnostics
 
 _HAS_GLOBAL_CALLBACKS = "_ZN2at18hasGlobalCallbacksEv"
+_IS_FRAME = re.compile(r"^<built-in |\): ")  # by its name, since the events of torch 2.11 do not say
 _PATIENCE_SECONDS = 1
 _TIMES, _CALLS, _LOOPS = 10, 20, 300
 
@@ -150,7 +151,7 @@ class KinetoTrial:
         if self._memory:
             self._costs = replace(self._costs, allocation_ns=max(allocation - plain_allocation, 0))
         if self._stacks:
-            start, end = _times(event for event in events if event.is_python_function())
+            start, end = _times(event for event in events if _IS_FRAME.search(event.name()))
             shortest, share = shortest_frame(end - start) or 0, max(1 - plain_loop / loop, 0)
             # Some of what tracing adds to a call is the slower interpreter, which the share accounts for.
             added_ns = calls - plain_calls - share * (calls - 2 * _CALLS * shortest)
