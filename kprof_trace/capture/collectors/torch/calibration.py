@@ -12,7 +12,7 @@ import operator
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import repeat
 from typing import Any
@@ -33,7 +33,6 @@ from kprof_trace.model.event_costs import EventCosts, nesting_gap, shortest_fram
 from kprof_trace.model.notes import Diagnostics
 
 _HAS_GLOBAL_CALLBACKS = "_ZN2at18hasGlobalCallbacksEv"
-_IS_FRAME = re.compile(r"^<built-in |\): ")  # by its name, since the events of torch 2.11 do not say
 _PATIENCE_SECONDS = 1
 _TIMES, _CALLS, _LOOPS = 10, 20, 300
 
@@ -144,14 +143,15 @@ class KinetoTrial:
             calls, loop = (stopwatch.usual(_make_calls), stopwatch.usual(_interpret)) if self._stacks else (0, 0)
 
         assert self.profile.kineto_results
-        events = self.profile.kineto_results.events()
+        # The plain list of torch 2.11 leaves out Python's frames.
+        events = list(_flattened(self.profile.kineto_results.experimental_event_tree()))
         if self._with_operators:
-            start, end = _times(event for event in events if event.name().startswith("aten::"))
+            start, end = _times(event for event in events if event.name.startswith("aten::"))
             self._costs = _of_operators(added_ns, start, end)
         if self._memory:
             self._costs = replace(self._costs, allocation_ns=max(allocation - plain_allocation, 0))
         if self._stacks:
-            start, end = _times(event for event in events if _IS_FRAME.search(event.name()))
+            start, end = _times(event for event in events if event.tag.name in ("PyCall", "PyCCall"))
             shortest, share = shortest_frame(end - start) or 0, max(1 - plain_loop / loop, 0)
             # Some of what tracing adds to a call is the slower interpreter, which the share accounts for.
             added_ns = calls - plain_calls - share * (calls - 2 * _CALLS * shortest)
@@ -159,9 +159,15 @@ class KinetoTrial:
             self._costs = replace(self._costs, frame_ns=frame_ns, shortest_frame_ns=shortest, interpreter_share=share)
 
 
+def _flattened(events: Iterable[Any]) -> Iterator[Any]:
+    for event in events:
+        yield event
+        yield from _flattened(event.children)
+
+
 def _times(events: Iterable[Any]) -> tuple[Times, Times]:
-    start, duration = np.array([(event.start_ns(), event.duration_ns()) for event in events], np.int64).T
-    return start, start + duration
+    start, end = np.array([(event.start_time_ns, event.end_time_ns) for event in events], np.int64).T
+    return start, end
 
 
 def _make_calls() -> None:
