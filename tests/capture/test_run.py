@@ -227,3 +227,12 @@ def test_a_job_that_ends_while_its_timed_window_closes_is_saved(tmp_path, step):
     """
     kprof("run", "--duration", "1", script(tmp_path, source), cwd=tmp_path)
     assert Seen(tmp_path / "job.pftrace").named("work") and not reasons(kp.load(tmp_path / "job.pftrace"))
+
+
+def test_our_threads_start_in_an_exit_handler_which_python_3_12_refuses_to_its_own(tmp_path):
+    source = """
+        import atexit
+        from kprof_trace.capture.process import hidden
+        atexit.register(lambda: hidden.start(lambda: print("ran")).wait())
+    """
+    assert run(sys.executable, script(tmp_path, source)).stdout == "ran\n"
