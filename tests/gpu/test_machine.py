@@ -6,7 +6,7 @@ import pytest
 
 import kprof_trace as kp
 from tests.gpu.jobs import job
-from tests.support import Seen, kprof
+from tests.support import Seen, kprof, needs_a_quiet_moment
 
 pytestmark = pytest.mark.gpu
 plants_a_fault = pytest.mark.skipif("STANDIN_GPU" not in os.environ, reason="only the stand-in's state can be set")
@@ -48,6 +48,23 @@ def test_a_fall_in_the_clock_is_named_with_its_reason(tmp_path, options, bits, r
     evidence = findings(tmp_path)["slowdown"]["evidence"]
     assert f"throttled by {reason}" in evidence and "900 MHz" in evidence and "1410" in evidence
     assert {value for _, value in Seen(tmp_path / "run.pftrace").machine["SM clock"]} == {1410, 900}
+
+
+@plants_a_fault
+@needs_a_quiet_moment
+@pytest.mark.parametrize("options", ["", "keep_last=200"])
+def test_busy_cores_do_not_hide_a_throttled_gpu(tmp_path, options):
+    source = f"""
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        rival = subprocess.Popen([sys.executable, "-c", "import os\\nwhile os.getppid() == %d: pass" % os.getpid()])
+        def work(steps):
+            for _ in range(steps): sum(range(200_000)), train(1)
+        with kp.record("run.pftrace", {options}):
+            work(40), os.environ.update(STANDIN_GPU_CLOCK_MHZ="900", STANDIN_GPU_CLOCK_REASONS="4"), work(40)
+        rival.kill()
+    """
+    job(tmp_path, LOOP, source)
+    assert {"cpu-contention", "slowdown"} <= set(findings(tmp_path))
 
 
 @plants_a_fault

@@ -147,7 +147,8 @@ def combined_saving(found: Sequence[Finding[Any]], context: Context) -> savings.
 
 
 def _supersedes(found: Finding[Any], other: Finding[Any]) -> bool:
-    return other.rule.id in found.rule.supersedes or other.topic in found.rule.supersedes
+    is_listed = other.rule.id in found.rule.supersedes or other.topic in found.rule.supersedes
+    return is_listed and found.rule.can_cause(other)
 
 
 def _are_one_problem(found: Finding[Any], other: Finding[Any]) -> bool:

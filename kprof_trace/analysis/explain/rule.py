@@ -190,6 +190,10 @@ class Rule(ABC, Generic[E]):
     def topic_of(self, found: Finding[E]) -> Topic:
         return self.topic
 
+    def can_cause(self, other: Finding[Any]) -> bool:
+        """Whether a finding that `supersedes` lists may be a symptom of this rule's in the case at hand."""
+        return True
+
     def listed_after(self, found: Finding[E], other: Finding[Any]) -> bool:
         return other.rule.id in self.comes_after
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,10 @@ class CpuContentionRule(Rule[Contention]):
     needs_gpu_records = False
     supersedes = ("slowdown",)
 
+    def can_cause(self, other: Finding[Any]) -> bool:
+        """Busy cores do not slow a GPU's kernels."""
+        return not other.evidence.on_gpu
+
     def detect(self, graph: PartGraph) -> Iterator[Candidate[Contention]]:
         """An interval loses the share of its time that runnable threads then spent waiting."""
         host, cpu = graph.host, graph.host.survey.machine.cpu
@@ -49,7 +54,8 @@ class CpuContentionRule(Rule[Contention]):
         # A sleep that no sample saw looks like work, so the main thread loses no more than it waited in all.
         waited_ns = cpu.integral(Gauge.MAIN_WAITING, start, end).sum() / 100
         of_main *= min(waited_ns / max((graph.own_ns * of_main)[~graph.is_asleep].sum(), 1), 1)
-        lost = np.where(graph.intervals.cause == Cause.COMPUTE, np.maximum(of_main, of_all), of_main) * ~graph.is_asleep
+        computes = (graph.intervals.cause == Cause.COMPUTE) & (not host.survey.lacks_gpu)  # or it may wait for that GPU
+        lost = np.where(computes, np.maximum(of_main, of_all), of_main) * ~graph.is_asleep
         times = (graph.own_ns * lost).astype(np.int64)
         if times.any():
             span = max(host.survey.warm_up_end, int(cpu.time[0])), int(cpu.time[-1])

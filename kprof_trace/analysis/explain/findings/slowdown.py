@@ -36,6 +36,7 @@ class Slowdown(Evidence):
     before_ns: int = 0  # what that work took at first
     since: str = ""  # a step's number
     has_shapes: bool = False
+    on_gpu: bool = False
     on_amd: bool = False
     cause: str = ""  # that the machine's readings show
     remedy: str = ""
@@ -74,6 +75,7 @@ class SlowdownRule(Rule[Slowdown]):
             number = str(part.steps[steps[since]].number)
             seen = Slowdown(before_ns=int(usual[slow].sum()), since=number, has_shapes=bool(shapes.any()))
             device = graph.host.index.rank.device(graph.host.index.device_names[work.device[0]])
+            seen.on_gpu = part.uses_accelerator and not graph.host.survey.lacks_gpu
             seen.on_amd = hardware.is_amd(device)
             early = int(work.start.min()), int(work.end[is_early].max())
             late = int(work.start[slow].min()), int(work.end.max())
@@ -94,7 +96,7 @@ class SlowdownRule(Rule[Slowdown]):
                     if reason not in (Gauge.POWER_CAP, Gauge.CLOCK_SETTING) or top > _MIN_RATIO_ON_GPU * low:
                         cause = f"For {share:.0%} of the time it was {reason.title}, with its clock at {low:.0f} MHz"
                         cause += f" where it otherwise reached {top:.0f}." if top > low else "."
-                        seen = Slowdown(cause=cause, remedy=_REMEDIES[reason])
+                        seen = Slowdown(on_gpu=True, cause=cause, remedy=_REMEDIES[reason])
                         yield Candidate(seen, None, f"{name} is {reason.title}", [job.ranks[index].number or 0])
                         return
 
