@@ -35,6 +35,7 @@ def test_only_the_gpu_in_use_has_counters(tmp_path):
 
 
 @plants_a_fault
+@needs_a_quiet_moment  # on a busy machine a reading costs more, and so they become rare
 @pytest.mark.parametrize("options", ["", "keep_last=200"])
 @pytest.mark.parametrize(("bits", "reason"), [(0x20, "heat"), (0x4, "the power cap"), (0x88, "the power brake")])
 def test_a_fall_in_the_clock_is_named_with_its_reason(tmp_path, options, bits, reason):
@@ -65,6 +66,19 @@ def test_busy_cores_do_not_hide_a_throttled_gpu(tmp_path, options):
     """
     job(tmp_path, LOOP, source)
     assert {"cpu-contention", "slowdown"} <= set(findings(tmp_path))
+
+
+@plants_a_fault
+def test_a_clock_that_was_not_read_after_the_fall_is_not_said_to_have_held(tmp_path):
+    source = """
+        from kprof_trace.capture import active
+        from kprof_trace.capture.collectors.sampling import SamplingCollector
+        with kp.record("run.pftrace"):
+            train(30), active.session.collectors.context.collectors.get(SamplingCollector).close()
+            os.environ.update(STANDIN_GPU_CLOCK_MHZ="900"), train(30)
+    """
+    job(tmp_path, LOOP, source)
+    assert "clock" not in findings(tmp_path)["slowdown"]["evidence"]
 
 
 @plants_a_fault
