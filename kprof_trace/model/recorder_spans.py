@@ -7,6 +7,7 @@ import numpy as np
 from kprof_trace.model import intervals
 from kprof_trace.model.columns import NO_ROWS, Mask, Rows, Times
 from kprof_trace.model.part import Part
+from kprof_trace.model.tables import step_bounds
 from kprof_trace.model.tracks import Role, Track
 
 TRACK = Track("", "kprof_trace", Role.ASYNC)
@@ -28,5 +29,5 @@ def time_converting(part: Part, start: Times, end: Times) -> Times:
 
 
 def slowed_steps(part: Part) -> Mask:
-    start, end = np.array([(step.start, step.end) for step in part.steps], np.int64).reshape(-1, 2).T
+    start, end = step_bounds(part.steps)
     return np.asarray(time_converting(part, start, end) > _SLOWS_A_STEP * (end - start))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -237,3 +238,8 @@ class Step(NamedTuple):
     def time(self) -> int:
         """Return the time that the step adds to the job. When the host runs ahead, the devices determine it."""
         return (self.end + self.queued_at_end) - (self.start + self.queued_at_start)
+
+
+def step_bounds(steps: Sequence[Step]) -> tuple[Times, Times]:
+    """Return the starts and the ends, on the host."""
+    return np.array([step.start for step in steps], np.int64), np.array([step.end for step in steps], np.int64)

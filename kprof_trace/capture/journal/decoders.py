@@ -25,7 +25,7 @@ from kprof_trace.model.kinds import CATEGORY, FLAGS, Kind, Trait
 from kprof_trace.model.machine import SHOWN_IF_ANY, Gauge
 from kprof_trace.model.notes import Diagnostics
 from kprof_trace.model.part import Part, concat
-from kprof_trace.model.tables import Arrows, Events, Samples, Step
+from kprof_trace.model.tables import Arrows, Events, Samples, Step, step_bounds
 from kprof_trace.model.tracks import Role, Track, TrackList, device_track
 
 HOST = "host"  # stands for a runtime, for what belongs to none
@@ -177,8 +177,7 @@ def _with_unseen_cut_short(steps: list[Step], unseen: Calls) -> list[Step]:
     """A step that lacks some of its GPU's work stays out of statistics."""
     if not len(unseen):
         return steps
-    start, end = np.array([(step.start, step.end) for step in steps], np.int64).reshape(-1, 2).T
-    lacks = (intervals.time_covered(unseen.start, unseen.end, start, end) > 0).tolist()
+    lacks = (intervals.time_covered(unseen.start, unseen.end, *step_bounds(steps)) > 0).tolist()
     return [step._replace(cut_short=True) if does else step for step, does in zip(steps, lacks, strict=True)]
 
 

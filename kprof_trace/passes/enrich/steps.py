@@ -16,7 +16,7 @@ from kprof_trace.model import intervals
 from kprof_trace.model.columns import FOREVER, Rows, Times, in_blocks, pick
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.model.part import Part
-from kprof_trace.model.tables import Step
+from kprof_trace.model.tables import Step, step_bounds
 from kprof_trace.passes.enrich import lead_in, pacing
 
 
@@ -41,16 +41,12 @@ def with_owning_steps(part: Part) -> Part:
 
 def step_at(steps: Sequence[Step], times: Times) -> Rows:
     """Return the index of the innermost step that contains each time, or -1. A step's end belongs to the next."""
-    start, end = _bounds(steps)
+    start, end = step_bounds(steps)
     # The answer changes only where a step starts or ends, so it is found once for each of those.
     changes = np.sort(np.concatenate([start, end]))
     from_each_change = intervals.around(np.zeros_like(start), start, end - 1, np.zeros_like(changes), changes)
     before_each_change = np.append(np.int32(-1), from_each_change)
     return in_blocks(lambda some: before_each_change[np.searchsorted(changes, some, "right")], times)
-
-
-def _bounds(steps: Sequence[Step]) -> tuple[Times, Times]:
-    return np.array([step.start for step in steps], np.int64), np.array([step.end for step in steps], np.int64)
 
 
 def _issue_times(part: Part, rows: Rows) -> Times:
@@ -86,7 +82,7 @@ def _with_queued_times(part: Part) -> tuple[Step, ...]:
         done = np.where(last_issued >= 0, all_done[last_issued], times)
         return np.maximum(np.maximum(done, busy_until) - times, 0)
 
-    start, end = _bounds(part.steps)
+    start, end = step_bounds(part.steps)
     at_start, at_end = queued_time(start), queued_time(end)
     at_start[0] += min(_idle_from_profiler(part, work, at_start), max(at_end[0] - at_start[0], 0))
     queued = zip(part.steps, at_start.tolist(), at_end.tolist(), strict=True)

@@ -136,7 +136,7 @@ def _cause(machine: Machine, device: str, early: tuple[int, int], late: tuple[in
         before, after = levels(Gauge.MAIN_WAITING)
         waits = f"Its wait for a core rose from {before:.0f}% of the time to {after:.0f}%."
         return (waits, "Look for other programs on its cores.") if after > before + 100 * _THROTTLED_SHARE else ("", "")
-    if not gpu.time.min(initial=late[0]) < late[0] <= gpu.time.max(initial=0):  # it was not read both before and after
+    if not gpu.time[0] < late[0] <= gpu.time[-1]:  # it was not read both before and after
         return "", ""
     (before, after), (reason, share) = levels(Gauge.SM_CLOCK), gpu.throttle(*late)
     if after < _FALLEN_CLOCK * before:

@@ -11,7 +11,18 @@ from kprof_trace.analysis.explain.graph.tasks import Tasks
 from kprof_trace.knowledge import blocking, compiler, runtimes
 from kprof_trace.knowledge.blocking import Waits
 from kprof_trace.model import intervals, recorder_spans
-from kprof_trace.model.columns import Mask, Rows, group_ids, groups, pick, reduce_by, run_ends, run_starts, spread
+from kprof_trace.model.columns import (
+    NO_ROWS,
+    Mask,
+    Rows,
+    group_ids,
+    groups,
+    pick,
+    reduce_by,
+    run_ends,
+    run_starts,
+    spread,
+)
 from kprof_trace.model.fields import Field
 from kprof_trace.model.kinds import Kind, Trait
 from kprof_trace.passes.enrich.compilations import compile_ids
@@ -51,7 +62,7 @@ def find(host: HostThreads, tasks: Tasks, blocked: Spans) -> dict[str, Spans]:
 def _gpu_unseen(host: HostThreads) -> Spans:
     """Return those spans on every thread. With no GPU work at all, the trace is judged as one without a GPU."""
     events, (first, last) = host.part.events, host.extents
-    rows = recorder_spans.rows(host.part, recorder_spans.GPU_UNSEEN)[: 0 if host.survey.lacks_gpu else None]
+    rows = NO_ROWS if host.survey.lacks_gpu else recorder_spans.rows(host.part, recorder_spans.GPU_UNSEEN)
     start, end = (
         np.clip(host.point(host.thread_at(first), times[rows, None]), first, last).ravel()
         for times in (events.start, events.end)
