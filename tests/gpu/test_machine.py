@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 plants_a_fault = pytest.mark.skipif("STANDIN_GPU" not in os.environ, reason="only the stand-in's state can be set")
 
 LOOP = """
-import os, subprocess, sys, threading, torch, kprof_trace as kp
+import os, subprocess, sys, threading, time, torch, kprof_trace as kp
 x = torch.ones(4096, 4096, device="cuda")
 def train(steps):
     for _ in range(steps):
@@ -59,9 +59,12 @@ def test_busy_cores_do_not_hide_a_throttled_gpu(tmp_path, options):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         rival = subprocess.Popen([sys.executable, "-c", "import os\\nwhile os.getppid() == %d: pass" % os.getpid()])
         def work(steps):
-            for _ in range(steps): sum(range(200_000)), train(1)
+            for _ in range(steps):
+                until = time.thread_time() + 0.02  # far longer than the kernel, however fast the CPU is
+                while time.thread_time() < until: sum(range(1000))
+                train(1)
         with kp.record("run.pftrace", {options}):
-            work(40), os.environ.update(STANDIN_GPU_CLOCK_MHZ="900", STANDIN_GPU_CLOCK_REASONS="4"), work(40)
+            work(40), os.environ.update(STANDIN_GPU_CLOCK_MHZ="450", STANDIN_GPU_CLOCK_REASONS="4"), work(40)
         rival.kill()
     """
     job(tmp_path, LOOP, source)
