@@ -7,7 +7,6 @@ import contextvars
 import itertools
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
@@ -43,28 +42,49 @@ class _UniqueCall(Generic[_Result]):
         return os.urandom(16).hex()
 
 
+class _Threads(contextlib.ExitStack):
+    """A pool of threads that runs its jobs on the caller's thread from the moment that Python refuses it one.
+
+    Python's pools take no job once the main thread has ended, which may happen in the middle of a save beside it.
+    """
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count, self._is_refused = count, False
+        self._pool: Executor | None = None
+
+    def submit(self, function: Any, /, *args: Any) -> Any:
+        from concurrent import futures
+
+        if not self._is_refused:
+            try:
+                self._pool = self._pool or self.enter_context(futures.ThreadPoolExecutor(self._count))
+                return self._pool.submit(function, *args)
+            except RuntimeError:
+                self._is_refused = True
+        outcome: futures.Future[Any] = futures.Future()
+        outcome.set_result(function(*args))
+        return outcome
+
+
 def map_in_order(
     function: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]], executor: Executor | None
 ) -> Iterator[_Result]:
     """Yield `function(*job)` for each job. The native loops release the GIL, so threads do run at once."""
     if executor is not None:
         yield from _windowed(function, jobs, executor, _MAX_PENDING)
-    elif not _may_start_threads():
+    elif _is_alone.get():
         yield from itertools.starmap(function, jobs)
     else:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(workers()) as pool:
+        with _Threads(workers()) as pool:
             yield from _windowed(function, jobs, pool, workers() + 1)
 
 
 @contextlib.contextmanager
 def beside(function: Callable[[], object], *, is_worth_it: bool = True) -> Iterator[None]:
-    """Run a function on another thread while the block runs, or else after it."""
-    if is_worth_it and _may_start_threads():
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(1) as pool:
+    """Run a function on another thread while the block runs, or else on this one."""
+    if is_worth_it and not _is_alone.get():
+        with _Threads(1) as pool:
             outcome = pool.submit(function)
             yield
             outcome.result()
@@ -103,10 +123,6 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _is_alone.reset(token)
-
-
-def _may_start_threads() -> bool:
-    return not _is_alone.get() and threading.main_thread().is_alive()  # at exit, Python starts no more workers
 
 
 def workers() -> int:

@@ -21,6 +21,7 @@ def update():
     for optimizer in optimizers:
         optimizer.step()
 """
+TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 
 
 def steps(path):
@@ -165,15 +166,7 @@ def test_a_window_of_a_server_that_never_exits(tmp_path):
 def test_under_torchrun_all_ranks_are_merged(tmp_path):
     source = "import torch.distributed as dist\ndist.init_process_group('gloo')\n" + TRAINING
     source += "for _ in range(2): update(), dist.barrier()\ndist.destroy_process_group()"
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    run(*launcher, "-m", "kprof_trace", "run", "--all-ranks", script(tmp_path, source), cwd=tmp_path)
+    run(*TORCHRUN, "-m", "kprof_trace", "run", "--all-ranks", script(tmp_path, source), cwd=tmp_path)
     trace = kp.load(tmp_path / "job.pftrace")
     assert list(trace.table("ranks")["method"]) == ["reference", "measured"]
     assert [(row["rank"], row["step"]) for row in rows(trace.table("steps"))] == [(0, 0), (0, 1), (1, 0), (1, 1)]
@@ -227,6 +220,45 @@ def test_a_job_that_ends_while_its_timed_window_closes_is_saved(tmp_path, step):
     """
     kprof("run", "--duration", "1", script(tmp_path, source), cwd=tmp_path)
     assert Seen(tmp_path / "job.pftrace").named("work") and not reasons(kp.load(tmp_path / "job.pftrace"))
+
+
+def test_a_job_that_ends_while_threads_compress_its_trace_is_saved(tmp_path):
+    source = """
+        import threading, time, kprof_trace as kp
+        from kprof_trace.capture import active
+        from kprof_trace.formats.pftrace import writer
+        original, compressing = writer._deflated, threading.Event()
+        def slowly(data, level):
+            if len(data) > 100_000: compressing.set(), time.sleep(0.05)
+            return original(data, level)
+        writer._deflated = slowly
+        for _ in range(200_000):
+            with kp.annotate("work"): pass
+        threading.Thread(target=active.session._close_window, daemon=True).start()  # as its timer would
+        compressing.wait()
+    """
+    kprof("run", "--duration", "600", script(tmp_path, source), cwd=tmp_path)
+    assert len(Seen(tmp_path / "job.pftrace").named("work")) == 200_000
+
+
+def test_ranks_that_end_while_their_traces_are_gathered_are_merged(tmp_path):
+    source = """
+        import threading, time, torch, torch.distributed as dist, kprof_trace as kp
+        from kprof_trace.capture import active
+        from kprof_trace.capture.output.all_ranks.rendezvous import Rendezvous
+        original, gathering = Rendezvous.last, threading.Event()
+        def slowly(*arguments, **options):
+            gathering.set(), time.sleep(0.5)
+            return original(*arguments, **options)
+        Rendezvous.last = slowly
+        dist.init_process_group("gloo")
+        torch.ones(2).sin(), kp.step(), dist.barrier()
+        threading.Thread(target=active.session._close_window, daemon=True).start()  # as its timer would
+        gathering.wait()
+    """
+    flags = ["--all-ranks", "--duration", "600"]
+    run(*TORCHRUN, "-m", "kprof_trace", "run", *flags, script(tmp_path, source), cwd=tmp_path)
+    assert list(kp.load(tmp_path / "job.pftrace").table("ranks")["rank"]) == [0, 1]
 
 
 def test_our_threads_start_in_an_exit_handler_which_python_3_12_refuses_to_its_own(tmp_path):

@@ -27,7 +27,7 @@ FIRST_CONVOLUTION_FLOPS = 2 * 32 * 64 * 32 * 32 * 3 * 3 * 3
 
 def run_convnet(folder, flags, *arguments):
     said = kprof("run", *flags.split(), script(folder, CONVNET), *arguments, cwd=folder).stderr
-    assert [line.partition(":")[0] for line in said.splitlines()] == ["kprof_trace"], said
+    assert said.startswith("kprof_trace: wrote job.pftrace") and said.count("\n") == 1, said
     return kp.load(folder / "job.pftrace")
 
 

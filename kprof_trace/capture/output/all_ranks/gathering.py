@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -39,7 +41,10 @@ class Gathering(Finalizer):
             return sink.describe()
         rendezvous = self._rendezvous
         rendezvous.connect()
-        with tempfile.TemporaryDirectory(prefix="kprof-") as folder:
+        with contextlib.ExitStack() as stack:
+            # Python would remove a TemporaryDirectory as soon as the job exits, though this may still be running.
+            folder = Path(tempfile.mkdtemp(prefix="kprof-"))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
             received: list[Path] = []
 
             def exchange(other: int) -> None:
@@ -47,7 +52,7 @@ class Gathering(Finalizer):
                     self._store_fit(sink)
                     rendezvous.send(sink.rank.number, b"".join(writer.encode(sink.timeline(), Written())))
                 else:
-                    path = Path(folder) / f"rank{other}.pftrace"
+                    path = folder / f"rank{other}.pftrace"
                     path.write_bytes(rendezvous.receive(other))
                     received.append(path)
 
