@@ -203,3 +203,22 @@ def test_a_range_around_a_graph_break_leaves_both_sides_compiled():
 
     compiled(torch.ones(3))
     assert len(graphs) == 2
+
+
+def test_kineto_starts_while_its_thread_still_reads_its_config(tmp_path):
+    """A long config keeps that thread busy, and if it then missed the request to stop, it would sleep for an hour."""
+    (tmp_path / "kineto.conf").write_text("ON_DEMAND_CONFIG_UPDATE_INTERVAL_SECS=3600\n" + "#\n" * 500_000)
+    source = """
+        import os, signal, threading, torch, kprof_trace as kp
+        def record(path):
+            with kp.record(path, engine="kineto"): torch.ones(2).sin()
+        for run in range(12):  # It is a race, and the thread starts once in a process.
+            if not (pid := os.fork()):
+                signal.alarm(60)
+                (thread := threading.Thread(target=record, args=[f"{run}.pftrace"])).start()
+                while thread.is_alive(): torch.ones(8).cos()
+                os._exit(0)
+            assert os.waitpid(pid, 0)[1] == 0
+    """
+    python(tmp_path, source, env={"KINETO_CONFIG": str(tmp_path / "kineto.conf")})
+    assert all("aten::sin" in kp.load(tmp_path / f"{run}.pftrace").table("operators")["name"] for run in range(12))
