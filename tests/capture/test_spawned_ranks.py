@@ -154,7 +154,8 @@ def test_unrelated_runs_in_a_folder_are_noted(tmp_path):
 def test_work_behind_a_fork_server_is_known_to_be_missed(tmp_path):
     main = """
         torch.ones(1)
-        with multiprocessing.get_context("forkserver").Pool(1) as pool: pool.apply(work, (0, False, 100_000))
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            while pool.apply(time.process_time) < 2: pool.apply(work, (0, False, 10_000))
     """
     assert "missed the job's work" in kprof("run", script(tmp_path, job(main)), cwd=tmp_path).stderr
 
