@@ -23,6 +23,8 @@ for batch in torch.utils.data.DataLoader(torch.ones(32 * 8, 3, 32, 32), 32):
     optimizer.step()
     optimizer.zero_grad()
 """
+# torch aborts if Python shuts down before autograd's thread has had the GIL to free the last backward pass.
+LINGER = "import time; time.sleep(0.5)\n"
 EAGER = ["async-launch", "no-empty-cache", "pin-memory", "fused-optimizer", "channels-last", "cudnn-benchmark", "tf32"]
 
 
@@ -42,7 +44,7 @@ def test_the_fixes_show_in_the_trace(tmp_path):
 
 def test_their_code_does_the_same(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    trial = tried(tmp_path, JOB, dict.fromkeys([*EAGER, "autocast"]))
+    trial = tried(tmp_path, JOB + LINGER, dict.fromkeys([*EAGER, "autocast"]))
     code = code_of(trial)
     assert code["async-launch"] == 'os.environ["CUDA_LAUNCH_BLOCKING"] = "0"' and code["no-empty-cache"] == "pass"
     assert 'batch.to("cuda", non_blocking=True)' in code["pin-memory"] and trial.peak_memory > 4 * 256 * 14400
@@ -59,7 +61,7 @@ for _ in range(8):
 """
     monkeypatch.chdir(tmp_path)
     applied = recorded(tmp_path, source, "--fix", "cuda-graphs")
-    pasted(tmp_path, tried(tmp_path, source, {"cuda-graphs": None}))
+    pasted(tmp_path, tried(tmp_path, source + LINGER, {"cuda-graphs": None}))
     for names in (applied, recorded(tmp_path, (tmp_path / "job.py").read_text())):
         assert "cudaGraphLaunch" in names and "triton_" in names
 
