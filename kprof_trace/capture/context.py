@@ -116,6 +116,15 @@ class Context:
     def children_cpu_ns(self) -> int:
         return workload.children_cpu_ns() - self.children_before
 
+    @contextmanager
+    def own_children(self) -> Iterator[None]:
+        """Do not count the processes that end in this block, such as our compilers, as the job's."""
+        jobs = self.children_cpu_ns()
+        try:
+            yield
+        finally:
+            self.children_before += self.children_cpu_ns() - jobs
+
     def register(self, device: Device) -> Device:
         """Add to what other collectors have said of a device, and return the whole."""
         known = self.devices.get(device.name, device)

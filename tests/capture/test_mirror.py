@@ -61,6 +61,29 @@ def test_a_residual_net_is_mirrored_whole_with_an_arrow_to_each_kernel(tmp_path)
     assert kp.explain(trace).to_dict()["span_ns"] < 1e9 * float(note.detail.removesuffix(" s")) / 2
 
 
+def test_our_compiler_is_not_work_that_the_recording_missed_but_the_jobs_child_is(tmp_path):
+    slow_clang = tmp_path / "slow_clang"
+    slow_clang.write_text(f"""#!{sys.executable}
+import os, sys, time
+while time.process_time() < 1.5: pass
+os.execvp("clang", ["clang", *sys.argv[1:]])
+""")
+    slow_clang.chmod(0o755)
+    source = """import resource, subprocess, torch, kprof_trace as kp
+x = torch.ones(8)
+x.neg()
+for command in (["true"], ["./slow_clang", "--version"]):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    with kp.record(mirror="tinygrad") as recording:
+        x.neg()
+        subprocess.run(command, capture_output=True)
+    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
+    print(seconds > 1.4, any(note.reason == "work_not_recorded" for note in recording.trace.notes))
+"""
+    printed = python(tmp_path, source, env={"CC": str(slow_clang), "CACHEDB": str(tmp_path / "empty.db")}).stdout
+    assert printed.splitlines() == ["True False", "True True"]
+
+
 def test_gpt2_is_mirrored_whole():
     """DistilGPT2's code, at a smaller size."""
     transformers = pytest.importorskip("transformers")

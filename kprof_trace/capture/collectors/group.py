@@ -196,9 +196,8 @@ class Collectors:
     def _join_now(self, name: str, is_importing: bool) -> None:
         context = self.context
         with context.exclusive(), self._lock:
-            children = context.children_cpu_ns()
-            joined = self._guarded(name, partial(self._join, name, is_importing)) or []
-            context.children_before += context.children_cpu_ns() - children
+            with context.own_children():
+                joined = self._guarded(name, partial(self._join, name, is_importing)) or []
             self._call(joined, lambda collector: collector.warm_up())
             if self._is_collecting:
                 self._sample_clock()

@@ -96,7 +96,8 @@ class KernelCollector(Collector):
             wait()
         since = raw_clock_ns()
         try:
-            yield
+            with self.context.own_children():
+                yield
             for wait in self.device_waits:  # or the job's next kernel would queue behind our work
                 wait()
         except Exception as error:
@@ -139,9 +140,10 @@ class KernelCollector(Collector):
         while self._trials and self._why.may_wait:
             trial = self._trials.pop(0)
             try:
-                times = _timed(trial.run)
-                trial.run = float  # this frees its copies, whose room the plain copy takes
-                copy_ns = statistics.median(_timed(trial.make_copier(trial.bytes)))
+                with self.context.own_children():
+                    times = _timed(trial.run)
+                    trial.run = float  # this frees its copies, whose room the plain copy takes
+                    copy_ns = statistics.median(_timed(trial.make_copier(trial.bytes)))
             except Exception as error:
                 diagnostics.add(Reason.KERNEL_NOT_ISOLATED, detail=f"{trial.name}: {error!r}")
                 continue

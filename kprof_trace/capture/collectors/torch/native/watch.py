@@ -60,7 +60,7 @@ class Watch:
 
     def _on_operator(self, event: int, id: int, since: int, is_autocast: int, text: bytes) -> int:
         try:
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), self._context.own_children():
                 name, overload, values = json.loads(text.decode(errors="replace"))
                 if event == WatchEvent.BEGIN:
                     return self._begin(Call(id, -1, name, overload, values, False, bool(is_autocast)))
